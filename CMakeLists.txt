@@ -1,0 +1,60 @@
+cmake_minimum_required(VERSION 3.18)
+project(flashkiln VERSION 0.1.0 LANGUAGES C)
+
+option(FLASHKILN_DEVELOPER "Build the emulator, the tests, the examples and the benchmarks" ON)
+option(FLASHKILN_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON) # so that the build folder can be moved
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
+add_compile_definitions(_GNU_SOURCE)
+add_compile_options(-Wall -Wextra $<$<BOOL:${FLASHKILN_WERROR}>:-Werror>)
+
+include(cmake/dependencies.cmake)
+include(cmake/helpers.cmake)
+
+file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.c)
+add_library(runtime OBJECT ${runtime_sources})
+target_include_directories(runtime PUBLIC runtime runtime/include)
+target_include_directories(runtime SYSTEM PUBLIC "${XXHASH_INCLUDE_DIR}")
+target_link_libraries(runtime PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+file(GLOB generator_sources CONFIGURE_DEPENDS generator/*.c)
+add_library(generator OBJECT ${generator_sources})
+target_include_directories(generator PUBLIC generator)
+target_include_directories(generator SYSTEM PUBLIC "${LUA_INCLUDE_DIR}")
+target_link_libraries(generator PUBLIC runtime "${LUA_LIBRARY}" m)
+flashkiln_embed(generator embedded_resources.inc "${PROJECT_SOURCE_DIR}"
+                generator/lua/*.lua specs/dtypes.lua specs/targets/*.lua
+                templates/*.lua templates/*.cuh templates/*.in)
+
+file(GLOB check_sources CONFIGURE_DEPENDS generator/check/*.c)
+add_library(check OBJECT ${check_sources})
+target_include_directories(check PUBLIC generator/check)
+target_link_libraries(check PUBLIC runtime m)
+
+flashkiln_shared_library(flashkiln runtime)
+flashkiln_shared_library(flashkiln_jit runtime generator)
+target_link_options(flashkiln_jit PRIVATE "LINKER:--wrap=stdin,--wrap=stdout,--wrap=stderr") # see lua_streams.c
+
+file(GLOB command_sources CONFIGURE_DEPENDS generator/command/*.c)
+add_executable(command ${command_sources})
+set_target_properties(command PROPERTIES OUTPUT_NAME flashkiln)
+target_link_libraries(command PRIVATE runtime generator check)
+
+#add_subdirectory(python)
+#include(cmake/generated.cmake)
+if(FLASHKILN_DEVELOPER)
+#  enable_testing()
+#  add_subdirectory(tests)
+#  add_subdirectory(examples)
+#  add_subdirectory(benchmarks)
+endif()

@@ -1,0 +1,15 @@
+# Writes text files as C initialisers, {"path", "text"}, in sorted order.
+# cmake -DROOT=folder -DFILES=a|b -DOUTPUT=file -P embed.cmake
+string(REPLACE "|" ";" files "${FILES}")
+list(SORT files)
+set(entries "")
+foreach(path IN LISTS files)
+  file(READ "${ROOT}/${path}" text)
+  string(REPLACE "\\" "\\\\" text "${text}")
+  string(REPLACE "\"" "\\\"" text "${text}")
+  string(REPLACE "?" "\\?" text "${text}")
+  string(REPLACE "\r" "" text "${text}")
+  string(REPLACE "\n" "\\n\"\n\"" text "${text}")
+  string(APPEND entries "{\"${path}\",\n\"${text}\"},\n")
+endforeach()
+file(WRITE "${OUTPUT}" "${entries}")

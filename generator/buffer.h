@@ -1,0 +1,30 @@
+// Bytes that grow. Running out of memory is remembered, and reported once by fk_buffer_finish.
+#pragma once
+
+#include <stdbool.h>
+
+#include "file.h"
+
+typedef struct fk_buffer {
+  fk_bytes bytes;
+  size_t capacity;
+  bool failed;
+} fk_buffer;
+
+void fk_buffer_append(fk_buffer* buffer, const void* data, size_t size);
+void fk_buffer_print(fk_buffer* buffer, const char* format, ...) FK_PRINTF(2);
+
+// Hands the bytes over, or frees them and fails.
+fk_status fk_buffer_finish(fk_buffer* buffer, fk_bytes* bytes);
+
+fk_status fk_bytes_copy(const void* data, size_t size, fk_bytes* bytes);
+
+enum { FK_PATH_BYTES = 4096 };
+
+// Formats a path, and fails if it is too long.
+fk_status fk_path(char path[FK_PATH_BYTES], const char* format, ...) FK_PRINTF(2);
+
+bool fk_ends_with(const char* text, const char* suffix);
+
+// An environment variable, or NULL if it is unset or empty.
+const char* fk_environment(const char* name);

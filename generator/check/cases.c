@@ -1,0 +1,84 @@
+#include "cases.h"
+
+#include "hash.h"
+
+#define TOP FK_DIAGONAL_TOP_LEFT
+#define BOTTOM FK_DIAGONAL_BOTTOM_RIGHT
+
+// clang-format off
+const fk_case fk_cases[] = {
+  // name             batch heads kv_heads q_len kv_len  inputs       scale  diagonal offset
+  {"one key",             1,    1, 1,    1,    1, FK_INPUT_random,   1, TOP,       0, 0},
+  {"tails",               1,    2, 1,  203,  331, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_LOOSE_PLAN},
+  {"many tiles",          2,    3, 1,  450,  450, FK_INPUT_random,   1, TOP,       0, FK_CASE_TWO_SMS | FK_CASE_SCATTERED},
+  {"short tiles",        11,    4, 2,   70,    9, FK_INPUT_random,   1, TOP,       0, FK_CASE_TWO_SMS},
+  {"one query",           2,    2, 2,    1, 1100, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_SCATTERED},
+  {"no keys",             2,    2, 1,    5,    0, FK_INPUT_random,   1, TOP,       0, FK_CASE_SCATTERED},
+  {"no queries",          1,    1, 1,    0,    4, FK_INPUT_random,   1, TOP,       0, 0},
+  {"top left",            1,    1, 1,    2,    5, FK_INPUT_ramp,     1, TOP,       0, 0},
+  {"bottom right",        1,    1, 1,    2,    5, FK_INPUT_ramp,     1, BOTTOM,    0, FK_CASE_CAUSAL_ONLY},
+  {"empty rows",          1,    2, 1,  420,   30, FK_INPUT_ramp,     1, BOTTOM,    0, FK_CASE_CAUSAL_ONLY | FK_CASE_TWO_SMS},
+  {"offset up",           1,    1, 1,  130,  400, FK_INPUT_random,   1, TOP,      77, FK_CASE_CAUSAL_ONLY},
+  {"offset down",         1,    1, 1,  300,  300, FK_INPUT_random,   1, TOP,    -131, FK_CASE_CAUSAL_ONLY},
+  {"all hidden",          1,    1, 1,    7,    7, FK_INPUT_random,   1, TOP,      -7, FK_CASE_CAUSAL_ONLY},
+  {"scale 0",             1,    1, 1,   20,  300, FK_INPUT_random,   0, BOTTOM,    0, 0},
+  {"negative scale",      1,    1, 1,   20,  300, FK_INPUT_peaked,  -1, BOTTOM,    0, 0},
+  {"peaked rows",         1,    1, 1,   70,  700, FK_INPUT_peaked,   1, BOTTOM,    0, 0},
+  {"one strong key",      1,    1, 1,   70,  700, FK_INPUT_spike,    1, BOTTOM,    0, 0},
+  {"rising scores",       1,    1, 1,   40,  900, FK_INPUT_rising,   1, BOTTOM,    0, 0},
+  {"falling scores",      1,    1, 1,   40,  600, FK_INPUT_falling,  1, BOTTOM,    0, 0},
+  {"huge scores",         1,    1, 1,   20,  600, FK_INPUT_huge,     1, BOTTOM,    0, 0},
+  {"extreme values",      1,    1, 1,   20,  300, FK_INPUT_extreme,  1, BOTTOM,    0, 0},
+  {"NaN query",           1,    1, 1,   16,  300, FK_INPUT_nan,      1, BOTTOM,    0, 0},
+  {"full GPU",            3,    8, 2, 1500, 1700, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_GPU_ONLY},
+};
+// clang-format on
+
+const size_t fk_case_count = FK_COUNT(fk_cases);
+
+// The problem that a variant's `match` lines ask for.
+static fk_problem problem_of(const fk_descriptor* descriptor) {
+  fk_problem problem = {.size = sizeof problem, .variant = descriptor->name};
+  for (size_t i = 0; i < descriptor->match_count; i++) {
+    int64_t* field = fk_problem_field(&problem, descriptor->matches[i].fact);
+    if (field) *field = descriptor->matches[i].value;
+  }
+  return problem;
+}
+
+bool fk_case_applies(const fk_case* c, const fk_descriptor* descriptor) {
+  if ((c->flags & FK_CASE_GPU_ONLY) && fk_emulating()) return false;
+  return !(c->flags & FK_CASE_CAUSAL_ONLY) || problem_of(descriptor).mask == FK_MASK_CAUSAL;
+}
+
+static fk_status run_twice(fk_trial* trial, const fk_plan* plan, fk_accuracy* accuracy) {
+  uint64_t hashes[2];
+  for (int with_state = 0; with_state < 2; with_state++) {
+    FK_TRY(fk_trial_equip(trial, plan, with_state));
+    FK_TRY(fk_trial_run(trial, plan));
+    hashes[with_state] = XXH64(trial->o.host, trial->o.bytes, XXH64(trial->lse.host, trial->lse.bytes, 0));
+  }
+  FK_TRY(fk_trial_compare(trial, accuracy));
+  return hashes[0] == hashes[1] ? FK_OK : FK_FAIL(FK_DRIVER_FAILED, "two runs gave different bits");
+}
+
+fk_status fk_case_run(const fk_case* c, fk_runtime* runtime, const fk_device* device, const fk_descriptor* descriptor,
+                      fk_accuracy* accuracy) {
+  fk_trial_setup setup = {problem_of(descriptor), c->kind, c->scale_factor, c->flags & FK_CASE_SCATTERED};
+  fk_problem* p = &setup.problem;
+  p->device = device->ordinal;
+  p->batch = c->batch, p->heads = c->heads, p->kv_heads = c->kv_heads, p->q_len = c->q_len, p->kv_len = c->kv_len;
+  if (p->mask == FK_MASK_CAUSAL) p->diagonal = c->diagonal, p->causal_offset = c->causal_offset;
+  if ((c->flags & FK_CASE_TWO_SMS) && device->sm_count > 2) p->spare_sms = device->sm_count - 2;
+
+  fk_problem bounds = *p;
+  if (c->flags & FK_CASE_LOOSE_PLAN) bounds.batch += 3, bounds.q_len += 1000, bounds.kv_len += 5000;
+  fk_plan* plan = NULL;
+  FK_TRY(fk_plan_create(runtime, &bounds, &plan));
+  fk_trial trial;
+  fk_status status = fk_trial_create(&setup, &trial);
+  if (!status) status = run_twice(&trial, plan, accuracy);
+  fk_trial_destroy(&trial);
+  fk_plan_destroy(plan);
+  return status;
+}

@@ -1,0 +1,32 @@
+// The problems on which `check` tries each variant.
+#pragma once
+
+#include "bundle.h"
+#include "trial.h"
+
+typedef struct fk_case {
+  const char* name;
+  int64_t batch, heads, kv_heads, q_len, kv_len;
+  fk_input_kind kind;
+  double scale_factor;
+  fk_diagonal diagonal;
+  int64_t causal_offset;
+  unsigned flags;
+} fk_case;
+
+enum {
+  FK_CASE_SCATTERED = 1,
+  FK_CASE_CAUSAL_ONLY = 2,
+  FK_CASE_GPU_ONLY = 4,    // too large to emulate
+  FK_CASE_TWO_SMS = 8,     // so that each CTA takes many tiles of a small problem
+  FK_CASE_LOOSE_PLAN = 16  // planned for larger bounds than it runs with
+};
+
+extern const fk_case fk_cases[];
+extern const size_t fk_case_count;
+
+bool fk_case_applies(const fk_case* c, const fk_descriptor* descriptor);
+
+// Runs the case twice, without state and with it. Both runs must be right, and equal in every bit.
+fk_status fk_case_run(const fk_case* c, fk_runtime* runtime, const fk_device* device, const fk_descriptor* descriptor,
+                      fk_accuracy* accuracy);

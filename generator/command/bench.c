@@ -1,0 +1,153 @@
+// flashkiln bench. Variants take turns, each round starts after a rest, and the median round counts.
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "command.h"
+#include "plan.h"
+#include "runtime.h"
+#include "trial.h"
+
+enum { ROUNDS = 5, REST_MILLISECONDS = 50, TIMED_MILLISECONDS = 4, MOST_RUNS = 500 };
+
+typedef struct contender {
+  fk_plan* plan;
+  fk_accuracy accuracy;
+  int runs;
+  double seconds[ROUNDS];
+} contender;
+
+typedef struct bench {
+  fk_problem problem;
+  fk_device device;
+  fk_runtime* runtime;
+  fk_plan* chosen;
+  fk_trial trial;
+  cu_event start, end;
+  contender* contenders;
+  size_t count;
+} bench;
+
+// One run goes first, so that the latency of a launch into an idle GPU is not timed.
+static fk_status time_runs(bench* b, const fk_plan* plan, int runs, double* seconds) {
+  const fk_driver* driver = b->device.driver;
+  FK_TRY(fk_trial_equip(&b->trial, plan, true));
+  nanosleep(&(struct timespec){.tv_nsec = REST_MILLISECONDS * 1000000L}, NULL);
+  FK_TRY(fk_run(plan, &b->trial.args));
+  FK_TRY(FK_DRIVER(driver, cuEventRecord, b->start, NULL));
+  for (int i = 0; i < runs; i++) FK_TRY(fk_run(plan, &b->trial.args));
+  FK_TRY(FK_DRIVER(driver, cuEventRecord, b->end, NULL));
+  FK_TRY(FK_DRIVER(driver, cuStreamSynchronize, NULL));
+  float milliseconds = 0;
+  FK_TRY(FK_DRIVER(driver, cuEventElapsedTime, &milliseconds, b->start, b->end));
+  *seconds = 1e-3 * milliseconds / runs;
+  return FK_OK;
+}
+
+static fk_status enter_contender(bench* b, const char* variant) {
+  fk_problem forced = b->problem;
+  forced.variant = variant;
+  if (fk_supports(b->runtime, &forced)) return FK_OK;
+  contender* c = FK_PUSH(b->contenders, b->count);
+  if (!c) return FK_NO_MEMORY();
+  FK_TRY(fk_plan_create(b->runtime, &forced, &c->plan));
+  FK_TRY(fk_trial_equip(&b->trial, c->plan, true));
+  FK_TRY(fk_trial_run(&b->trial, c->plan));
+  const fk_status status = fk_trial_compare(&b->trial, &c->accuracy);
+  return status ? FK_FAIL(status, "%s is wrong: %s", variant, fk_last_error()) : FK_OK;
+}
+
+static int compare_seconds(const void* a, const void* b) {
+  return (*(const double*)a > *(const double*)b) - (*(const double*)a < *(const double*)b);
+}
+
+static fk_status time_contenders(bench* b) {
+  FK_TRY(FK_DRIVER(b->device.driver, cuEventCreate, &b->start, 0));
+  FK_TRY(FK_DRIVER(b->device.driver, cuEventCreate, &b->end, 0));
+  for (contender* c = b->contenders; c < b->contenders + b->count; c++) {
+    FK_TRY(time_runs(b, c->plan, 1, &c->seconds[0]));
+    c->runs = (int)fmin(ceil(1e-3 * TIMED_MILLISECONDS / c->seconds[0]), MOST_RUNS);
+  }
+  for (int round = 0; round < ROUNDS; round++) {
+    for (contender* c = b->contenders; c < b->contenders + b->count; c++) {
+      FK_TRY(time_runs(b, c->plan, c->runs, &c->seconds[round]));
+    }
+  }
+  for (size_t i = 0; i < b->count; i++) qsort(b->contenders[i].seconds, ROUNDS, sizeof(double), compare_seconds);
+  return FK_OK;
+}
+
+// Two products, over the scores that the mask shows.
+static double count_flops(const fk_problem* p) {
+  double scores = 0;
+  for (int64_t query = 0; query < p->q_len; query++) scores += (double)fk_keys_seen(p, query);
+  return 2 * scores * (double)(p->batch * p->heads * (p->head_dim + p->v_head_dim));
+}
+
+static fk_status find_peak(const bench* b, const fk_options* options, double* flops_per_second) {
+  fk_target target;
+  int kilohertz = 0;
+  FK_TRY(fk_target_find(options->overrides, b->chosen->descriptor->target, &target));
+  FK_TRY(FK_DRIVER(b->device.driver, cuDeviceGetAttribute, &kilohertz, CU_DEVICE_CLOCK_KHZ, b->device.handle));
+  *flops_per_second = 1e3 * kilohertz * (double)(target.flops_per_cycle * b->device.sm_count);
+  printf("Peak: %.0f TFLOP/s, at the GPU's highest clock of %d MHz\n", *flops_per_second / 1e12, kilohertz / 1000);
+  return FK_OK;
+}
+
+static fk_status report(const bench* b, const fk_options* options) {
+  double peak = 0;
+  if (!fk_emulating()) FK_TRY(find_peak(b, options, &peak));
+  const int width = fk_name_width(&b->runtime->variants);
+  const double flops = count_flops(&b->problem);
+  printf("  %-*s  error vs FP64  tolerance%s\n", width, "variant", peak ? "  microseconds  TFLOP/s  of peak" : "");
+  for (const contender* c = b->contenders; c < b->contenders + b->count; c++) {
+    const char* name = fk_plan_variant(c->plan);
+    printf("%c %-*s  %13.2e  %9.2e", strcmp(name, fk_plan_variant(b->chosen)) ? ' ' : '*', width, name,
+           c->accuracy.error, c->accuracy.tolerance);
+    const double seconds = c->seconds[ROUNDS / 2];
+    if (peak) printf("  %12.1f  %7.1f  %6.1f%%", 1e6 * seconds, flops / seconds / 1e12, 100 * flops / seconds / peak);
+    printf("\n");
+  }
+  printf("* is the runtime's choice.%s\n", peak ? "" : " Nothing was timed: the emulator shows results, not speed.");
+  return FK_OK;
+}
+
+static fk_status run_bench(bench* b, const fk_options* options) {
+  const fk_facts facts = fk_facts_of(&b->problem, &b->device);
+  FK_TRY(fk_input_load(options, &facts, &b->runtime));
+  FK_TRY(fk_plan_create(b->runtime, &b->problem, &b->chosen));
+  char name[FK_NAME_BYTES];
+  fk_device_name(&b->device, name);
+  printf("On %s: ", name);
+  fk_print_problem(&b->problem);
+  if (fk_emulating() && count_flops(&b->problem) > 2e10) {
+    return FK_FAIL(FK_INVALID, "that is too large to emulate; try --batch 1 --heads 2 --q-len 512");
+  }
+
+  FK_TRY(fk_trial_create(&(fk_trial_setup){b->problem, options->inputs, .scale_factor = 1}, &b->trial));
+  for (size_t i = 0; i < b->runtime->variants.count; i++) {
+    const char* variant = b->runtime->variants.items[i]->descriptor.name;
+    if (!b->problem.variant || !strcmp(b->problem.variant, variant)) FK_TRY(enter_contender(b, variant));
+  }
+  if (!fk_emulating()) FK_TRY(time_contenders(b));
+  return report(b, options);
+}
+
+fk_status fk_command_bench(const fk_options* options) {
+  bench b = {0};
+  fk_context_scope scope;
+  FK_TRY(fk_options_problem(options, &b.problem));
+  FK_TRY(fk_device_open(b.problem.device, &b.device));
+  FK_TRY(fk_device_enter(b.problem.device, &scope));
+  const fk_status status = run_bench(&b, options);
+  if (b.start) b.device.driver->cuEventDestroy_v2(b.start);
+  if (b.end) b.device.driver->cuEventDestroy_v2(b.end);
+  for (size_t i = 0; i < b.count; i++) fk_plan_destroy(b.contenders[i].plan);
+  free(b.contenders);
+  fk_trial_destroy(&b.trial);
+  fk_plan_destroy(b.chosen);
+  fk_runtime_destroy(b.runtime);
+  return fk_context_leave(&scope, status);
+}

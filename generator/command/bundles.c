@@ -1,0 +1,95 @@
+// flashkiln build and flashkiln inspect.
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "command.h"
+#include "write.h"
+
+enum { MOST_SPILL_BYTES = 64 };
+
+static int64_t most_shared_bytes(const fk_descriptor* descriptor) {
+  int64_t slots[FK_MAX_SLOTS], most = 0;
+  fk_program_plan(&descriptor->program, &(fk_facts){0}, slots);
+  for (size_t i = 0; i < descriptor->step_count; i++) {
+    if (slots[descriptor->steps[i].shared_bytes] > most) most = slots[descriptor->steps[i].shared_bytes];
+  }
+  return most;
+}
+
+int fk_name_width(const fk_variants* variants) {
+  size_t width = strlen("variant");
+  for (size_t i = 0; i < variants->count; i++) {
+    const size_t length = strlen(variants->items[i]->descriptor.name);
+    if (length > width) width = length;
+  }
+  return (int)width;
+}
+
+static void print_variants(const fk_variants* variants) {
+  const int width = fk_name_width(variants);
+  printf("%-*s  registers  shared bytes  spill bytes  compiler\n", width, "variant");
+  for (size_t i = 0; i < variants->count; i++) {
+    const fk_descriptor* d = &variants->items[i]->descriptor;
+    const char* flaw = d->report.serialised    ? "  wgmma is serialised: ranked last"
+                       : d->report.spill_bytes ? "  spills: ranked last"
+                                               : "";
+    printf("%-*s  %9" PRId64 "  %12" PRId64 "  %11" PRId64 "  %s%s\n", width, d->name, d->report.registers,
+           most_shared_bytes(d), d->report.spill_bytes, d->report.compiler, flaw);
+  }
+}
+
+static fk_status require_fast(const fk_variants* variants) {
+  for (size_t i = 0; i < variants->count; i++) {
+    const fk_descriptor* d = &variants->items[i]->descriptor;
+    if (d->report.serialised) return FK_FAIL(FK_COMPILE_FAILED, "--strict: the wgmma of %s is serialised", d->name);
+    if (d->report.spill_bytes <= MOST_SPILL_BYTES) continue;
+    return FK_FAIL(FK_COMPILE_FAILED, "--strict: %s spills %" PRId64 " bytes; the limit is %d", d->name,
+                   d->report.spill_bytes, MOST_SPILL_BYTES);
+  }
+  return FK_OK;
+}
+
+static fk_status list_bundle(const fk_bytes* bundle, const char* origin, bool strict) {
+  fk_variants variants;
+  FK_TRY(fk_bundle_read(bundle->data, bundle->size, origin, &variants));
+  print_variants(&variants);
+  const fk_status status = strict ? require_fast(&variants) : FK_OK;
+  fk_variants_free(&variants);
+  return status;
+}
+
+static fk_status check_paths(const fk_options* options) {
+  struct stat input, output;
+  if (stat(options->input, &input) != 0) return FK_OK;  // reading it will say why
+  if (S_ISDIR(input.st_mode) && options->target) {
+    return FK_FAIL(FK_INVALID, "--target applies to a spec; the source in %s has its target already", options->input);
+  }
+  if (stat(options->output, &output) == 0 && output.st_dev == input.st_dev && output.st_ino == input.st_ino) {
+    return FK_FAIL(FK_INVALID, "the bundle would overwrite its input, %s", options->input);
+  }
+  return FK_OK;
+}
+
+fk_status fk_command_build(const fk_options* options) {
+  FK_TRY(check_paths(options));
+  fk_sources sources;
+  fk_bytes bundle = {0};
+  fk_status status = fk_input_sources(options, &sources);
+  if (!status) status = fk_input_compile(options, &sources, false, &bundle);
+  if (!status) status = list_bundle(&bundle, options->output, options->strict);
+  if (!status) status = fk_write_file(options->output, &bundle);
+  if (!status) printf("wrote %s (%zu KiB)\n", options->output, (bundle.size + 1023) / 1024);
+  fk_bytes_free(&bundle);
+  fk_sources_free(&sources);
+  return status;
+}
+
+fk_status fk_command_inspect(const fk_options* options) {
+  fk_bytes bundle;
+  FK_TRY(fk_file_read(options->input, &bundle));
+  const fk_status status = list_bundle(&bundle, options->input, false);
+  fk_bytes_free(&bundle);
+  return status;
+}

@@ -1,0 +1,90 @@
+// flashkiln check.
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "cases.h"
+#include "command.h"
+#include "runtime.h"
+
+typedef struct tally {
+  int passed, failed, skipped;
+} tally;
+
+static bool runs_on(const fk_descriptor* descriptor, const fk_device* device) {
+  for (size_t i = 0; i < descriptor->match_count; i++) {
+    const fk_match* match = &descriptor->matches[i];
+    if (match->fact == FK_FACT_device_capability && match->value != device->capability) return false;
+  }
+  return true;
+}
+
+// Stops at the first case that fails, and prints how to run it again.
+static bool check_variant(const fk_options* options, fk_runtime* runtime, const fk_device* device,
+                          const fk_descriptor* descriptor) {
+  int cases = 0;
+  double worst = 0;
+  for (const fk_case* c = fk_cases; c < fk_cases + fk_case_count; c++) {
+    if (!fk_case_applies(c, descriptor) || (options->only_case && strcmp(options->only_case, c->name) != 0)) continue;
+    fk_accuracy accuracy;
+    if (fk_case_run(c, runtime, device, descriptor, &accuracy)) {
+      printf("FAILED %s: %s\n  again: flashkiln check '%s' --variant %s --case '%s'\n", descriptor->name,
+             fk_last_error(), options->input, descriptor->name, c->name);
+      return false;
+    }
+    cases++;
+    worst = fmax(worst, accuracy.error / accuracy.tolerance);
+  }
+  printf("ok     %s: %d cases, error at most %.0f%% of the tolerance\n", descriptor->name, cases, 100 * worst);
+  return true;
+}
+
+static fk_status check_case_name(const char* name) {
+  fk_buffer known = {0};
+  bool found = !name;
+  for (size_t i = 0; !found && i < fk_case_count; i++) {
+    found = strcmp(name, fk_cases[i].name) == 0;
+    fk_buffer_print(&known, "%s%s", i ? ", " : "", fk_cases[i].name);
+  }
+  const fk_status status = found ? FK_OK : FK_FAIL(FK_INVALID, "unknown case '%s'; known: %s", name, known.bytes.data);
+  fk_bytes_free(&known.bytes);
+  return status;
+}
+
+static fk_status check_variants(const fk_options* options, fk_runtime* runtime) {
+  fk_device device;
+  char name[FK_NAME_BYTES];
+  FK_TRY(fk_device_open(options->problem.device, &device));
+  fk_device_name(&device, name);
+  printf("Checking against FP64 on %s\n", name);
+  tally t = {0};
+  for (size_t i = 0; i < runtime->variants.count; i++) {
+    const fk_descriptor* descriptor = &runtime->variants.items[i]->descriptor;
+    if (options->problem.variant && strcmp(options->problem.variant, descriptor->name) != 0) continue;
+    if (!runs_on(descriptor, &device)) {
+      printf("skipped %s: it is for another GPU\n", descriptor->name);
+      t.skipped++;
+    } else if (check_variant(options, runtime, &device, descriptor)) {
+      t.passed++;
+    } else {
+      t.failed++;
+    }
+  }
+  printf("variants: %d passed, %d failed, %d skipped\n", t.passed, t.failed, t.skipped);
+  if (t.failed) return FK_FAIL(FK_DRIVER_FAILED, "%d of %d variants failed", t.failed, t.passed + t.failed);
+  if (t.passed) return FK_OK;
+  if (t.skipped) return FK_FAIL(FK_UNSUPPORTED, "no variant of %s runs on %s", options->input, name);
+  return FK_FAIL(FK_INVALID, "%s has no variant %s", options->input, options->problem.variant);
+}
+
+fk_status fk_command_check(const fk_options* options) {
+  FK_TRY(check_case_name(options->only_case));
+  fk_runtime* runtime = NULL;
+  fk_status status = fk_input_load(options, NULL, &runtime);
+  if (!status) status = check_variants(options, runtime);
+  if (status == FK_UNAVAILABLE && !fk_emulating()) {
+    fk_set_error("%s\nWith FLASHKILN_EMULATE=sm_90a, a build tree checks on the CPU.", fk_last_error());
+  }
+  fk_runtime_destroy(runtime);
+  return status;
+}

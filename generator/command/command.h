@@ -1,0 +1,75 @@
+// The command's subcommands, and what they share.
+#pragma once
+
+#include "build.h"
+#include "inputs.h"
+
+typedef struct fk_options {
+  const char* input;  // the one positional argument, or NULL
+  const char *output, *target, *overrides, *only_case;
+  int64_t jobs;
+  bool nvcc, line_info, force, strict;
+  fk_problem problem;
+  fk_input_kind inputs;
+} fk_options;
+
+// Groups of flags, of which each subcommand takes some.
+enum {
+  FK_FLAGS_OUTPUT = 1,
+  FK_FLAGS_TARGET = 2,
+  FK_FLAGS_COMPILER = 4,
+  FK_FLAGS_PROBLEM = 8,
+  FK_FLAGS_DEVICE = 16,
+  FK_FLAGS_GENERATE = 32,
+  FK_FLAGS_BUILD = 64,
+  FK_FLAGS_CHECK = 128,
+  FK_FLAGS_BENCH = 256,
+};
+
+// Reads the arguments that follow the subcommand's name.
+fk_status fk_options_parse(int count, char** arguments, unsigned groups, fk_options* options);
+void fk_options_print(unsigned groups);
+
+// The problem that the flags describe, with defaults for the sizes that they leave out.
+fk_status fk_options_problem(const fk_options* options, fk_problem* problem);
+void fk_print_problem(const fk_problem* problem);
+
+fk_status fk_command_generate(const fk_options* options);
+fk_status fk_command_build(const fk_options* options);
+fk_status fk_command_inspect(const fk_options* options);
+fk_status fk_command_targets(const fk_options* options);
+fk_status fk_command_explain(const fk_options* options);
+fk_status fk_command_check(const fk_options* options);
+fk_status fk_command_bench(const fk_options* options);
+
+// ---- The input: a spec, a generated folder or a bundle
+
+bool fk_input_is_bundle(const fk_options* options);
+
+// Generates a spec, or reads a folder, and says what was skipped. The caller frees the sources whatever the result.
+fk_status fk_input_sources(const fk_options* options, fk_sources* sources);
+
+fk_status fk_input_compile(const fk_options* options, const fk_sources* sources, bool use_cache, fk_bytes* bundle);
+
+// The input's variants, compiled if need be, in a new runtime. Under the emulator a GPU's bundle is generated again
+// from its names. Without an input, the default variants for `facts`. The caller destroys the runtime.
+fk_status fk_input_load(const fk_options* options, const fk_facts* facts, fk_runtime** runtime);
+
+// ---- The rest
+
+fk_status fk_nvcc_find(fk_compiler* compiler);
+
+// A record of specs/targets/.
+typedef struct fk_target {
+  char name[FK_NAME_BYTES], gpus[FK_NAME_BYTES], feature_list[FK_NAME_BYTES], evidence[FK_NAME_BYTES];
+  fk_device device;  // the facts of a typical one
+  int64_t flops_per_cycle;
+} fk_target;
+
+fk_status fk_target_find(const char* overrides, const char* name, fk_target* target);
+
+// Such as "NVIDIA H100 80GB HBM3". The emulator's says that it is one.
+void fk_device_name(const fk_device* device, char name[FK_NAME_BYTES]);
+
+// The width of a column of the variants' names.
+int fk_name_width(const fk_variants* variants);

@@ -1,0 +1,175 @@
+// NVRTC, opened on demand. Its types are restated here, so that building needs no CUDA header.
+#include <dlfcn.h>
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "compiler.h"
+#include "hash.h"
+
+typedef struct nvrtc_program_* nvrtc_program;
+
+// clang-format off
+#define NVRTC_FUNCTIONS(X) \
+  X(nvrtcVersion, (int* major, int* minor)) \
+  X(nvrtcCreateProgram, (nvrtc_program* program, const char* source, const char* name, int header_count, \
+                         const char* const* headers, const char* const* header_names)) \
+  X(nvrtcCompileProgram, (nvrtc_program program, int option_count, const char* const* options)) \
+  X(nvrtcGetProgramLogSize, (nvrtc_program program, size_t* size)) \
+  X(nvrtcGetProgramLog, (nvrtc_program program, char* log)) \
+  X(nvrtcGetCUBINSize, (nvrtc_program program, size_t* size)) \
+  X(nvrtcGetCUBIN, (nvrtc_program program, char* cubin)) \
+  X(nvrtcDestroyProgram, (nvrtc_program* program))
+// clang-format on
+
+typedef struct nvrtc {
+#define X(name, parameters) int(*name) parameters;  // NOLINT(bugprone-macro-parentheses)
+  NVRTC_FUNCTIONS(X)
+#undef X
+  int major, minor;
+} nvrtc;
+
+// NVRTC opens its builtins by bare name, which fails unless the loader knows the folder or has them already.
+static void load_builtins(const char* path, const nvrtc* api) {
+  const char* slash = strrchr(path, '/');
+  char builtins[FK_PATH_BYTES];
+  if (slash && !fk_path(builtins, "%.*s/libnvrtc-builtins.so.%d.%d", (int)(slash - path), path, api->major, api->minor)) {
+    dlopen(builtins, RTLD_LAZY | RTLD_LOCAL);
+  }
+}
+
+// The library stays loaded, so later calls only look it up.
+static fk_status load(const char* path, nvrtc* api) {
+  void* library = dlopen(path, RTLD_LAZY | RTLD_LOCAL);
+  if (!library) return FK_FAIL(FK_UNAVAILABLE, "cannot load NVRTC: %s", dlerror());
+#define X(name, parameters) \
+  if (!(*(void**)&api->name = dlsym(library, #name))) return FK_FAIL(FK_UNAVAILABLE, "%s is not NVRTC: it lacks " #name, path);
+  NVRTC_FUNCTIONS(X)
+#undef X
+  api->nvrtcVersion(&api->major, &api->minor);
+  load_builtins(path, api);
+  return FK_OK;
+}
+
+static fk_status fetch(nvrtc_program program, int (*get_size)(nvrtc_program, size_t*), int (*get)(nvrtc_program, char*),
+                       fk_bytes* bytes) {
+  get_size(program, &bytes->size);
+  bytes->data = calloc(1, bytes->size + 1);
+  if (!bytes->data) return FK_NO_MEMORY();
+  get(program, bytes->data);
+  return FK_OK;
+}
+
+static fk_status create_from(const nvrtc* api, const fk_files* files, const char* source, nvrtc_program* program) {
+  const char** texts = malloc((2 * files->count + 1) * sizeof *texts);
+  if (!texts) return FK_NO_MEMORY();
+  const char** names = texts + files->count;
+  int headers = 0;
+  for (size_t i = 0; i < files->count; i++) {
+    if (strcmp(files->entries[i].path, source) == 0) continue;
+    texts[headers] = files->entries[i].bytes.data;
+    names[headers++] = files->entries[i].path;
+  }
+  const int result = api->nvrtcCreateProgram(program, fk_files_find(files, source)->bytes.data, source, headers, texts, names);
+  free(texts);
+  return result ? FK_FAIL(FK_COMPILE_FAILED, "nvrtcCreateProgram failed with error %d", result) : FK_OK;
+}
+
+// NVRTC finds a header in memory only by its exact name, wherever the include stands.
+static fk_status create_program(const nvrtc* api, const fk_compilation* c, nvrtc_program* program) {
+  fk_files rooted = {0};
+  fk_status status = FK_OK;
+  for (size_t i = 0; !status && i < c->files->count; i++) status = fk_files_add_rooted(&rooted, &c->files->entries[i]);
+  if (!status) status = create_from(api, &rooted, c->source, program);
+  fk_files_free(&rooted);
+  return status;
+}
+
+static fk_status compile(const fk_compiler* self, fk_compilation* c) {
+  nvrtc api;
+  FK_TRY(load(self->path, &api));
+  const bool emulated = self->code_kind == FK_SECTION_EMULATOR_CODE;
+  snprintf(c->compiler, sizeof c->compiler, emulated ? "the emulator" : "NVRTC %d.%d", api.major, api.minor);
+
+  char architecture[FK_NAME_BYTES + 8];
+  snprintf(architecture, sizeof architecture, "-arch=%s", c->target);
+  const char* options[5] = {architecture, "-std=c++17", "--ptxas-options=-v"};
+  int option_count = 3;
+  if (self->line_info) options[option_count++] = "-lineinfo";
+  // From 12.9 NVRTC has a cache of its own, for which it starts the driver, and which drops ptxas's report.
+  if (api.major * 100 + api.minor >= 1209) options[option_count++] = "--no-cache";
+
+  nvrtc_program program = NULL;
+  FK_TRY(create_program(&api, c, &program));
+  const int result = api.nvrtcCompileProgram(program, option_count, options);
+  fk_status status = fetch(program, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog, &c->log);
+  if (!status && result) status = FK_FAIL(FK_COMPILE_FAILED, "%s gave error %d", c->compiler, result);
+  if (!status) status = fetch(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN, &c->code);
+  api.nvrtcDestroyProgram(&program);
+  return status;
+}
+
+// ---- Finding the library
+
+static const char* const SONAMES[] = {"libnvrtc.so.13", "libnvrtc.so.12"};
+
+// The library's size and its first bytes, which hold its build id. A version number would miss patch releases.
+static fk_status identify(fk_compiler* compiler) {
+  FILE* file = fopen(compiler->path, "rbe");
+  if (!file) return FK_FAIL(FK_UNAVAILABLE, "cannot open NVRTC at %s: %s", compiler->path, strerror(errno));
+  char head[4096];
+  struct stat status = {0};
+  fstat(fileno(file), &status);
+  compiler->identity = XXH64(head, fread(head, 1, sizeof head, file), (uint64_t)status.st_size);
+  fclose(file);
+  return FK_OK;
+}
+
+static bool find_in_folders(const char* folders, const char* below, char path[FK_PATH_BYTES]) {
+  for (size_t length; folders && *folders; folders += length + (folders[length] == ':')) {
+    length = strcspn(folders, ":");
+    for (size_t i = 0; length && i < FK_COUNT(SONAMES); i++) {
+      if (!fk_path(path, "%.*s%s/%s", (int)length, folders, below, SONAMES[i]) && access(path, R_OK) == 0) return true;
+    }
+  }
+  return false;
+}
+
+static bool find_by_loader(const char* name, char path[FK_PATH_BYTES]) {
+  void* library = dlopen(name, RTLD_LAZY | RTLD_LOCAL);
+  void* function = library ? dlsym(library, "nvrtcVersion") : NULL;
+  Dl_info found;
+  return function && dladdr(function, &found) && !fk_path(path, "%s", found.dli_fname);
+}
+
+static fk_status locate(const char* folder, char path[FK_PATH_BYTES]) {
+  if (fk_emulating()) return fk_emulator_path(path, FK_PATH_BYTES);
+  const char* chosen = fk_environment("FLASHKILN_NVRTC");
+  if (chosen) {
+    if (strchr(chosen, '/') ? access(chosen, R_OK) == 0 && !fk_path(path, "%s", chosen) : find_by_loader(chosen, path)) {
+      return FK_OK;
+    }
+    return FK_FAIL(FK_UNAVAILABLE, "FLASHKILN_NVRTC is '%s', but there is no NVRTC library there", chosen);
+  }
+  char build[FK_PATH_BYTES];
+  if (find_in_folders(folder, "", path) || find_in_folders(getenv("LD_LIBRARY_PATH"), "", path) ||
+      find_in_folders(getenv("CUDA_HOME"), "/lib64", path) || find_in_folders("/usr/local/cuda", "/lib64", path) ||
+      (fk_install_root(build, sizeof build) && find_in_folders(build, "/deps/nvrtc", path))) {
+    return FK_OK;
+  }
+  for (size_t i = 0; i < FK_COUNT(SONAMES); i++) {
+    if (find_by_loader(SONAMES[i], path)) return FK_OK;
+  }
+  return FK_FAIL(FK_UNAVAILABLE,
+                 "NVRTC (libnvrtc.so.13 or .12) was not found; install the CUDA toolkit or NVIDIA's "
+                 "nvidia-cuda-nvrtc package, or set FLASHKILN_NVRTC to the library's path");
+}
+
+fk_status fk_nvrtc_find(const char* folder, fk_compiler* compiler) {
+  *compiler = (fk_compiler){.compile = compile, .code_kind = fk_emulating() ? FK_SECTION_EMULATOR_CODE : FK_SECTION_CUBIN};
+  FK_TRY(locate(folder, compiler->path));
+  return identify(compiler);
+}

@@ -1,0 +1,25 @@
+#include "report.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+// The largest of the numbers that stand just before `unit`.
+static int64_t largest_before(const char* log, const char* unit) {
+  int64_t largest = 0;
+  for (const char* at = log; (at = strstr(at, unit)); at++) {
+    const char* digits = at;
+    while (digits > log && digits[-1] >= '0' && digits[-1] <= '9') digits--;
+    const int64_t number = digits < at ? strtoll(digits, NULL, 10) : 0;
+    if (number > largest) largest = number;
+  }
+  return largest;
+}
+
+fk_report fk_report_from_log(const char* log) {
+  return (fk_report){
+      .registers = largest_before(log, " registers"),
+      .spill_bytes = largest_before(log, " bytes spill stores"),
+      // ptxas says these as mere information, when it makes wgmma wait or drops setmaxnreg.
+      .serialised = strstr(log, "Potential Performance Loss") || strstr(log, "is injected"),
+  };
+}

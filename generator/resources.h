@@ -1,0 +1,13 @@
+// The templates, Lua and target records that are built in, by their paths in the source tree.
+// A file at the same path in the `overrides` folder, which may be NULL, replaces the built-in one.
+#pragma once
+
+#include "files.h"
+
+// The given folder, or else FLASHKILN_OVERRIDES, or else NULL. Fails if it is no folder.
+fk_status fk_resource_overrides(const char* given, const char** overrides);
+
+fk_status fk_resource_read(const char* overrides, const char* path, fk_bytes* bytes);
+
+// The paths of the Lua files in a folder, whose name ends in '/'.
+fk_status fk_resource_list(const char* overrides, const char* folder, fk_files* names);

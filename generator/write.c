@@ -1,0 +1,95 @@
+#include "write.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+static fk_status write_failure(const char* path) {
+  return FK_FAIL(FK_IO_FAILED, "cannot write %s: %s", path, strerror(errno));
+}
+
+// Hosts that share a cache folder can have the same process ids.
+static uint64_t unique_tag(void) {
+  uint64_t tag = 0;
+  if (getrandom(&tag, sizeof tag, GRND_NONBLOCK) == sizeof tag) return tag;
+  struct timespec now;
+  clock_gettime(CLOCK_REALTIME, &now);
+  return (uint64_t)now.tv_nsec << 32 | (uint64_t)getpid();
+}
+
+static fk_status draft_path(char draft[FK_PATH_BYTES], const char* path, uint64_t tag) {
+  return fk_path(draft, "%s.%016" PRIx64 ".tmp", path, tag);
+}
+
+static fk_status write_draft(const char* path, uint64_t tag, const fk_bytes* bytes) {
+  struct stat existing;
+  if (stat(path, &existing) == 0 && !S_ISREG(existing.st_mode)) {
+    return FK_FAIL(FK_INVALID, "cannot write %s: it exists, and is not a regular file", path);
+  }
+  char draft[FK_PATH_BYTES];
+  FK_TRY(draft_path(draft, path, tag));
+  for (char* slash = draft; (slash = strchr(slash + 1, '/')); *slash = '/') {
+    *slash = '\0';
+    mkdir(draft, 0777);  // if this fails, so does the open
+  }
+  FILE* file = fopen(draft, "wbxe");
+  if (!file) return write_failure(path);
+  const bool written = fwrite(bytes->data, 1, bytes->size, file) == bytes->size;
+  if (fclose(file) == 0 && written) return FK_OK;
+  const fk_status status = write_failure(path);
+  unlink(draft);
+  return status;
+}
+
+// Publishes the path's draft if all went well, and else removes it.
+static fk_status settle_draft(const char* path, uint64_t tag, fk_status status) {
+  char draft[FK_PATH_BYTES];
+  FK_TRY(draft_path(draft, path, tag));
+  if (!status && rename(draft, path) != 0) status = write_failure(path);
+  if (status) unlink(draft);
+  return status;
+}
+
+fk_status fk_write_file(const char* path, const fk_bytes* bytes) {
+  const uint64_t tag = unique_tag();
+  return settle_draft(path, tag, write_draft(path, tag, bytes));
+}
+
+static bool already_holds(const char* path, const fk_bytes* bytes) {
+  fk_bytes old;
+  if (fk_file_read(path, &old)) return false;
+  const bool same = old.size == bytes->size && memcmp(old.data, bytes->data, old.size) == 0;
+  fk_bytes_free(&old);
+  return same;
+}
+
+fk_status fk_write_files(const char* folder, const fk_files* files) {
+  const uint64_t tag = unique_tag();
+  fk_files drafted = {0};
+  fk_status status = FK_OK;
+  for (size_t i = 0; !status && i < files->count; i++) {
+    char path[FK_PATH_BYTES];
+    status = fk_path(path, "%s/%s", folder, files->entries[i].path);
+    if (status || already_holds(path, &files->entries[i].bytes)) continue;
+    status = fk_files_add(&drafted, path, "", 0);
+    if (!status) status = write_draft(path, tag, &files->entries[i].bytes);
+  }
+  for (size_t i = 0; i < drafted.count; i++) status = settle_draft(drafted.entries[i].path, tag, status);
+  fk_files_free(&drafted);
+  return status;
+}
+
+static int remove_item(const char* path, const struct stat* status, int type, struct FTW* position) {
+  (void)status, (void)type, (void)position;
+  remove(path);
+  return 0;
+}
+
+void fk_remove_tree(const char* folder) { nftw(folder, remove_item, 16, FTW_DEPTH | FTW_PHYS); }

@@ -1,0 +1,13 @@
+// Writing files so that a reader, or a crash, sees the old one or the new one whole.
+#pragma once
+
+#include "files.h"
+
+// Writes beside the path and renames. Makes the folders that are missing.
+fk_status fk_write_file(const char* path, const fk_bytes* bytes);
+
+// Writes every file that differs from the one in the folder. If one cannot be written, none is.
+fk_status fk_write_files(const char* folder, const fk_files* files);
+
+// Removes a folder of ours, with all that is in it.
+void fk_remove_tree(const char* folder);

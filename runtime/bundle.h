@@ -1,0 +1,51 @@
+// The bundle format, and its reader. docs/formats.md has the layout.
+#pragma once
+
+#include <stdbool.h>
+
+#include "descriptor.h"
+#include "driver.h"
+
+#define FK_BUNDLE_MAGIC "FKBUNDLE"
+
+enum {
+  FK_BUNDLE_VERSION = 1,
+  FK_BUNDLE_AT_VERSION = 8,
+  FK_BUNDLE_AT_CHECKSUM = 16,
+  FK_BUNDLE_AT_SIZE = 24,  // the checksum covers the bytes from here on
+  FK_BUNDLE_HEADER_BYTES = 32,
+  FK_SECTION_HEADER_BYTES = 16,
+};
+
+// A descriptor begins a variant, and its code follows.
+typedef enum fk_section_kind {
+  FK_SECTION_DESCRIPTOR = 1,
+  FK_SECTION_CUBIN = 2,
+  FK_SECTION_EMULATOR_CODE = 3,
+} fk_section_kind;
+
+typedef struct fk_variant {
+  fk_descriptor descriptor;
+  fk_section_kind code_kind;
+  void* code;
+  size_t code_bytes;
+  cu_library library;  // loaded by the first plan
+  bool jit_default;    // so the JIT has nothing better
+} fk_variant;
+
+typedef struct fk_variants {
+  fk_variant** items;
+  size_t count;
+} fk_variants;
+
+uint64_t fk_bundle_checksum(const void* bundle, size_t size);
+
+// Checks the header and the checksum.
+fk_status fk_bundle_check(const void* bytes, size_t size);
+
+// `origin` names the bundle in messages. On failure there is nothing to free.
+fk_status fk_bundle_read(const void* bundle, size_t size, const char* origin, fk_variants* variants);
+
+// Adds a variant that has no code yet.
+fk_status fk_variants_add(fk_variants* variants, const char* descriptor, size_t size, const char* origin);
+void fk_variants_free(fk_variants* variants);

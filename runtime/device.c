@@ -1,0 +1,88 @@
+#include "device.h"
+
+#include <inttypes.h>
+#include <stdatomic.h>
+
+enum { MAX_DEVICES = 256 };
+
+static fk_status attribute(const fk_device* device, int which, int64_t* value) {
+  int narrow = 0;
+  FK_TRY(FK_DRIVER(device->driver, cuDeviceGetAttribute, &narrow, which, device->handle));
+  *value = narrow;
+  return FK_OK;
+}
+
+fk_status fk_device_open(int64_t ordinal, fk_device* device) {
+  FK_TRY(fk_driver_open(&device->driver));
+  int count = 0;
+  FK_TRY(FK_DRIVER(device->driver, cuDeviceGetCount, &count));
+  if (ordinal < 0 || ordinal >= count || ordinal >= MAX_DEVICES) {
+    return FK_FAIL(FK_INVALID, "device is %" PRId64 "; this process sees %d, numbered from 0", ordinal, count);
+  }
+  device->ordinal = (int)ordinal;
+  FK_TRY(FK_DRIVER(device->driver, cuDeviceGet, &device->handle, device->ordinal));
+  int64_t major = 0, minor = 0;
+  FK_TRY(attribute(device, CU_DEVICE_MAJOR, &major));
+  FK_TRY(attribute(device, CU_DEVICE_MINOR, &minor));
+  device->capability = 10 * major + minor;
+  FK_TRY(attribute(device, CU_DEVICE_SM_COUNT, &device->sm_count));
+  FK_TRY(attribute(device, CU_DEVICE_SHARED_BYTES, &device->shared_bytes));
+  return attribute(device, CU_DEVICE_L2_BYTES, &device->l2_bytes);
+}
+
+fk_status fk_device_context(const fk_device* device, cu_context* context) {
+  // Retained for the life of the process, as the CUDA runtime does.
+  static _Atomic(cu_context) primary[MAX_DEVICES];
+
+  int current = -1;
+  FK_TRY(FK_DRIVER(device->driver, cuCtxGetCurrent, context));
+  if (*context) FK_TRY(FK_DRIVER(device->driver, cuCtxGetDevice, &current));
+  if (current == device->handle) return FK_OK;
+  *context = primary[device->ordinal];
+  if (!*context) FK_TRY(FK_DRIVER(device->driver, cuDevicePrimaryCtxRetain, context, device->handle));
+  primary[device->ordinal] = *context;
+  return FK_OK;
+}
+
+fk_status fk_context_enter(const fk_driver* driver, cu_context context, fk_context_scope* scope) {
+  cu_context current = NULL;
+  FK_TRY(FK_DRIVER(driver, cuCtxGetCurrent, &current));
+  *scope = (fk_context_scope){.driver = driver, .pushed = current != context};
+  return scope->pushed ? FK_DRIVER(driver, cuCtxPushCurrent_v2, context) : FK_OK;
+}
+
+fk_status fk_device_enter(int64_t ordinal, fk_context_scope* scope) {
+  fk_device device;
+  cu_context context = NULL;
+  FK_TRY(fk_device_open(ordinal, &device));
+  FK_TRY(fk_device_context(&device, &context));
+  return fk_context_enter(device.driver, context, scope);
+}
+
+fk_status fk_context_leave(const fk_context_scope* scope, fk_status status) {
+  cu_context popped = NULL;
+  if (scope->pushed) scope->driver->cuCtxPopCurrent_v2(&popped);
+  return status;
+}
+
+fk_status fk_device_alloc(int64_t device, size_t bytes, void** pointer) {
+  if (!pointer) return FK_FAIL(FK_INVALID, "pointer is NULL");
+  *pointer = NULL;
+  fk_context_scope scope;
+  FK_TRY(fk_device_enter(device, &scope));
+  return fk_context_leave(&scope, bytes ? FK_DRIVER(scope.driver, cuMemAlloc_v2, pointer, bytes) : FK_OK);
+}
+
+fk_status fk_device_free(int64_t device, void* pointer) {
+  if (!pointer) return FK_OK;
+  fk_context_scope scope;
+  FK_TRY(fk_device_enter(device, &scope));
+  return fk_context_leave(&scope, FK_DRIVER(scope.driver, cuMemFree_v2, pointer));
+}
+
+fk_status fk_device_copy(int64_t device, void* to, const void* from, size_t bytes) {
+  fk_context_scope scope;
+  FK_TRY(fk_device_enter(device, &scope));
+  const fk_status status = bytes ? FK_DRIVER(scope.driver, cuMemcpy, to, from, bytes) : FK_OK;
+  return fk_context_leave(&scope, status ? status : FK_DRIVER(scope.driver, cuStreamSynchronize, NULL));
+}

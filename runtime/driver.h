@@ -1,0 +1,86 @@
+// The CUDA driver, opened on demand into one table of functions. Its types are restated here, so that building
+// needs no CUDA header.
+#pragma once
+
+#include <stdbool.h>
+
+#include "base.h"
+
+typedef int cu_result;
+typedef struct cu_context_* cu_context;
+typedef struct cu_library_* cu_library;
+typedef struct cu_kernel_* cu_kernel;
+typedef struct cu_function_* cu_function;
+typedef struct cu_event_* cu_event;
+
+enum {
+  CU_DEVICE_CLOCK_KHZ = 13,
+  CU_DEVICE_SM_COUNT = 16,
+  CU_DEVICE_L2_BYTES = 38,
+  CU_DEVICE_MAJOR = 75,
+  CU_DEVICE_MINOR = 76,
+  CU_DEVICE_SHARED_BYTES = 97,
+  CU_FUNCTION_DYNAMIC_SHARED_BYTES = 8,
+};
+
+// clang-format off
+#define FK_DRIVER_FUNCTIONS(X) \
+  X(cuInit, (unsigned flags)) \
+  X(cuGetErrorName, (cu_result result, const char** name)) \
+  X(cuDriverGetVersion, (int* version)) \
+  X(cuDeviceGetCount, (int* count)) \
+  X(cuDeviceGet, (int* device, int ordinal)) \
+  X(cuDeviceGetName, (char* name, int size, int device)) \
+  X(cuDeviceGetAttribute, (int* value, int attribute, int device)) \
+  X(cuDevicePrimaryCtxRetain, (cu_context* context, int device)) \
+  X(cuCtxGetCurrent, (cu_context* context)) \
+  X(cuCtxGetDevice, (int* device)) \
+  X(cuCtxPushCurrent_v2, (cu_context context)) \
+  X(cuCtxPopCurrent_v2, (cu_context* context)) \
+  X(cuLibraryLoadData, (cu_library* library, const void* code, void* jit_options, void* jit_values, \
+                        unsigned jit_count, void* options, void* values, unsigned count)) \
+  X(cuLibraryUnload, (cu_library library)) \
+  X(cuLibraryGetKernel, (cu_kernel* kernel, cu_library library, const char* name)) \
+  X(cuKernelGetFunction, (cu_function* function, cu_kernel kernel)) \
+  X(cuFuncSetAttribute, (cu_function function, int attribute, int value)) \
+  X(cuLaunchKernel, (cu_function function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned threads_x, \
+                     unsigned threads_y, unsigned threads_z, unsigned shared_bytes, void* stream, void** arguments, \
+                     void** extra)) \
+  X(cuTensorMapEncodeTiled, (void* map, int dtype, uint32_t rank, void* address, const uint64_t* extents, \
+                             const uint64_t* strides, const uint32_t* box, const uint32_t* steps, int interleave, \
+                             int swizzle, int l2_promotion, int fill)) \
+  X(cuMemAlloc_v2, (void** pointer, size_t bytes)) \
+  X(cuMemFree_v2, (void* pointer)) \
+  X(cuMemcpy, (void* to, const void* from, size_t bytes)) \
+  X(cuMemsetD8Async, (void* to, unsigned char value, size_t bytes, void* stream)) \
+  X(cuStreamSynchronize, (void* stream)) \
+  X(cuEventCreate, (cu_event* event, unsigned flags)) \
+  X(cuEventDestroy_v2, (cu_event event)) \
+  X(cuEventRecord, (cu_event event, void* stream)) \
+  X(cuEventElapsedTime, (float* milliseconds, cu_event start, cu_event end))
+// clang-format on
+
+typedef struct fk_driver {
+#define X(name, parameters) cu_result(*name) parameters;  // NOLINT(bugprone-macro-parentheses)
+  FK_DRIVER_FUNCTIONS(X)
+#undef X
+} fk_driver;
+
+// Opens and initialises the driver, once: libcuda, or the emulator under FLASHKILN_EMULATE.
+fk_status fk_driver_open(const fk_driver** driver);
+
+fk_status fk_driver_failure(const fk_driver* driver, const char* function, cu_result result);
+
+static inline fk_status fk_driver_status(const fk_driver* driver, const char* function, cu_result result) {
+  return result ? fk_driver_failure(driver, function, result) : FK_OK;
+}
+
+#define FK_DRIVER(driver, function, ...) fk_driver_status(driver, #function, (driver)->function(__VA_ARGS__))
+
+bool fk_emulating(void);
+
+// The folder above the one that holds this library or program.
+bool fk_install_root(char* path, size_t size);
+
+// The emulator is both a driver and a compiler.
+fk_status fk_emulator_path(char* path, size_t size);

@@ -1,0 +1,125 @@
+#include "facts.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+// Indexed by the public enums. An empty name is a gap.
+static const char* const passes[] = {"forward", NULL};
+static const char* const dtypes[] = {"", "fp16", "bf16", "fp32", NULL};
+static const char* const masks[] = {"none", "causal", NULL};
+static const char* const diagonals[] = {"top_left", "bottom_right", NULL};
+
+typedef enum { SIZE, OPTION, SIGNED_OPTION } fact_kind;
+
+// clang-format off
+static const struct {
+  const char* name;
+  fact_kind kind;
+  const char* const* values;
+} facts[FK_FACT_COUNT] = {
+#define X(field, kind, names) {#field, kind, names},
+  FK_PROBLEM_FACTS(X)
+#undef X
+#define X(field) {.name = "device." #field},
+  FK_DEVICE_FACTS(X)
+#undef X
+#define X(field) {.name = "args." #field},
+  FK_RUN_FACTS(X)
+#undef X
+#define X(tensor) {.name = "args." #tensor ".data"}, {.name = "args." #tensor ".batch_stride"}, \
+                  {.name = "args." #tensor ".token_stride"}, {.name = "args." #tensor ".head_stride"},
+  FK_TENSORS(X)
+#undef X
+};
+// clang-format on
+
+static bool spells(const char* word, const char* name, size_t length) {
+  return length > 0 && word[0] == name[0] && strncmp(word, name, length) == 0 && word[length] == '\0';
+}
+
+int64_t* fk_problem_field(fk_problem* problem, int fact) {
+#define X(field, kind, names) &problem->field,
+  int64_t* const fields[] = {FK_PROBLEM_FACTS(X)};
+#undef X
+  return fact >= 0 && (size_t)fact < FK_COUNT(fields) ? fields[fact] : NULL;
+}
+
+const char* fk_fact_name(int fact) { return facts[fact].name; }
+
+int fk_fact_find(const char* name, size_t length) {
+  for (int fact = 0; fact < FK_FACT_COUNT; fact++) {
+    if (spells(facts[fact].name, name, length)) return fact;
+  }
+  return -1;
+}
+
+const char* fk_value_name(int fact, int64_t value) {
+  for (int64_t i = 0; facts[fact].values && facts[fact].values[i]; i++) {
+    if (i == value && *facts[fact].values[i]) return facts[fact].values[i];
+  }
+  return NULL;
+}
+
+bool fk_value_find(int fact, const char* name, size_t length, int64_t* value) {
+  for (int owner = 0; owner < FK_PLAN_FACT_COUNT; owner++) {
+    if (!facts[owner].values || (fact >= 0 && owner != fact)) continue;
+    for (*value = 0; facts[owner].values[*value]; ++*value) {
+      if (spells(facts[owner].values[*value], name, length)) return true;
+    }
+  }
+  return false;
+}
+
+const char* fk_value_text(int fact, int64_t value, char text[24]) {
+  const char* name = fk_value_name(fact, value);
+  if (name) return name;
+  snprintf(text, 24, "%" PRId64, value);
+  return text;
+}
+
+static fk_status check_field(int fact, int64_t value) {
+  if (facts[fact].values && !fk_value_name(fact, value)) {
+    return FK_FAIL(FK_INVALID, "%s is %" PRId64 ", which is none of its values in flashkiln.h", facts[fact].name, value);
+  }
+  if (value < 0 && facts[fact].kind != SIGNED_OPTION) {
+    return FK_FAIL(FK_INVALID, "%s is %" PRId64 "; it must not be negative", facts[fact].name, value);
+  }
+  return FK_OK;
+}
+
+fk_status fk_problem_read(const fk_problem* given, fk_problem* problem) {
+  const size_t least = offsetof(fk_problem, workspace_limit) + sizeof problem->workspace_limit;
+  FK_TRY(fk_read_sized("problem", given, least, problem, sizeof *problem));
+  if (!problem->out_dtype) problem->out_dtype = problem->dtype;
+  if (!problem->v_head_dim) problem->v_head_dim = problem->head_dim;
+  if (!problem->kv_heads) problem->kv_heads = problem->heads;
+#define X(field, kind, names) FK_TRY(check_field(FK_FACT_##field, problem->field));
+  FK_PROBLEM_FACTS(X)
+#undef X
+  if (!problem->head_dim) return FK_FAIL(FK_INVALID, "head_dim is 0; it must be positive");
+  if (!problem->heads) return FK_FAIL(FK_INVALID, "heads is 0; it must be positive");
+  if (problem->heads % problem->kv_heads) {
+    return FK_FAIL(FK_INVALID, "kv_heads is %" PRId64 "; it must divide heads, which is %" PRId64, problem->kv_heads,
+                   problem->heads);
+  }
+  if (problem->mask == FK_MASK_NONE && problem->causal_offset) {
+    return FK_FAIL(FK_INVALID, "causal_offset is %" PRId64 ", but the mask is not causal", problem->causal_offset);
+  }
+  if (problem->mask == FK_MASK_NONE) problem->diagonal = 0;
+  return FK_OK;
+}
+
+fk_facts fk_facts_of(const fk_problem* problem, const fk_device* device) {
+  fk_facts known = {.variant = problem->variant};
+#define X(field, kind, names) known.value[FK_FACT_##field] = problem->field;
+  FK_PROBLEM_FACTS(X)
+#undef X
+#define X(field) known.value[FK_FACT_device_##field] = device->field;
+  FK_DEVICE_FACTS(X)
+#undef X
+  for (int fact = 0; fact < FK_PLAN_FACT_COUNT; fact++) {
+    if (facts[fact].kind != SIZE && known.value[fact]) known.options |= UINT64_C(1) << fact;
+  }
+  return known;
+}

@@ -1,0 +1,39 @@
+#include "file.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const size_t MAX_FILE_BYTES = (size_t)1 << 32;
+
+// Reads to the end rather than asking for the size, so that pipes work too.
+static fk_status read_all(FILE* file, const char* path, fk_bytes* bytes) {
+  for (size_t capacity = (size_t)1 << 16; capacity <= MAX_FILE_BYTES; capacity *= 2) {
+    char* grown = realloc(bytes->data, capacity + 1);
+    if (!grown) return FK_NO_MEMORY();
+    bytes->data = grown;
+    bytes->size += fread(bytes->data + bytes->size, 1, capacity - bytes->size, file);
+    bytes->data[bytes->size] = '\0';
+    if (ferror(file)) {
+      return FK_FAIL(errno == EISDIR ? FK_INVALID : FK_IO_FAILED, "cannot read %s: %s", path, strerror(errno));
+    }
+    if (bytes->size < capacity) return FK_OK;
+  }
+  return FK_FAIL(FK_INVALID, "cannot read %s: it has 4 GiB or more", path);
+}
+
+fk_status fk_file_read(const char* path, fk_bytes* bytes) {
+  *bytes = (fk_bytes){0};
+  FILE* file = fopen(path, "rbe");
+  if (!file) return FK_FAIL(FK_INVALID, "cannot read %s: %s", path, strerror(errno));
+  const fk_status status = read_all(file, path, bytes);
+  fclose(file);
+  if (status) fk_bytes_free(bytes);
+  return status;
+}
+
+void fk_bytes_free(fk_bytes* bytes) {
+  free(bytes->data);
+  *bytes = (fk_bytes){0};
+}

@@ -1,0 +1,171 @@
+/* flashkiln: attention kernels for NVIDIA GPUs. docs/c.md is the guide.
+ *
+ * Create a runtime and give it kernels, from bundles or from the JIT. Plan a problem once, then run the plan as
+ * often as you like. No function prints, exits or aborts. Every struct begins with its size, so that it can
+ * grow: zero it, set `size` to its sizeof, and a field that you do not know stays off. */
+#ifndef FLASHKILN_H
+#define FLASHKILN_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#if defined(__GNUC__)
+#pragma GCC visibility push(default)
+#endif
+
+#define FK_VERSION "0.1.0"
+
+typedef enum fk_status {
+  FK_OK = 0,
+  FK_INVALID = 1,     /* a bad argument, spec or bundle */
+  FK_UNSUPPORTED = 2, /* a sound request that no kernel serves */
+  FK_UNAVAILABLE = 3, /* no driver, GPU or compiler */
+  FK_COMPILE_FAILED = 4,
+  FK_DRIVER_FAILED = 5,
+  FK_IO_FAILED = 6,
+  FK_OUT_OF_MEMORY = 7
+} fk_status;
+
+/* The library's version, which may be later than FK_VERSION. */
+const char* fk_version(void);
+
+/* Why this thread's latest call failed. The text stands until its next call. */
+const char* fk_last_error(void);
+
+/* ---- Problems */
+
+typedef enum fk_pass { FK_PASS_FORWARD = 0 } fk_pass;
+typedef enum fk_dtype { FK_DTYPE_FP16 = 1, FK_DTYPE_BF16 = 2, FK_DTYPE_FP32 = 3 } fk_dtype;
+typedef enum fk_mask { FK_MASK_NONE = 0, FK_MASK_CAUSAL = 1 } fk_mask;
+
+/* Under a causal mask query i sees key j when j <= i + causal_offset. FK_DIAGONAL_BOTTOM_RIGHT adds each run's
+ * kv_len - q_len to the offset. */
+typedef enum fk_diagonal { FK_DIAGONAL_TOP_LEFT = 0, FK_DIAGONAL_BOTTOM_RIGHT = 1 } fk_diagonal;
+
+typedef struct fk_problem {
+  size_t size;
+  const char* variant; /* a variant to force, by name; NULL selects */
+  int64_t device;      /* the CUDA ordinal */
+  int64_t pass;        /* an fk_pass */
+  int64_t dtype;       /* the fk_dtype of Q, K and V */
+  int64_t out_dtype;   /* of O; 0 means dtype */
+  int64_t head_dim;
+  int64_t v_head_dim; /* 0 means head_dim */
+  int64_t heads;
+  int64_t kv_heads; /* must divide heads; 0 means heads */
+  int64_t batch;    /* batch, q_len and kv_len are bounds: a run may give less */
+  int64_t q_len;
+  int64_t kv_len;
+  int64_t mask;     /* an fk_mask */
+  int64_t diagonal; /* an fk_diagonal */
+  int64_t causal_offset;
+  int64_t deterministic;   /* the same bits on every run */
+  int64_t batch_invariant; /* the same bits whatever else is in the batch */
+  int64_t spare_sms;       /* SMs to leave to other work */
+  int64_t workspace_limit; /* in bytes; 0 means none */
+} fk_problem;
+
+/* ---- The runtime: a set of variants. Threads may share it. */
+
+typedef struct fk_runtime fk_runtime;
+
+typedef enum fk_log_level { FK_LOG_WARNING = 1, FK_LOG_INFO = 2 } fk_log_level;
+typedef void (*fk_log_callback)(void* user, fk_log_level level, const char* message);
+
+/* Needs no driver. Destroy a runtime after its plans, once their launches and graphs are finished. */
+fk_status fk_runtime_create(fk_runtime** runtime);
+void fk_runtime_destroy(fk_runtime* runtime);
+
+/* Set it before the runtime is shared. The callback may run on any thread, and must not call flashkiln. */
+void fk_set_log(fk_runtime* runtime, fk_log_callback callback, void* user);
+
+/* Adds a bundle's variants, all or none. They replace loaded ones of the same name. The bytes are copied. */
+fk_status fk_load_bundle(fk_runtime* runtime, const char* path);
+fk_status fk_load_bundle_memory(fk_runtime* runtime, const void* bytes, size_t size);
+
+/* FK_OK if a variant fits the problem, or the JIT could build one. Compiles and loads nothing. */
+fk_status fk_supports(fk_runtime* runtime, const fk_problem* problem);
+
+/* ---- Plans. A plan is immutable, and threads may share it. */
+
+typedef struct fk_plan fk_plan;
+
+/* Selects a variant, and may compile and load it. The plan belongs to the thread's current CUDA context if
+ * that is on problem->device, and else to that device's primary context. */
+fk_status fk_plan_create(fk_runtime* runtime, const fk_problem* problem, fk_plan** plan);
+void fk_plan_destroy(fk_plan* plan);
+
+const char* fk_plan_variant(const fk_plan* plan);
+size_t fk_plan_workspace_bytes(const fk_plan* plan);
+size_t fk_plan_state_bytes(const fk_plan* plan);
+
+/* Strides count elements. A row's channels are adjacent. */
+typedef struct fk_tensor {
+  void* data;
+  int64_t batch_stride;
+  int64_t token_stride;
+  int64_t head_stride;
+} fk_tensor;
+
+typedef struct fk_args {
+  size_t size;
+  void* stream; /* a CUstream or cudaStream_t */
+  /* Device memory of fk_plan_workspace_bytes, aligned to 16, that no concurrent run uses. */
+  void* workspace;
+  size_t workspace_bytes;
+  /* Optional device memory of fk_plan_state_bytes, aligned to 16, that you zero once and no concurrent run
+   * uses. It saves a memset on each run, and the workspace may then be that much smaller. */
+  void* state;
+  size_t state_bytes;
+  int64_t batch;
+  int64_t q_len;
+  int64_t kv_len;
+  double scale; /* any finite FP32 value; 0 is not a default */
+  fk_tensor q, k, v, o;
+  fk_tensor lse; /* FP32, natural log, one for each row of O; optional */
+} fk_args;
+
+/* Fills args, whose size must be set, with the plan's lengths, the scale 1 / sqrt(head_dim), and the strides of
+ * packed [batch, token, head, channel] tensors and a [batch, head, token] LSE. Pointers become NULL. */
+fk_status fk_default_args(const fk_plan* plan, fk_args* args);
+
+/* Launches on args->stream, and never allocates, compiles or waits. If it refuses the arguments, nothing ran. */
+fk_status fk_run(const fk_plan* plan, const fk_args* args);
+
+/* ---- Device memory, for programs that use no other CUDA interface */
+
+fk_status fk_device_alloc(int64_t device, size_t bytes, void** pointer);
+fk_status fk_device_free(int64_t device, void* pointer);
+
+/* Copies in any direction, after the default stream's work, and waits until it is done. */
+fk_status fk_device_copy(int64_t device, void* to, const void* from, size_t bytes);
+
+/* ---- The JIT. Link libflashkiln_jit, which holds the runtime too. */
+
+typedef struct fk_jit_options {
+  size_t size;
+  const char* cache_dir; /* NULL means FLASHKILN_CACHE_DIR or the user's cache folder; "" means no cache */
+  const char* overrides; /* a folder whose templates/ and specs/ files replace the built-in ones */
+  const char* nvrtc_dir; /* where to look for NVRTC first, unless FLASHKILN_NVRTC names it */
+} fk_jit_options;
+
+/* Lets plans compile what no loaded variant serves. Options may be NULL. Call it before the runtime is shared. */
+fk_status fk_jit_enable(fk_runtime* runtime, const fk_jit_options* options);
+
+/* Compiles a spec's variants, or takes them from the cache, and loads them. `name` stands for the spec in
+ * messages; `target` replaces the spec's, and may be "native". Either may be NULL. Needs fk_jit_enable. */
+fk_status fk_jit_load_spec(fk_runtime* runtime, const char* text, const char* name, const char* target);
+
+#if defined(__GNUC__)
+#pragma GCC visibility pop
+#endif
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,124 @@
+#include "plan.h"
+
+#include <stdlib.h>
+
+#include "runtime.h"
+
+typedef struct request {
+  fk_device device;
+  fk_facts facts;
+} request;
+
+static fk_status read_request(const fk_runtime* runtime, const fk_problem* given, request* r) {
+  if (!runtime) return FK_FAIL(FK_INVALID, "runtime is NULL");
+  fk_problem problem;
+  FK_TRY(fk_problem_read(given, &problem));
+  FK_TRY(fk_device_open(problem.device, &r->device));
+  r->facts = fk_facts_of(&problem, &r->device);
+  return FK_OK;
+}
+
+fk_status fk_supports(fk_runtime* runtime, const fk_problem* problem) {
+  request r;
+  fk_variant* variant = NULL;
+  FK_TRY(read_request(runtime, problem, &r));
+  const fk_status status = fk_runtime_select(runtime, &r.facts, &variant);
+  return status && runtime->provider ? runtime->provider->provide(runtime->provider, &r.facts, false) : status;
+}
+
+static fk_status choose(fk_runtime* runtime, const fk_facts* facts, fk_variant** variant) {
+  const fk_status found = fk_runtime_select(runtime, facts, variant);
+  if (!runtime->provider || (!found && fk_is_settled(*variant, facts))) return found;
+
+  const fk_status provided = runtime->provider->provide(runtime->provider, facts, true);
+  if (provided && found) return provided;
+  if (provided) fk_log(runtime, FK_LOG_WARNING, "the JIT has nothing faster: %s", fk_last_error());
+  return fk_runtime_select(runtime, facts, variant);
+}
+
+static fk_status load_library(const fk_driver* driver, fk_variant* variant) {
+  const fk_descriptor* descriptor = &variant->descriptor;
+  if ((variant->code_kind == FK_SECTION_EMULATOR_CODE) != fk_emulating()) {
+    return FK_FAIL(FK_UNSUPPORTED, "%s was built for %s; build it again with FLASHKILN_EMULATE %s", descriptor->name,
+                   fk_emulating() ? "a GPU" : "the emulator", fk_emulating() ? "set" : "unset");
+  }
+  cu_library library = NULL;
+  if (FK_DRIVER(driver, cuLibraryLoadData, &library, variant->code, NULL, NULL, 0, NULL, NULL, 0)) {
+    int version = 0;
+    driver->cuDriverGetVersion(&version);
+    return FK_FAIL(FK_DRIVER_FAILED, "cannot load %s, compiled by %s, with a driver for CUDA %d.%d: %s",
+                   descriptor->name, descriptor->report.compiler, version / 1000, version % 1000 / 10, fk_last_error());
+  }
+  variant->library = library;
+  return FK_OK;
+}
+
+// A library serves every context. Its functions, and their limits on shared memory, belong to one.
+static fk_status load_functions(fk_plan* plan, fk_variant* variant) {
+  if (!variant->library) FK_TRY(load_library(plan->driver, variant));
+  for (size_t i = 0; i < plan->descriptor->step_count; i++) {
+    const fk_step* step = &plan->descriptor->steps[i];
+    cu_kernel kernel = NULL;
+    if (FK_DRIVER(plan->driver, cuLibraryGetKernel, &kernel, variant->library, step->kernel)) {
+      return FK_FAIL(FK_DRIVER_FAILED, "%s has no kernel %s: %s", plan->descriptor->name, step->kernel, fk_last_error());
+    }
+    FK_TRY(FK_DRIVER(plan->driver, cuKernelGetFunction, &plan->functions[i], kernel));
+    const int shared_bytes = (int)plan->slots[step->shared_bytes];
+    if (!shared_bytes) continue;
+    FK_TRY(FK_DRIVER(plan->driver, cuFuncSetAttribute, plan->functions[i], CU_FUNCTION_DYNAMIC_SHARED_BYTES,
+                     shared_bytes));
+  }
+  return FK_OK;
+}
+
+static fk_status fill_plan(fk_runtime* runtime, const request* r, fk_variant* variant, fk_plan* plan) {
+  plan->driver = r->device.driver;
+  plan->descriptor = &variant->descriptor;
+  fk_program_plan(&plan->descriptor->program, &r->facts, plan->slots);
+  plan->layout = fk_lay_out_regions(plan->descriptor, plan->slots);
+  plan->functions = calloc(plan->descriptor->step_count, sizeof(cu_function));
+  if (!plan->functions) return FK_NO_MEMORY();
+
+  fk_context_scope scope;
+  FK_TRY(fk_device_context(&r->device, &plan->context));
+  FK_TRY(fk_context_enter(plan->driver, plan->context, &scope));
+  pthread_mutex_lock(&runtime->mutex);
+  const fk_status status = load_functions(plan, variant);
+  pthread_mutex_unlock(&runtime->mutex);
+  return fk_context_leave(&scope, status);
+}
+
+fk_status fk_plan_create(fk_runtime* runtime, const fk_problem* problem, fk_plan** plan) {
+  if (!plan) return FK_FAIL(FK_INVALID, "plan is NULL");
+  *plan = NULL;
+  request r;
+  fk_variant* variant = NULL;
+  FK_TRY(read_request(runtime, problem, &r));
+  FK_TRY(choose(runtime, &r.facts, &variant));
+
+  const fk_descriptor* descriptor = &variant->descriptor;
+  fk_plan* made = calloc(1, sizeof *made + descriptor->program.slot_count * sizeof made->slots[0]);
+  if (!made) return FK_NO_MEMORY();
+  const fk_status status = fill_plan(runtime, &r, variant, made);
+  if (status) {
+    fk_plan_destroy(made);
+    return status;
+  }
+  if (fk_report_is_flawed(&descriptor->report)) {
+    fk_log(runtime, FK_LOG_WARNING, "planned %s, which is slow: %s", descriptor->name,
+           descriptor->report.serialised ? "its wgmma is serialised" : "it spills registers");
+  } else {
+    fk_log(runtime, FK_LOG_INFO, "planned %s", descriptor->name);
+  }
+  *plan = made;
+  return FK_OK;
+}
+
+void fk_plan_destroy(fk_plan* plan) {
+  if (plan) free(plan->functions);
+  free(plan);
+}
+
+const char* fk_plan_variant(const fk_plan* plan) { return plan->descriptor->name; }
+size_t fk_plan_workspace_bytes(const fk_plan* plan) { return plan->layout.scratch_bytes + plan->layout.zeroed_bytes; }
+size_t fk_plan_state_bytes(const fk_plan* plan) { return plan->layout.zeroed_bytes; }

@@ -1,0 +1,72 @@
+// Runs a plan: evaluates what its descriptor left open, and launches each step.
+#include <inttypes.h>
+#include <string.h>
+
+#include "args.h"
+
+static bool step_runs(const fk_step* step, const int64_t* slots) { return slots[step->when] && slots[step->grid] > 0; }
+
+static fk_status encode_map(const fk_driver* driver, const fk_tensor_map* map, const int64_t* slots, void* to) {
+  enum { NO_INTERLEAVE = 0, PROMOTE_128_BYTES = 2, FILL_ZEROS = 0 };
+  static const uint32_t steps[FK_MAX_AXES] = {1, 1, 1, 1, 1};
+  uint64_t extents[FK_MAX_AXES], strides[FK_MAX_AXES];
+  uint32_t box[FK_MAX_AXES];
+  for (int axis = 0; axis < map->rank; axis++) {
+    extents[axis] = (uint64_t)slots[map->extent[axis]];
+    strides[axis] = (uint64_t)slots[map->stride[axis]];
+    box[axis] = (uint32_t)slots[map->box[axis]];
+  }
+  // The driver's codes: unsigned elements of 1, 2 and 4 bytes are 0 to 2; swizzles of 32 to 128 bytes are 1 to 3.
+  const int dtype = (int)(slots[map->element_bytes] / 2);
+  const int swizzle = slots[map->swizzle_bytes] == 128 ? 3 : (int)(slots[map->swizzle_bytes] / 32);
+  void* address = (void*)(uintptr_t)slots[map->address];  // NOLINT(performance-no-int-to-ptr)
+  return FK_DRIVER(driver, cuTensorMapEncodeTiled, to, dtype, map->rank, address, extents, strides + 1, box, steps,
+                   NO_INTERLEAVE, swizzle, PROMOTE_128_BYTES, FILL_ZEROS);
+}
+
+static fk_status launch(const fk_plan* plan, size_t index, const int64_t* slots, void* stream) {
+  const fk_step* step = &plan->descriptor->steps[index];
+  _Alignas(FK_TENSOR_MAP_BYTES) char argument[FK_MAX_ARGUMENT_BYTES + sizeof *slots];
+  // Hosts are little-endian and fields ascend, so each may be written as 8 bytes, and the next covers the rest.
+  for (size_t i = 0; i < step->scalar_count; i++) {
+    memcpy(argument + step->scalars[i].offset, &slots[step->scalars[i].value], sizeof *slots);
+  }
+  for (size_t i = 0; i < step->map_count; i++) {
+    FK_TRY(encode_map(plan->driver, &step->maps[i], slots, argument + step->maps[i].offset));
+  }
+  void* arguments[] = {argument};
+  return FK_DRIVER(plan->driver, cuLaunchKernel, plan->functions[index], (unsigned)slots[step->grid], 1, 1,
+                   (unsigned)slots[step->threads], 1, 1, (unsigned)slots[step->shared_bytes], stream, arguments, NULL);
+}
+
+static fk_status launch_all(const fk_plan* plan, const fk_args* args, const int64_t* slots) {
+  if (plan->layout.zeroed_bytes && !args->state) {
+    FK_TRY(FK_DRIVER(plan->driver, cuMemsetD8Async, fk_args_zeroed(plan, args), 0, plan->layout.zeroed_bytes,
+                     args->stream));
+  }
+  for (size_t i = 0; i < plan->descriptor->step_count; i++) {
+    if (step_runs(&plan->descriptor->steps[i], slots)) FK_TRY(launch(plan, i, slots, args->stream));
+  }
+  return FK_OK;
+}
+
+fk_status fk_run(const fk_plan* plan, const fk_args* given) {
+  if (!plan) return FK_FAIL(FK_INVALID, "plan is NULL");
+  const fk_descriptor* descriptor = plan->descriptor;
+  int64_t slots[FK_MAX_SLOTS];
+  fk_args args;
+  memcpy(slots, plan->slots, descriptor->program.slot_count * sizeof *slots);
+  FK_TRY(fk_args_read(plan, given, &args, slots));
+  fk_program_run(&descriptor->program, FK_AT_RUN, slots);
+  FK_TRY(fk_descriptor_require(descriptor, FK_AT_RUN, slots, FK_UNSUPPORTED));
+  for (size_t i = 0; i < descriptor->step_count; i++) {
+    const fk_step* step = &descriptor->steps[i];
+    if (!step_runs(step, slots) || slots[step->grid] <= INT32_MAX) continue;
+    return FK_FAIL(FK_UNSUPPORTED, "the grid of %s is %" PRId64 "; it must be below 2^31", step->kernel,
+                   slots[step->grid]);
+  }
+
+  fk_context_scope scope;
+  FK_TRY(fk_context_enter(plan->driver, plan->context, &scope));
+  return fk_context_leave(&scope, launch_all(plan, &args, slots));
+}

@@ -1,0 +1,7 @@
+-- The smallest useful spec: what `./build.sh demo` generates, compiles and runs.
+attention {
+  target = "sm_90a", -- H100 and H200
+  dtype = "bf16",
+  head_dim = 128,
+  mask = { "none", "causal" }, -- a list means each of these
+}

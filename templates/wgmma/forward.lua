@@ -1,0 +1,119 @@
+-- The wgmma forward: which tilings are possible, what follows from one, and which to take by default.
+local family = { name = "wgmma", pass = "forward", needs = { "wgmma", "tma" }, template = "wgmma/forward" }
+
+local BARRIER_BYTES = 1024 -- with the work queue
+local BOOKKEEPING_REGISTERS = 16 -- the least that a consumer needs beside its fragments
+
+-- Registers of a thread, by the number of consumer warpgroups. One consumer needs no redistribution.
+local REGISTERS = { {}, { consumer = 240, producer = 24 }, { consumer = 160, producer = 32 } }
+
+local function tile_bytes(rows, columns)
+  return rows * 128 * ((columns + 63) // 64)
+end
+
+local function shared_bytes(v, q_stages, o_stages)
+  local q = q_stages * tile_bytes(v.tile_q, v.head_dim)
+  local kv = v.stages * (tile_bytes(v.tile_kv, v.head_dim) + tile_bytes(v.tile_kv, v.v_head_dim))
+  return q + kv + o_stages * tile_bytes(64, v.v_head_dim) + BARRIER_BYTES
+end
+
+-- The buffers for Q and O take what the ring of K and V leaves.
+local function buffers(v)
+  local consumers = v.tile_q // 64
+  for _, choice in ipairs { { 2, consumers }, { 1, consumers }, { 1, 1 } } do
+    if shared_bytes(v, choice[1], choice[2]) <= v.target.shared_bytes then
+      return choice[1], choice[2]
+    end
+  end
+end
+
+-- Returns why the variant is impossible, or nothing.
+function family.check(v)
+  for _, field in ipairs { "head_dim", "v_head_dim" } do
+    if v[field] % 8 ~= 0 or v[field] > 256 then
+      return ("%s is %d; it must be a multiple of 8, at most 256"):format(field, v[field])
+    end
+  end
+  if not v.tile_q then
+    return
+  end
+  if v.tile_q % 64 ~= 0 or v.tile_q > 192 then
+    return ("tile.q is %d; it must be 64, 128 or 192"):format(v.tile_q)
+  end
+  if v.warps ~= v.tile_q // 16 then
+    return ("warps is %d; it must be tile.q / 16 = %d"):format(v.warps, v.tile_q // 16)
+  end
+  if v.tile_kv % 16 ~= 0 or v.tile_kv > 256 then
+    return ("tile.kv is %d; it must be a multiple of 16, at most 256"):format(v.tile_kv)
+  end
+  if v.stages > 8 then
+    return ("stages is %d; it must be at most 8"):format(v.stages)
+  end
+  local tile = ("tile %dx%d"):format(v.tile_q, v.tile_kv)
+  if not buffers(v) then
+    local message = "%s with %d stages needs %d bytes of shared memory; %s has %d"
+    return message:format(tile, v.stages, shared_bytes(v, 1, 1), v.target.name, v.target.shared_bytes)
+  end
+  local registers = v.tile_kv * 3 // 4 + v.v_head_dim // 2 + BOOKKEEPING_REGISTERS
+  local limit = REGISTERS[v.tile_q // 64].consumer or 255
+  if registers > limit then
+    return ("%s needs %d registers a thread; %d warps can have %d each"):format(tile, registers, v.warps, limit)
+  end
+end
+
+-- Tilings that between them serve every length well, the most general first.
+function family.default(v)
+  local widest = math.max(v.head_dim, v.v_head_dim)
+  if widest <= 64 then
+    return { { tile_q = 192, tile_kv = 128, stages = 3 } }
+  elseif widest <= 96 then
+    return { { tile_q = 192, tile_kv = 96, stages = 2 } }
+  elseif widest <= 128 then
+    return { { tile_q = 128, tile_kv = 128, stages = 2 } }
+  elseif widest <= 192 then
+    return { { tile_q = 128, tile_kv = 96, stages = 2 } }
+  end
+  return { { tile_q = 128, tile_kv = 64, stages = 2 } }
+end
+
+-- Fills in the tuning fields that a spec left out.
+function family.complete(v)
+  local default = family.default(v)[1]
+  v.tile_q = v.tile_q or v.warps and 16 * v.warps or default.tile_q
+  v.tile_kv = v.tile_kv or default.tile_kv
+  v.warps = v.warps or v.tile_q // 16
+  if not v.stages then
+    v.stages = default.stages
+    while v.stages > 2 and not buffers(v) do
+      v.stages = v.stages - 1
+    end
+  end
+end
+
+local function cycles(v)
+  local consumers = v.tile_q // 64
+  local products = (v.head_dim + 15) // 16 * v.tile_kv // 2 + v.tile_kv * v.v_head_dim // 32
+  local softmax = 5 * v.tile_kv
+  return math.max(consumers * math.max(products, softmax), products + softmax + 200), 1500
+end
+
+-- The values that the templates take, beside the variant's own fields.
+function family.derive(v)
+  local consumers = v.tile_q // 64
+  local q_stages, o_stages = buffers(v)
+  local block_cycles, tile_cycles = cycles(v)
+  return {
+    threads = 128 * (1 + consumers),
+    consumer_registers = REGISTERS[consumers].consumer or false,
+    producer_registers = REGISTERS[consumers].producer or false,
+    q_stages = q_stages,
+    o_stages = o_stages,
+    shared_bytes = shared_bytes(v, q_stages, o_stages),
+    widths = v.tile_kv == v.v_head_dim and { v.tile_kv } or { v.tile_kv, v.v_head_dim },
+    headroom_log2 = v.softmax == "classic" and 0 or v.dtype.headroom_log2,
+    block_cycles = block_cycles,
+    tile_cycles = tile_cycles,
+  }
+end
+
+return family
