@@ -17,6 +17,8 @@ bool fk_emulating(void) {
   return target && *target;
 }
 
+const char* fk_device_type(void) { return fk_emulating() ? "cpu" : "cuda"; }
+
 bool fk_install_root(char* path, size_t size) {
   Dl_info library;
   char own[PATH_MAX];

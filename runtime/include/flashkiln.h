@@ -33,6 +33,9 @@ typedef enum fk_status {
 /* The library's version, which may be later than FK_VERSION. */
 const char* fk_version(void);
 
+/* Whose memory the pointers are: "cuda", or "cpu" under FLASHKILN_EMULATE. */
+const char* fk_device_type(void);
+
 /* Why this thread's latest call failed. The text stands until its next call. */
 const char* fk_last_error(void);
 

@@ -27,7 +27,8 @@ class Softmax {
   template <class Weights>
   DEVICE void first_block(Scores& scores, Weights& weights) {
     find_maxima(scores, reference);
-    weigh_exactly(scores, weights, sum);
+    settle_shifts(scores);
+    weigh(scores, weights, sum);
     UNROLL
     for (int r = 0; r < ROWS; r++) excess[r] = 0.f;
   }
@@ -35,24 +36,31 @@ class Softmax {
   template <class Weights, class Outputs>
   DEVICE void next_block(Scores& scores, Weights& weights, Outputs& outputs) {
     float part[ROWS];
-    if (HEADROOM_LOG2 > 0 && __builtin_expect(wary_blocks == 0, 1)) {
-      weigh(scores, weights, reference, part);
-      if (__builtin_expect(!any_row_exceeds(part, PEAK), 1)) return add(part);
-      if (!any_row_exceeds(part, LIMIT)) return add_peaked(part);
+    NO_UNROLL
+    for (bool looks = HEADROOM_LOG2 == 0 || wary_blocks > 0;; looks = true) {
+      if (__builtin_expect(looks, HEADROOM_LOG2 == 0)) {
+        move_references(scores, outputs);
+        settle_shifts(scores);
+      }
+      weigh(scores, weights, part);
+      if (HEADROOM_LOG2 == 0 || __builtin_expect(!any_row_exceeds(part, PEAK), 1)) break;
+      if (looks || !any_row_exceeds(part, LIMIT)) {
+        add_excess(part);
+        break;
+      }
     }
-    move_references(scores, outputs);
-    weigh_exactly(scores, weights, part);
-    add_peaked(part);
+    UNROLL
+    for (int r = 0; r < ROWS; r++) sum[r] += part[r];
   }
 
   DEVICE Result finish() const {
     Result result;
     UNROLL
     for (int r = 0; r < ROWS; r++) {
-      const float total = Scores::sum_across_row(sum[r]);
+      const float total = Scores::sum_across_row(sum[r]), divisor = Scores::sum_across_row(sum[r] + excess[r]);
       result.empty[r] = total == 0.f;
-      result.gain[r] = result.empty[r] ? 0.f : fast_reciprocal(total + Scores::sum_across_row(excess[r]));
-      result.lse[r] = fmaf(result.empty[r] ? 0.f : reference[r], unit, fast_log2(total / UNIT_WEIGHT) / LOG2_E);
+      result.gain[r] = fast_reciprocal(result.empty[r] ? 1.f : divisor);
+      result.lse[r] = fmaf(reference[r], unit, fast_log2(total * (1.f / UNIT_WEIGHT)) * (1.f / LOG2_E));
     }
     return result;
   }
@@ -70,6 +78,7 @@ class Softmax {
 
   const float unit, factor;
   float reference[ROWS];
+  float shift[ROWS];   // the exponent is x * factor + shift
   float sum[ROWS];     // of this thread's weights
   float excess[ROWS];  // what rounding added to them, where that matters
   int wary_blocks = 0;
@@ -116,15 +125,27 @@ class Softmax {
     for (int i = 0; i < Outputs::COUNT; i++) outputs.value[i] *= gain[Outputs::row_of(i)];
   }
 
-  // One FFMA and one MUFU a score. Leaves the scores intact, so that it can be done again.
-  template <class Weights>
-  DEVICE void weigh(const Scores& scores, Weights& weights, const float (&origin)[ROWS], float (&part)[ROWS]) const {
-    float shift[ROWS];
+  // Far from 0, the rounding of a shift would swamp the exponent. Such a row subtracts its reference from its
+  // scores instead, and so must come here for every block.
+  DEVICE void settle_shifts(Scores& scores) {
+    float distance[ROWS], subtracted[ROWS];
     UNROLL
     for (int r = 0; r < ROWS; r++) {
-      shift[r] = fmaf(-origin[r], factor, REFERENCE_LOG2);
-      part[r] = -0.f;  // unlike +0, the compiler may drop it from a sum
+      distance[r] = fabsf(reference[r]) * factor;
+      subtracted[r] = distance[r] > FAR_EXPONENT ? reference[r] : 0.f;
+      shift[r] = fmaf(subtracted[r] - reference[r], factor, REFERENCE_LOG2);
     }
+    if (__builtin_expect(!any_row_exceeds(distance, FAR_EXPONENT), 1)) return;
+    wary_blocks = max(wary_blocks, 1);
+    UNROLL
+    for (int i = 0; i < Scores::COUNT; i++) scores.value[i] -= subtracted[Scores::row_of(i)];
+  }
+
+  // One FFMA and one MUFU a score. Leaves the scores intact, so that it can be done again.
+  template <class Weights>
+  DEVICE void weigh(const Scores& scores, Weights& weights, float (&part)[ROWS]) const {
+    UNROLL
+    for (int r = 0; r < ROWS; r++) part[r] = -0.f;  // unlike +0, the compiler may drop it from a sum
     UNROLL
     for (int i = 0; i < Scores::COUNT; i += 2) {
       const int r = Scores::row_of(i);
@@ -135,38 +156,13 @@ class Softmax {
     }
   }
 
-  // Far from 0, the rounding of weigh's shift swamps the exponent. Such rows subtract their reference first.
-  template <class Weights>
-  DEVICE void weigh_exactly(Scores& scores, Weights& weights, float (&part)[ROWS]) {
-    float origin[ROWS], distance[ROWS];
-    UNROLL
-    for (int r = 0; r < ROWS; r++) {
-      distance[r] = fabsf(reference[r]) * factor;
-      origin[r] = distance[r] > FAR_EXPONENT ? 0.f : reference[r];
-    }
-    if (__builtin_expect(any_row_exceeds(distance, FAR_EXPONENT), 0)) {
-      wary_blocks = max(wary_blocks, 1);
-      UNROLL
-      for (int i = 0; i < Scores::COUNT; i++) {
-        scores.value[i] -= reference[Scores::row_of(i)] - origin[Scores::row_of(i)];
-      }
-    }
-    weigh(scores, weights, origin, part);
-  }
-
-  DEVICE void add(const float (&part)[ROWS]) {
-    UNROLL
-    for (int r = 0; r < ROWS; r++) sum[r] += part[r];
-  }
-
   // A key that dwarfs the reference enters O with its weight rounded, so it must divide O rounded too.
   // Its weight is all of its thread's part, or nearly.
-  DEVICE void add_peaked(const float (&part)[ROWS]) {
-    add(part);
+  DEVICE void add_excess(const float (&part)[ROWS]) {
     UNROLL
     for (int r = 0; r < ROWS; r++) {
-      const float scaled = part[r] / PEAK;  // in range for either dtype
-      if (scaled > 1.f) excess[r] += (Element::round(scaled) - scaled) * PEAK;
+      const float scaled = part[r] * (1.f / PEAK);  // in range for either dtype
+      excess[r] = fmaf(scaled > 1.f ? Element::round(scaled) - scaled : 0.f, PEAK, excess[r]);
     }
   }
 };

@@ -1,0 +1,110 @@
+"""flashkiln.h through ctypes, and the process's one runtime."""
+
+import ctypes
+import logging
+import os
+import struct
+import sys
+from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+
+INVALID, UNSUPPORTED = 1, 2
+FP16, BF16 = 1, 2
+MASK_CAUSAL = 1
+DIAGONALS = {"top_left": 0, "bottom_right": 1}
+
+
+class Problem(ctypes.Structure):
+    _fields_ = [("size", c_size_t), ("variant", c_char_p)] + [
+        (name, c_int64)
+        for name in (
+            *("device", "pass_", "dtype", "out_dtype", "head_dim", "v_head_dim", "heads", "kv_heads"),
+            *("batch", "q_len", "kv_len", "mask", "diagonal", "causal_offset"),
+            *("deterministic", "batch_invariant", "spare_sms", "workspace_limit"),
+        )
+    ]
+
+
+class JitOptions(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("cache_dir", c_char_p), ("overrides", c_char_p), ("nvrtc_dir", c_char_p))
+
+
+# fk_args: size, stream, workspace and state; lengths and scale; five tensors of a pointer and three strides.
+# Packing it is several times quicker than filling a Structure, so the parts that repeat are packed once.
+LENGTHS_AND_SCALE = struct.Struct("3qd")
+STRIDES = struct.Struct("3q")
+ARGS = struct.Struct(f"6Q{LENGTHS_AND_SCALE.size}s" + f"Q{STRIDES.size}s" * 5)
+
+LogCallback = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
+
+library = ctypes.CDLL(str(Path(__file__).resolve().parents[2] / "lib" / "libflashkiln_jit.so"))
+for _name, _result, _arguments in (
+    ("fk_version", c_char_p, ()),
+    ("fk_device_type", c_char_p, ()),
+    ("fk_last_error", c_char_p, ()),
+    ("fk_runtime_create", c_int, (POINTER(c_void_p),)),
+    ("fk_set_log", None, (c_void_p, LogCallback, c_void_p)),
+    ("fk_jit_enable", c_int, (c_void_p, POINTER(JitOptions))),
+    ("fk_load_bundle", c_int, (c_void_p, c_char_p)),
+    ("fk_plan_create", c_int, (c_void_p, POINTER(Problem), POINTER(c_void_p))),
+    ("fk_plan_destroy", None, (c_void_p,)),
+    ("fk_plan_variant", c_char_p, (c_void_p,)),
+    ("fk_plan_workspace_bytes", c_size_t, (c_void_p,)),
+    ("fk_plan_state_bytes", c_size_t, (c_void_p,)),
+    ("fk_run", c_int, (c_void_p, c_char_p)),
+):
+    getattr(library, _name).restype = _result
+    getattr(library, _name).argtypes = _arguments
+
+VERSION: str = library.fk_version().decode()
+DEVICE_TYPE: str = library.fk_device_type().decode()
+
+
+def check(status: int) -> None:
+    if status:
+        error = {INVALID: ValueError, UNSUPPORTED: NotImplementedError}.get(status, RuntimeError)
+        raise error(f"flashkiln: {library.fk_last_error().decode(errors='replace')}")
+
+
+_logger = logging.getLogger("flashkiln")
+if os.environ.get("FLASHKILN_LOG", "0") not in ("", "0"):
+    _handler = logging.StreamHandler()
+    _handler.setFormatter(logging.Formatter("flashkiln: %(message)s"))
+    _logger.addHandler(_handler)
+    _logger.setLevel(logging.INFO)
+
+
+def _log(_user: int, level: int, message: bytes) -> None:
+    _logger.log(logging.WARNING if level == 1 else logging.INFO, "%s", message.decode(errors="replace"))
+
+
+def _nvrtc_folder() -> bytes | None:
+    """Where NVIDIA's wheels, which PyTorch depends on, put NVRTC."""
+    for root in sys.path:
+        for package in ("cu13", "cuda_nvrtc"):
+            folder = Path(root, "nvidia", package, "lib")
+            if any(folder.glob("libnvrtc.so.*")):
+                return bytes(folder)
+    return None
+
+
+# Never destroyed: a CUDA graph may launch its kernels until the process ends.
+runtime = c_void_p()
+_log_callback = LogCallback(_log)
+check(library.fk_runtime_create(byref(runtime)))
+library.fk_set_log(runtime, _log_callback, None)
+check(library.fk_jit_enable(runtime, JitOptions(ctypes.sizeof(JitOptions), nvrtc_dir=_nvrtc_folder())))
+
+
+class Plan:
+    def __init__(self, problem: Problem) -> None:
+        self.handle = c_void_p()
+        self._destroy = library.fk_plan_destroy
+        problem.size = ctypes.sizeof(problem)
+        check(library.fk_plan_create(runtime, problem, byref(self.handle)))
+        self.variant: str = library.fk_plan_variant(self.handle).decode()
+        self.workspace_bytes: int = library.fk_plan_workspace_bytes(self.handle)
+        self.state_bytes: int = library.fk_plan_state_bytes(self.handle)
+
+    def __del__(self) -> None:
+        self._destroy(self.handle)

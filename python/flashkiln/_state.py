@@ -1,0 +1,57 @@
+"""State buffers: device memory that is zeroed once, and that every kernel leaves zero.
+
+Runs that may overlap must not share one. Runs on a stream cannot overlap, so a stream has one. A graph may be replayed
+on any stream, so each captured call has its own for good.
+"""
+
+import threading
+from collections.abc import Callable
+
+import torch
+
+from ._library import DEVICE_TYPE
+
+POOL_BYTES = 4 << 20
+
+if DEVICE_TYPE == "cuda" and hasattr(torch._C, "_cuda_getCurrentRawStream"):
+    # The public functions build Python objects, which takes longer than our whole launch.
+    current_stream: Callable[[int], int] = torch._C._cuda_getCurrentRawStream
+    _current_device: Callable[[], int] = torch._C._cuda_getDevice
+    _is_capturing: Callable[[], bool] = torch._C._cuda_isCurrentStreamCapturing
+else:
+    current_stream, _current_device, _is_capturing = (lambda _: 0), (lambda: 0), (lambda: False)
+
+
+class _Pool:
+    def __init__(self, device: torch.device) -> None:
+        self.memory = torch.zeros(POOL_BYTES, dtype=torch.uint8, device=device)
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()  # other streams will rely on the zeros
+        self.used = 0
+
+    def take(self, size: int) -> int:
+        if self.used + size > POOL_BYTES:
+            return 0
+        self.used += size
+        return self.memory.data_ptr() + self.used - size
+
+
+_pools: dict[int, _Pool] = {}
+_by_stream: dict[tuple[int, int, int], int] = {}
+_lock = threading.Lock()
+
+
+def state_for(ordinal: int, stream: int, size: int) -> int:
+    """Return a buffer's address, or 0 if the run must clear its workspace instead."""
+    if DEVICE_TYPE == "cuda" and ordinal != _current_device():
+        with torch.cuda.device(ordinal):
+            return state_for(ordinal, stream, size)
+    capturing = _is_capturing()
+    if not capturing and (address := _by_stream.get((ordinal, stream, size))) is not None:
+        return address
+    with _lock:
+        if capturing:
+            return _pools[ordinal].take(size) if ordinal in _pools else 0
+        if ordinal not in _pools:
+            _pools[ordinal] = _Pool(torch.device(DEVICE_TYPE, ordinal))
+        return _by_stream.setdefault((ordinal, stream, size), _pools[ordinal].take(size))

@@ -1,0 +1,255 @@
+// The emulator as a CUDA driver. Device memory is the host's, and every stream runs at once.
+//
+// FLASHKILN_EMULATE lists its GPUs, each a target with an optional count of SMs: "sm_90a", or "sm_90a:7,sm_80".
+// A kernel's launches complete late and early by turns, in an order seeded by FLASHKILN_EMULATE_SEED.
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <mutex>
+#include <sstream>
+
+#include "machine.h"
+#include "tensor_map.h"
+
+namespace {
+
+using emulator::u32;
+using emulator::u64;
+
+enum Result {
+  SUCCESS = 0,
+  INVALID_VALUE = 1,
+  OUT_OF_MEMORY = 2,
+  NO_DEVICE = 100,
+  INVALID_IMAGE = 200,
+  INVALID_CONTEXT = 201,
+  NO_BINARY_FOR_GPU = 209,
+  NOT_FOUND = 500,
+  LAUNCH_FAILED = 719,
+  NOT_SUPPORTED = 801,
+};
+
+// A device stands for its primary context too.
+struct Device {
+  std::string target;
+  int capability, shared_bytes, sm_count;
+};
+
+struct Function {
+  void (*entry)(const void* argument);
+  const Device* context;
+  std::atomic<u32> shared_limit{48 << 10}, launches{0};
+};
+
+struct Kernel {
+  void (*entry)(const void* argument) = nullptr;
+  std::string target;
+  std::map<const Device*, Function> functions;
+};
+
+struct Library {
+  void* handle;
+  int file;
+  std::map<std::string, Kernel> kernels;
+};
+
+std::vector<Device> devices;
+std::mutex libraries_mutex;
+thread_local std::vector<Device*> contexts;
+
+Device* current() { return contexts.empty() ? nullptr : contexts.back(); }
+
+bool add_device(const std::string& description) {
+  const size_t colon = description.find(':');
+  const int sm_count = colon == std::string::npos ? 3 : static_cast<int>(strtol(&description[colon + 1], nullptr, 10));
+  for (const Device& known : {Device{"sm_80", 80, 163 << 10, sm_count}, Device{"sm_90a", 90, 227 << 10, sm_count}}) {
+    if (known.target != description.substr(0, colon) || sm_count < 1) continue;
+    devices.push_back(known);
+    return true;
+  }
+  return false;
+}
+
+Result fail(Result result, const std::string& why) {
+  fprintf(stderr, "emulator: %s\n", why.c_str());
+  return result;
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+Result cuInit(unsigned /*flags*/) {
+  static const bool known = [] {
+    const char* setting = getenv("FLASHKILN_EMULATE");
+    std::istringstream list(setting ? setting : "");
+    bool all = true;
+    for (std::string description; std::getline(list, description, ',');) all &= add_device(description);
+    return all && !devices.empty();
+  }();
+  return known ? SUCCESS : NO_DEVICE;
+}
+
+Result cuGetErrorName(Result result, const char** name) {
+  static const std::map<Result, const char*> names = {
+      {INVALID_VALUE, "CUDA_ERROR_INVALID_VALUE"},     {OUT_OF_MEMORY, "CUDA_ERROR_OUT_OF_MEMORY"},
+      {NO_DEVICE, "CUDA_ERROR_NO_DEVICE"},             {INVALID_IMAGE, "CUDA_ERROR_INVALID_IMAGE"},
+      {INVALID_CONTEXT, "CUDA_ERROR_INVALID_CONTEXT"}, {NO_BINARY_FOR_GPU, "CUDA_ERROR_NO_BINARY_FOR_GPU"},
+      {NOT_FOUND, "CUDA_ERROR_NOT_FOUND"},             {LAUNCH_FAILED, "CUDA_ERROR_LAUNCH_FAILED"},
+      {NOT_SUPPORTED, "CUDA_ERROR_NOT_SUPPORTED"}};
+  *name = names.count(result) ? names.at(result) : nullptr;
+  return *name ? SUCCESS : INVALID_VALUE;
+}
+
+Result cuDriverGetVersion(int* version) { return *version = 13000, SUCCESS; }
+
+// ---- Devices and contexts
+
+Result cuDeviceGetCount(int* count) { return *count = static_cast<int>(devices.size()), SUCCESS; }
+Result cuDeviceGet(int* device, int ordinal) { return *device = ordinal, SUCCESS; }
+
+Result cuDeviceGetName(char* name, int size, int device) {
+  snprintf(name, size, "the CPU emulator of %s", devices[device].target.c_str());
+  return SUCCESS;
+}
+
+Result cuDeviceGetAttribute(int* value, int attribute, int device) {
+  const Device& d = devices[device];
+  // The L2 is tiny, so that small problems already fall into several sections.
+  const std::map<int, int> attributes = {
+      {16, d.sm_count}, {38, 1 << 20}, {75, d.capability / 10}, {76, d.capability % 10}, {97, d.shared_bytes}};
+  return attributes.count(attribute) ? (*value = attributes.at(attribute), SUCCESS) : INVALID_VALUE;
+}
+
+Result cuDevicePrimaryCtxRetain(Device** context, int device) { return *context = &devices[device], SUCCESS; }
+Result cuCtxGetCurrent(Device** context) { return *context = current(), SUCCESS; }
+Result cuCtxPushCurrent_v2(Device* context) { return contexts.push_back(context), SUCCESS; }
+
+Result cuCtxGetDevice(int* device) {
+  return current() ? (*device = static_cast<int>(current() - devices.data()), SUCCESS) : INVALID_CONTEXT;
+}
+
+Result cuCtxPopCurrent_v2(Device** context) {
+  return (*context = current()) ? (contexts.pop_back(), SUCCESS) : INVALID_CONTEXT;
+}
+
+// ---- Code: the size of a shared object, and then its bytes
+
+Result cuLibraryLoadData(Library** library, const char* code, void*, void*, unsigned, void*, void*, unsigned) {
+  u64 size = 0;
+  memcpy(&size, code, sizeof size);
+  // The file stays open, or the next library would get its name, and dlopen would hand this one out again.
+  const int file = memfd_create("kernel", MFD_CLOEXEC);
+  if (file < 0) return OUT_OF_MEMORY;
+  void* handle = write(file, code + sizeof size, size) == static_cast<ssize_t>(size)
+                     ? dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW | RTLD_LOCAL)
+                     : nullptr;
+  if (!handle) return close(file), fail(INVALID_IMAGE, "cannot load a kernel's shared object");
+  *library = new Library{handle, file, {}};
+  return SUCCESS;
+}
+
+Result cuLibraryUnload(Library* library) {
+  dlclose(library->handle);
+  close(library->file);
+  delete library;
+  return SUCCESS;
+}
+
+Result cuLibraryGetKernel(Kernel** kernel, Library* library, const char* name) {
+  const std::lock_guard<std::mutex> lock(libraries_mutex);
+  void* entry = dlsym(library->handle, (std::string("emulate_") + name).c_str());
+  if (!entry) return NOT_FOUND;
+  *kernel = &library->kernels[name];
+  (*kernel)->entry = reinterpret_cast<void (*)(const void*)>(entry);
+  (*kernel)->target = static_cast<const char*>(dlsym(library->handle, "emulated_target"));
+  return SUCCESS;
+}
+
+Result cuKernelGetFunction(Function** function, Kernel* kernel) {
+  const std::lock_guard<std::mutex> lock(libraries_mutex);
+  if (!current()) return INVALID_CONTEXT;
+  if (kernel->target != current()->target) return NO_BINARY_FOR_GPU;
+  const bool is_new = !kernel->functions.count(current());
+  *function = &kernel->functions[current()];
+  if (is_new) (*function)->entry = kernel->entry, (*function)->context = current();
+  return SUCCESS;
+}
+
+Result cuFuncSetAttribute(Function* function, int attribute, int value) {
+  if (attribute != 8 || value < 0 || value > function->context->shared_bytes) return INVALID_VALUE;
+  function->shared_limit = value;
+  return SUCCESS;
+}
+
+Result cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned threads_x,
+                      unsigned threads_y, unsigned threads_z, unsigned shared_bytes, void* /*stream*/, void** arguments,
+                      void** /*extra*/) {
+  if (current() != function->context) return INVALID_CONTEXT;
+  if (!grid_x || !threads_x || threads_x > 1024 || shared_bytes > function->shared_limit) return INVALID_VALUE;
+  if (grid_y * grid_z * threads_y * threads_z != 1 || threads_x % emulator::LANES) return NOT_SUPPORTED;
+  const char* seed = getenv("FLASHKILN_EMULATE_SEED");
+  const u32 launch = function->launches++;
+  const std::string failure = emulator::run(
+      {function->entry, arguments[0], static_cast<int>(grid_x), static_cast<int>(threads_x),
+       std::min(current()->sm_count, 4), shared_bytes, launch % 2 ? emulator::Completion::EARLY : emulator::Completion::LATE,
+       launch + (seed ? static_cast<u32>(strtoul(seed, nullptr, 10)) << 16 : 0)});
+  return failure.empty() ? SUCCESS : fail(LAUNCH_FAILED, failure);
+}
+
+// The limits are those of cuda.h.
+Result cuTensorMapEncodeTiled(void* to, int dtype, u32 rank, char* address, const u64* extents, const u64* strides,
+                              const u32* box, const u32* /*steps*/, int interleave, int swizzle, int /*promotion*/, int fill) {
+  if (!current()) return INVALID_CONTEXT;
+  if (dtype > 2 || interleave || fill || swizzle > 3) return NOT_SUPPORTED;
+  emulator::TensorMap map = {emulator::TensorMap::MAGIC, rank, 1U << dtype, swizzle ? 16U << swizzle : 0, address, {}, {}, {}};
+  bool valid = reinterpret_cast<uintptr_t>(to) % 64 == 0 && reinterpret_cast<uintptr_t>(address) % 16 == 0 && rank >= 1 &&
+               rank <= 5 && box[0] * map.element_bytes % 16 == 0;
+  for (u32 axis = 0; valid && axis < rank; axis++) {
+    map.extent[axis] = extents[axis];
+    map.stride[axis] = axis ? strides[axis - 1] : map.element_bytes;
+    map.box[axis] = static_cast<unsigned short>(box[axis]);
+    valid = extents[axis] - 1 < u64{1} << 32 && box[axis] - 1 < 256 && map.stride[axis] < u64{1} << 40 &&
+            (!axis || map.stride[axis] % 16 == 0);
+  }
+  if (!valid || (swizzle && box[0] * map.element_bytes > map.swizzle_bytes)) return INVALID_VALUE;
+  if (swizzle && box[0] * map.element_bytes < map.swizzle_bytes) return NOT_SUPPORTED;
+  memcpy(to, &map, sizeof map);
+  return SUCCESS;
+}
+
+// ---- Memory, streams and events
+
+Result cuMemAlloc_v2(void** pointer, size_t bytes) {
+  if (!current()) return INVALID_CONTEXT;
+  if (posix_memalign(pointer, 256, bytes)) return OUT_OF_MEMORY;
+  memset(*pointer, emulator::POISON, bytes);
+  return SUCCESS;
+}
+
+Result cuMemFree_v2(void* pointer) { return free(pointer), SUCCESS; }
+
+Result cuMemcpy(void* to, const void* from, size_t bytes) {
+  return current() ? (memcpy(to, from, bytes), SUCCESS) : INVALID_CONTEXT;
+}
+
+Result cuMemsetD8Async(void* to, unsigned char value, size_t bytes, void* /*stream*/) {
+  return current() ? (memset(to, value, bytes), SUCCESS) : INVALID_CONTEXT;
+}
+
+Result cuStreamSynchronize(void* /*stream*/) { return current() ? SUCCESS : INVALID_CONTEXT; }
+
+// The emulator cannot show speed.
+Result cuEventCreate(void** /*event*/, unsigned /*flags*/) { return NOT_SUPPORTED; }
+Result cuEventDestroy_v2(void* /*event*/) { return NOT_SUPPORTED; }
+Result cuEventRecord(void* /*event*/, void* /*stream*/) { return NOT_SUPPORTED; }
+Result cuEventElapsedTime(float* /*milliseconds*/, void* /*start*/, void* /*end*/) { return NOT_SUPPORTED; }
+
+}  // extern "C"
+#pragma GCC visibility pop

@@ -1,0 +1,180 @@
+// The host twin of templates/ptx/. The emulator's compiler puts it in place of every file there.
+#pragma once
+
+#include "instructions.h"
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define DEVICE inline
+#define UNROLL
+#define NO_UNROLL
+
+// ---- What CUDA gives without a header
+
+inline int min(int a, int b) { return a < b ? a : b; }
+inline int max(int a, int b) { return a > b ? a : b; }
+inline u32 min(u32 a, u32 b) { return a < b ? a : b; }
+inline u32 max(u32 a, u32 b) { return a > b ? a : b; }
+inline float fminf(float a, float b) { return a < b || b != b ? a : b; }
+inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
+inline float fabsf(float x) { return __builtin_fabsf(x); }
+inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+
+template <class To, class From>
+To same_bits(From from) {
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// ---- base.cuh
+
+using emulator::cta_count;
+using emulator::cta_index;
+using emulator::shared_address;
+using emulator::sync_cta;
+using emulator::thread_index;
+
+inline int lane_index() { return thread_index() % 32; }
+
+template <class Layout>
+Layout& shared_memory() {
+  return *static_cast<Layout*>(emulator::shared_memory(sizeof(Layout)));
+}
+
+inline void sync_warp() { emulator::ballot(true); }
+inline bool any_lane(bool holds) { return emulator::ballot(holds) != 0; }
+inline int uniform(int x) { return same_bits<int>(emulator::shuffle(same_bits<u32>(x), 0)); }
+
+inline float shuffle_xor(float x, int lanes) {
+  return same_bits<float>(emulator::shuffle(same_bits<u32>(x), lane_index() ^ lanes));
+}
+
+inline u32 count_up_to(u32* counter, u32 last) {
+  const u32 old = *counter;
+  *counter = old >= last ? 0 : old + 1;
+  return old;
+}
+
+template <int THREADS>
+void named_sync(int name) {
+  emulator::named_barrier(name, THREADS, true);
+}
+
+template <int THREADS>
+void named_arrive(int name) {
+  emulator::named_barrier(name, THREADS, false);
+}
+
+// ---- math.cuh
+
+inline float flush_subnormal(float x) { return fabsf(x) < 0x1p-126f ? x * 0.f : x; }
+inline float float_from_bits(u32 bits) { return same_bits<float>(bits); }
+inline float fast_exp2(float x) { return flush_subnormal(__builtin_exp2f(x)); }
+inline float fast_log2(float x) { return __builtin_log2f(flush_subnormal(x)); }
+inline float fast_reciprocal(float x) { return flush_subnormal(1.f / flush_subnormal(x)); }
+
+template <emulator::Dtype KIND>
+struct Half {
+  static constexpr emulator::Dtype DTYPE = KIND;
+
+  static u32 pack(float low, float high, bool clamp = false) {
+    return emulator::encode(DTYPE, high, clamp) << 16 | emulator::encode(DTYPE, low, clamp);
+  }
+  static u32 pack_finite(float low, float high) { return pack(low, high, true); }
+  static float round(float x) { return emulator::decode(DTYPE, emulator::encode(DTYPE, x, false)); }
+};
+
+using Bf16 = Half<emulator::Dtype::BF16>;
+using Fp16 = Half<emulator::Dtype::FP16>;
+
+// ---- barrier.cuh
+
+struct Barrier {
+  u64 state;
+
+  void init(u32 arrivals) { emulator::barrier_init(shared_address(this), arrivals); }
+  void arrive(bool when = true) {
+    if (when) emulator::barrier_arrive(shared_address(this), 0);
+  }
+  void arrive_expecting(u32 bytes) { emulator::barrier_arrive(shared_address(this), bytes); }
+  void wait(u32 parity) { emulator::barrier_wait(shared_address(this), parity); }
+};
+
+// ---- tma.cuh
+
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+};
+
+using emulator::fence_shared_for_async;
+using emulator::tma_wait_stores;
+
+// The manual promises some lane, not lane 0.
+inline bool elect_lane() { return emulator::ballot(true) && lane_index() == 5; }
+
+inline void tma_prefetch_map(const TensorMap& /*map*/) {}
+inline void tma_prefetch(const TensorMap& /*map*/, int /*channel*/, int /*token*/, int /*head*/, int /*batch*/) {}
+
+inline void tma_load(void* to, Barrier& full, const TensorMap& map, int channel, int token, int head, int batch) {
+  emulator::tma_load(shared_address(to), shared_address(&full), &map, {{channel, token, head, batch}, 4});
+}
+
+inline void tma_store(const void* from, const TensorMap& map, int channel, int token, int head, int batch) {
+  emulator::tma_store(shared_address(from), &map, {{channel, token, head, batch}, 4});
+}
+
+// ---- matrix.cuh
+
+template <class... Registers>
+void store_matrices(void* row, Registers... registers) {
+  const u32 all[] = {registers...};
+  emulator::store_matrices(shared_address(row), all, sizeof...(registers));
+}
+
+// ---- wgmma.cuh, and the headers for each shape
+
+using emulator::wgmma_commit;
+using emulator::wgmma_fence;
+
+template <int COUNT>
+void release_registers() {
+  emulator::set_registers(COUNT);
+}
+
+template <int COUNT>
+void claim_registers() {
+  emulator::set_registers(COUNT);
+}
+
+template <int PENDING>
+void wgmma_wait() {
+  emulator::wgmma_wait(PENDING);
+}
+
+template <class Registers>
+void pin(Registers& /*registers*/) {}
+
+template <class Element, int N>
+struct Wgmma {
+  static_assert(N % 8 == 0 && N >= 8 && N <= 256);
+
+  static void set(float (&d)[N / 2], u64 a, u64 b) { emulator::wgmma({Element::DTYPE, N, d, nullptr, a, b, false, false}); }
+  static void add(float (&d)[N / 2], u64 a, u64 b) { emulator::wgmma({Element::DTYPE, N, d, nullptr, a, b, false, true}); }
+  static void from_registers(float (&d)[N / 2], const u32* a, u64 b, bool adds) {
+    emulator::wgmma({Element::DTYPE, N, d, a, 0, b, true, adds});
+  }
+};
+
+// ---- What the driver calls: a kernel, with its one argument
+
+template <class Arguments>
+void call_kernel(void (*kernel)(Arguments), const void* argument) {
+  kernel(*static_cast<const Arguments*>(argument));
+}

@@ -1,0 +1,198 @@
+// The scheduler. It runs one warp, picked at random, for as long as that can go on: the greater the skew
+// between warps, the sooner a missing barrier shows.
+#include "machine.h"
+
+#include <algorithm>
+#include <cstdarg>
+#include <cstdio>
+#include <cstring>
+#include <mutex>
+#include <stdexcept>
+
+namespace emulator {
+
+Machine machine;
+
+namespace {
+
+std::string failure;
+
+bool can_run(const Thread& thread) { return !thread.done && (!thread.wait.word || *thread.wait.word != thread.wait.value); }
+
+void yield() { machine.thread->fiber.switch_to(machine.scheduler); }
+
+void thread_main() {
+  machine.launch.kernel(machine.launch.argument);
+  Thread& thread = *machine.thread;
+  if (!thread.pending_stores.empty()) fault("the thread ended without waiting for its TMA stores");
+  if (!thread.warp->open_products.empty() || !thread.warp->committed_products.empty()) {
+    fault("the thread ended without waiting for its wgmma");
+  }
+  thread.done = true;
+  if (--thread.cta->running_threads == 0 && thread.cta->pending_loads) fault("the CTA ended with TMA loads in flight");
+  yield();
+}
+
+// Fibers keep their stacks from launch to launch.
+void start_cta(Cta& cta, int index) {
+  const Launch& launch = machine.launch;
+  cta.index = index;
+  cta.running_threads = launch.threads;
+  cta.pending_loads = 0;
+  cta.shared.assign(launch.shared_bytes, static_cast<char>(POISON));
+  cta.named_barriers = {};
+  cta.memory_barriers.clear();
+  cta.warps.resize(launch.threads / LANES);
+  int thread_index = 0;
+  for (auto& warp : cta.warps) {
+    if (!warp) warp = std::make_unique<Warp>();
+    warp->gathered = warp->registers = 0;
+    warp->unfenced_lanes = 0;
+    warp->wgmma_fenced = false;
+    warp->written_rows.clear();
+    warp->open_products.clear();
+    warp->committed_products.clear();
+    for (Thread& thread : warp->lanes) {
+      thread.fiber.restart(thread_main);
+      thread.index = thread_index++;
+      thread.warp = warp.get();
+      thread.cta = &cta;
+      thread.done = false;
+      thread.wait = {};
+      thread.pending_stores.clear();
+    }
+  }
+}
+
+void run_warp(Warp& warp) {
+  const u32 order = machine.random() % LANES;
+  machine.preempted = false;
+  for (bool ran = true; ran;) {
+    ran = false;
+    for (u32 i = 0; i < LANES; i++) {
+      Thread& thread = warp.lanes[i ^ order];
+      if (!can_run(thread)) continue;
+      machine.thread = &thread;
+      machine.scheduler.switch_to(thread.fiber);
+      machine.thread = nullptr;
+      if (machine.preempted || !failure.empty()) return;
+      ran = true;
+    }
+  }
+}
+
+std::string describe_deadlock(const std::vector<Cta>& ctas) {
+  std::string text = "deadlock";
+  for (const Cta& cta : ctas) {
+    for (size_t w = 0; w < cta.warps.size() && cta.running_threads; w++) {
+      const auto& lanes = cta.warps[w]->lanes;
+      const auto* stuck = std::find_if(lanes.begin(), lanes.end(), [](const Thread& t) { return !t.done; });
+      if (stuck == lanes.end()) continue;
+      text += "\n  CTA " + std::to_string(cta.index) + ", warp " + std::to_string(w) + " waits at " + stuck->wait.what;
+      if (stuck->wait.which >= 0) text += " " + std::to_string(stuck->wait.which);
+    }
+  }
+  return text;
+}
+
+void complete_a_load() {
+  auto& loads = machine.pending_loads;
+  std::swap(loads[machine.random() % loads.size()], loads.back());
+  const auto load = std::move(loads.back());
+  loads.pop_back();
+  load();
+}
+
+void schedule(std::vector<Cta>& ctas) {
+  std::vector<int> waiting(machine.launch.ctas);
+  for (size_t i = 0; i < waiting.size(); i++) waiting[i] = static_cast<int>(i);
+  std::shuffle(waiting.begin(), waiting.end(), machine.random);
+
+  std::vector<Warp*> ready;
+  while (failure.empty()) {
+    ready.clear();
+    bool any_running = false;
+    for (Cta& cta : ctas) {
+      if (!cta.running_threads && !waiting.empty()) start_cta(cta, waiting.back()), waiting.pop_back();
+      if (!cta.running_threads) continue;
+      any_running = true;
+      for (auto& warp : cta.warps) {
+        if (std::any_of(warp->lanes.begin(), warp->lanes.end(), can_run)) ready.push_back(warp.get());
+      }
+    }
+    if (!any_running) return;
+    if (!ready.empty()) {
+      run_warp(*ready[machine.random() % ready.size()]);
+    } else if (!machine.pending_loads.empty()) {
+      complete_a_load();
+    } else {
+      failure = describe_deadlock(ctas);
+    }
+  }
+}
+
+}  // namespace
+
+std::string run(const Launch& launch) {
+  static std::mutex mutex;
+  static std::vector<Cta> ctas;
+  const std::lock_guard<std::mutex> lock(mutex);
+  machine.launch = launch;
+  machine.random.seed(launch.seed);
+  machine.pending_loads.clear();
+  failure.clear();
+  ctas.resize(launch.resident_ctas);
+  for (Cta& cta : ctas) cta.running_threads = 0;
+  try {
+    schedule(ctas);
+  } catch (const std::exception& error) {
+    failure = error.what();
+  }
+  return failure;
+}
+
+void fault(const char* format, ...) {
+  char text[512];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(text, sizeof text, format, arguments);
+  va_end(arguments);
+  if (!machine.thread) throw std::runtime_error(text);
+  failure = "CTA " + std::to_string(cta_index()) + ", thread " + std::to_string(thread_index()) + ": " + text;
+  yield();
+  __builtin_unreachable();
+}
+
+void block(const Wait& wait) {
+  machine.thread->wait = wait;
+  if (!can_run(*machine.thread)) yield();
+  machine.thread->wait = {};
+}
+
+void maybe_preempt() {
+  machine.preempted = machine.random() % 2;
+  if (machine.preempted) yield();
+}
+
+bool gather(const char* instruction, void* operand) {
+  Warp& warp = *machine.thread->warp;
+  if (warp.gathered && strcmp(warp.instruction, instruction) != 0) {
+    fault("the warp diverged: this lane is at %s, and another at %s", instruction, warp.instruction);
+  }
+  warp.instruction = instruction;
+  warp.operands[thread_index() % LANES] = operand;
+  if (++warp.gathered == LANES) return true;
+  block({&warp.generation, warp.generation, instruction});
+  return false;
+}
+
+void disperse() {
+  machine.thread->warp->gathered = 0;
+  machine.thread->warp->generation++;
+}
+
+int thread_index() { return machine.thread->index; }
+int cta_index() { return machine.thread->cta->index; }
+int cta_count() { return machine.launch.ctas; }
+
+}  // namespace emulator

@@ -1,0 +1,136 @@
+// The emulated GPU during one launch: its resident CTAs, their warps and threads, and who runs next.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "fiber.h"
+#include "include/instructions.h"
+
+namespace emulator {
+
+constexpr int LANES = 32;
+constexpr unsigned char POISON = 0xff;  // a NaN in every dtype
+
+// Late completion finds missing waits, and early completion finds buffers that are reused too soon.
+enum class Completion { LATE, EARLY };
+
+struct Launch {
+  void (*kernel)(const void* argument);
+  const void* argument;
+  int ctas, threads, resident_ctas;
+  u32 shared_bytes;
+  Completion completion;
+  u32 seed;
+};
+
+// Returns what went wrong, or nothing. One launch runs at a time.
+std::string run(const Launch& launch);
+
+struct Warp;
+struct Cta;
+
+// A thread is blocked while *word == value.
+struct Wait {
+  const u32* word = nullptr;
+  u32 value = 0;
+  const char* what = "";
+  int which = -1;
+};
+
+struct Thread {
+  Fiber fiber;
+  int index = 0;
+  Warp* warp = nullptr;
+  Cta* cta = nullptr;
+  bool done = false;
+  Wait wait;
+  std::vector<std::function<void()>> pending_stores;
+};
+
+struct Warp {
+  std::array<Thread, LANES> lanes;
+
+  // The warp-wide instruction at which lanes are gathering.
+  const char* instruction = nullptr;
+  std::array<void*, LANES> operands = {};
+  int gathered = 0;
+  u32 generation = 0;
+
+  // Rows of shared memory that it wrote, and the lanes that have not fenced since.
+  std::vector<u32> written_rows;
+  u32 unfenced_lanes = 0;
+
+  bool wgmma_fenced = false;
+  std::vector<std::function<void()>> open_products;
+  std::deque<std::vector<std::function<void()>>> committed_products;
+  int registers = 0;
+};
+
+struct NamedBarrier {
+  u64 warps = 0;  // that have arrived
+  u32 generation = 0;
+};
+
+struct MemoryBarrier {
+  u32 arrivals = 0, missing_arrivals = 0;
+  long missing_bytes = 0;
+  u32 phase = 0;
+  bool observed = true;  // the latest phase that ended
+};
+
+struct Cta {
+  int index = -1;
+  int running_threads = 0, pending_loads = 0;
+  std::vector<char> shared;
+  std::vector<std::unique_ptr<Warp>> warps;
+  std::array<NamedBarrier, 16> named_barriers;
+  std::map<u32, MemoryBarrier> memory_barriers;
+};
+
+struct Machine {
+  Launch launch = {};
+  std::mt19937 random;
+  Fiber scheduler;
+  Thread* thread = nullptr;  // the running one
+  std::vector<std::function<void()>> pending_loads;
+  bool preempted = false;
+};
+
+extern Machine machine;
+
+// Ends the launch with a message.
+[[noreturn]] void fault(const char* format, ...) __attribute__((format(printf, 1, 2)));
+
+void block(const Wait& wait);
+
+// Sometimes lets other warps run first: an arrival is where they could overtake.
+void maybe_preempt();
+
+// Returns true in the last lane to come, which may use every lane's operand and must then call `disperse`.
+bool gather(const char* instruction, void* operand);
+void disperse();
+
+template <class Operand>
+Operand& operand_of(int lane) {
+  return *static_cast<Operand*>(machine.thread->warp->operands[lane]);
+}
+
+// Checks bounds and alignment.
+char* shared_bytes(Cta& cta, u32 address, u32 bytes, u32 alignment);
+
+// The address at which a swizzle of `width` bytes, or of 0, puts a byte: PTX ISA, "Swizzling Modes".
+inline u32 swizzled(u32 address, u32 width) { return width ? address ^ (address >> 7 & (width / 16 - 1)) << 4 : address; }
+
+// Faults if TMA or wgmma would read what a thread wrote but has not fenced.
+void check_fenced(const Cta& cta, u32 address, u32 bytes);
+
+void barrier_complete_bytes(Cta& cta, u32 address, u32 bytes);
+
+}  // namespace emulator

@@ -1,0 +1,19 @@
+// What the emulated driver writes into a tensor map's 128 bytes.
+#pragma once
+
+#include "include/instructions.h"
+
+namespace emulator {
+
+struct TensorMap {
+  static constexpr u32 MAGIC = 0x70616d74;
+
+  u32 magic, rank, element_bytes, swizzle_bytes;
+  char* address;
+  u64 extent[5], stride[5];  // strides are in bytes
+  unsigned short box[5];
+};
+
+static_assert(sizeof(TensorMap) <= 128);
+
+}  // namespace emulator

@@ -1,0 +1,83 @@
+// Tiled tensor copies: PTX ISA, "Tensors" and cp.async.bulk.tensor.
+#include <algorithm>
+#include <cstring>
+
+#include "machine.h"
+#include "tensor_map.h"
+
+namespace emulator {
+
+namespace {
+
+struct Copy {
+  Cta* cta;
+  TensorMap map;
+  Coordinates start;
+  u32 shared_address, bytes;
+
+  Copy(u32 address, const void* opaque, Coordinates coordinates)
+      : cta(machine.thread->cta), map(), start(coordinates), shared_address(address) {
+    memcpy(&map, opaque, sizeof map);
+    if (map.magic != TensorMap::MAGIC) fault("TMA was given something that is not a tensor map");
+    if (static_cast<int>(map.rank) != start.rank) fault("%d coordinates for a map of rank %u", start.rank, map.rank);
+    if (start.at[0] * map.element_bytes % 16) fault("the first coordinate, %d, is off a 16-byte boundary", start.at[0]);
+    bytes = map.element_bytes;
+    for (u32 axis = 0; axis < map.rank; axis++) bytes *= map.box[axis];
+    shared_bytes(*cta, address, bytes, std::max(128U, 8 * map.swizzle_bytes));
+  }
+
+  // Calls visit(shared, global, bytes inside the tensor) for each 16 bytes of the box, which is dense in shared
+  // memory, first axis fastest.
+  template <class Visit>
+  void each_chunk(Visit visit) const {
+    for (u32 offset = 0; offset < bytes; offset += 16) {
+      u32 element = offset / map.element_bytes;
+      u64 inside = 16, global_offset = 0;
+      for (u32 axis = 0; axis < map.rank; element /= map.box[axis++]) {
+        const auto at = static_cast<u64>(start.at[axis] + static_cast<long long>(element % map.box[axis]));
+        if (at >= map.extent[axis]) inside = 0;
+        if (axis == 0) inside = std::min(inside, (map.extent[0] - at) * map.element_bytes);
+        global_offset += at * map.stride[axis];
+      }
+      visit(&cta->shared[swizzled(shared_address + offset, map.swizzle_bytes)],
+            inside ? map.address + global_offset : map.address, inside);
+    }
+  }
+};
+
+}  // namespace
+
+void tma_load(u32 to, u32 barrier, const void* map, Coordinates coordinates) {
+  const Copy copy(to, map, coordinates);
+  const auto complete = [copy, barrier] {
+    copy.each_chunk([](char* shared, const char* global, u64 inside) {
+      memset(shared, 0, 16);
+      memcpy(shared, global, inside);
+    });
+    copy.cta->pending_loads--;
+    barrier_complete_bytes(*copy.cta, barrier, copy.bytes);
+  };
+  copy.cta->pending_loads++;
+  if (machine.launch.completion == Completion::EARLY) return complete();
+  memset(&copy.cta->shared[to], POISON, copy.bytes);
+  machine.pending_loads.emplace_back(complete);
+}
+
+void tma_store(u32 from, const void* map, Coordinates coordinates) {
+  const Copy copy(from, map, coordinates);
+  if (*std::min_element(coordinates.at, coordinates.at + coordinates.rank) < 0) fault("a TMA store starts before the tensor");
+  check_fenced(*copy.cta, from, copy.bytes);
+  const auto complete = [copy] {
+    copy.each_chunk([](const char* shared, char* global, u64 inside) { memcpy(global, shared, inside); });
+  };
+  if (machine.launch.completion == Completion::EARLY) return complete();
+  machine.thread->pending_stores.emplace_back(complete);
+}
+
+void tma_wait_stores() {
+  maybe_preempt();
+  for (const auto& complete : machine.thread->pending_stores) complete();
+  machine.thread->pending_stores.clear();
+}
+
+}  // namespace emulator
