@@ -5,10 +5,10 @@
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 
 #include "bundle_writer.h"
 #include "cache.h"
+#include "clock.h"
 #include "report.h"
 #include "write.h"
 
@@ -32,12 +32,6 @@ typedef struct pool {
   fk_status status;
   char message[FK_MESSAGE_BYTES];
 } pool;
-
-double fk_now(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
 
 static void notify(pool* p, const fk_build_event* event) {
   pthread_mutex_lock(&p->mutex);

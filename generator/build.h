@@ -22,6 +22,3 @@ typedef struct fk_build_options {
 } fk_build_options;
 
 fk_status fk_build(const fk_sources* sources, const fk_build_options* options, fk_bytes* bundle);
-
-// Seconds on a monotonic clock.
-double fk_now(void);

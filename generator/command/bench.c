@@ -5,6 +5,7 @@
 #include <string.h>
 #include <time.h>
 
+#include "clock.h"
 #include "command.h"
 #include "plan.h"
 #include "runtime.h"
@@ -16,7 +17,7 @@ typedef struct contender {
   fk_plan* plan;
   fk_accuracy accuracy;
   int runs;
-  double seconds[ROUNDS];
+  double seconds[ROUNDS], median;
 } contender;
 
 typedef struct bench {
@@ -59,10 +60,6 @@ static fk_status enter_contender(bench* b, const char* variant) {
   return status ? FK_FAIL(status, "%s is wrong: %s", variant, fk_last_error()) : FK_OK;
 }
 
-static int compare_seconds(const void* a, const void* b) {
-  return (*(const double*)a > *(const double*)b) - (*(const double*)a < *(const double*)b);
-}
-
 static fk_status time_contenders(bench* b) {
   FK_TRY(FK_DRIVER(b->device.driver, cuEventCreate, &b->start, 0));
   FK_TRY(FK_DRIVER(b->device.driver, cuEventCreate, &b->end, 0));
@@ -75,7 +72,7 @@ static fk_status time_contenders(bench* b) {
       FK_TRY(time_runs(b, c->plan, c->runs, &c->seconds[round]));
     }
   }
-  for (size_t i = 0; i < b->count; i++) qsort(b->contenders[i].seconds, ROUNDS, sizeof(double), compare_seconds);
+  for (size_t i = 0; i < b->count; i++) b->contenders[i].median = fk_median(b->contenders[i].seconds, ROUNDS);
   return FK_OK;
 }
 
@@ -106,7 +103,7 @@ static fk_status report(const bench* b, const fk_options* options) {
     const char* name = fk_plan_variant(c->plan);
     printf("%c %-*s  %13.2e  %9.2e", strcmp(name, fk_plan_variant(b->chosen)) ? ' ' : '*', width, name,
            c->accuracy.error, c->accuracy.tolerance);
-    const double seconds = c->seconds[ROUNDS / 2];
+    const double seconds = c->median;
     if (peak) printf("  %12.1f  %7.1f  %6.1f%%", 1e6 * seconds, flops / seconds / 1e12, 100 * flops / seconds / peak);
     printf("\n");
   }

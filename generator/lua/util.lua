@@ -63,7 +63,8 @@ function util.unknown(what, name, known)
   name = tostring(name):sub(1, 60)
   local nearest, least = nil, math.max(2, #name // 3) + 1
   for _, candidate in ipairs(known) do
-    local distance = edit_distance(name:lower(), candidate)
+    local unfinished = #name > 1 and candidate:sub(1, #name) == name
+    local distance = unfinished and 0 or edit_distance(name:lower(), candidate)
     if distance < least then
       nearest, least = candidate, distance
     end

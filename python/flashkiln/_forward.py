@@ -177,7 +177,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, options: Options, out: Tensor | Non
     if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
         if out is not None:
             raise ValueError("flashkiln: out cannot be used with inputs that require gradients")
-        results: tuple[Tensor, Any] = _WithoutBackward.apply(q, k, v, options)  # type: ignore[no-untyped-call]
+        results: tuple[Tensor, Any] = _WithoutBackward.apply(q, k, v, options)
         return results
     return _forward(q, k, v, options, out)
 

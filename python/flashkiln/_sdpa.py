@@ -20,7 +20,7 @@ def _on_any_shapes(inputs: tuple[Tensor, Tensor, Tensor], options: Options, enab
     if not enable_gqa and any(count not in (1, heads) for count in counts):
         raise ValueError(f"flashkiln: query, key and value have {counts} heads; grouped heads need enable_gqa=True")
     try:
-        batch = torch.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))  # type: ignore[no-untyped-call]
+        batch = torch.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
     except RuntimeError as error:
         raise ValueError(f"flashkiln: the batch axes of query, key and value do not broadcast: {error}") from None
 

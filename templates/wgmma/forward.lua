@@ -69,7 +69,7 @@ function family.default(v)
   elseif widest <= 96 then
     return { { tile_q = 192, tile_kv = 96, stages = 2 } }
   elseif widest <= 128 then
-    return { { tile_q = 128, tile_kv = 128, stages = 2 } }
+    return { { tile_q = 128, tile_kv = 128, stages = 2 }, { tile_q = 192, tile_kv = 64, stages = 2 } }
   elseif widest <= 192 then
     return { { tile_q = 128, tile_kv = 96, stages = 2 } }
   end

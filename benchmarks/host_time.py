@@ -1,0 +1,41 @@
+"""Host time of an eager call, beside PyTorch's SDPA. The problem is so small that the GPU keeps up."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import flashkiln
+
+ROUNDS, CALLS = 41, 200
+
+
+def microseconds(call: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        call()
+    return (time.perf_counter() - start) / CALLS * 1e6
+
+
+def compare(causal: bool) -> None:
+    q, k, v = (torch.randn(1, 8, 128, 64, device="cuda", dtype=torch.bfloat16) for _ in range(3))
+    tokens_first = [x.transpose(1, 2) for x in (q, k, v)]
+    calls: dict[str, Callable[[], object]] = {
+        "PyTorch's SDPA": lambda: scaled_dot_product_attention(q, k, v, is_causal=causal),
+        "flashkiln's SDPA": lambda: flashkiln.scaled_dot_product_attention(q, k, v, is_causal=causal),
+        "flash_attn_func": lambda: flashkiln.flash_attn_func(tokens_first[0], tokens_first[1], tokens_first[2], causal=causal),
+    }
+    rounds = [{name: microseconds(call) for name, call in calls.items()} for _ in range(ROUNDS)]
+    cells = (f"{name} {statistics.median(taken[name] for taken in rounds):.1f} us" for name in calls)
+    print(f"{'causal' if causal else 'no mask'}: " + " | ".join(cells))
+
+
+if __name__ == "__main__":
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    compare(causal=False)
+    compare(causal=True)

@@ -1,0 +1,5 @@
+add_executable(example_from_bundle from_bundle.c)
+target_link_libraries(example_from_bundle PRIVATE flashkiln)
+
+add_executable(example_from_jit from_jit.c)
+target_link_libraries(example_from_jit PRIVATE flashkiln_jit)

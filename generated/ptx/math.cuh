@@ -1,0 +1,57 @@
+// Single-instruction arithmetic, and the 16-bit dtypes.
+#pragma once
+
+#include "base.cuh"
+
+DEVICE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// `pack` rounds two floats to nearest; `pack_finite` also clamps them to the dtype's finite range.
+struct Bf16 {
+  DEVICE static u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+
+  DEVICE static u32 pack_finite(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+
+  DEVICE static float round(float x) { return float_from_bits(pack(0.f, x)); }
+};
+
+struct Fp16 {
+  DEVICE static u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+
+  DEVICE static u32 pack_finite(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+
+  DEVICE static float round(float x) {
+    asm("{ .reg .f16 half; cvt.rn.f16.f32 half, %0; cvt.f32.f16 %0, half; }" : "+f"(x));
+    return x;
+  }
+};

@@ -1,0 +1,75 @@
+// Hand-overs between warps: rings of buffers, the queue of work, and turns at the tensor cores.
+#pragma once
+
+#include "../contracts/work.cuh"
+#include "../ptx/barrier.cuh"
+
+// The barriers of one buffer. The writer waits until it is free, the readers until it is full.
+struct Gate {
+  Barrier full, free;
+
+  DEVICE void init(u32 writers, u32 readers) {
+    full.init(writers);
+    free.init(readers);
+  }
+};
+
+// A place in a ring of buffers.
+template <int COUNT>
+struct Cursor {
+  u32 stage = 0, lap = 0;  // the lap is modulo 2
+
+  DEVICE void wait_full(Gate (&gates)[COUNT]) const { gates[stage].full.wait(lap); }
+  DEVICE void wait_free(Gate (&gates)[COUNT]) const { gates[stage].free.wait(lap ^ 1); }
+
+  DEVICE void advance() {
+    if (++stage < COUNT) return;
+    stage = 0;
+    lap ^= 1;
+  }
+
+  // Each reading warp arrives once.
+  DEVICE void release(Gate (&gates)[COUNT], bool when = true) const {
+    gates[stage].free.arrive(when && lane_index() == 0);
+  }
+};
+
+// This CTA's tiles, in order. No reader frees a slot: the Q and O buffers keep all warps within
+// Q_STAGES + 4 tiles of each other.
+struct WorkQueue {
+  static constexpr u32 SLOTS = 16;
+  static_assert(Q_STAGES + 4 < SLOTS);
+
+  Work slot[SLOTS];
+  Barrier posted[SLOTS];
+
+  DEVICE void post(u32 n, const Work& work) {
+    slot[n % SLOTS] = work;
+    posted[n % SLOTS].arrive();
+  }
+
+  DEVICE const Work& peek(u32 n) const { return slot[n % SLOTS]; }
+
+  DEVICE const Work& take(u32 n) {
+    posted[n % SLOTS].wait(n / SLOTS % 2);
+    return peek(n);
+  }
+};
+
+// Warpgroups issue their products in rotation, so that one's softmax runs beside another's products.
+// Named barrier 1 + w joins warpgroup w and the one before it.
+struct Turns {
+  int warpgroup;
+
+  DEVICE explicit Turns(int warpgroup) : warpgroup(warpgroup) {
+    if (warpgroup == WARPGROUPS - 1) pass();
+  }
+
+  DEVICE void take() const {
+    if (WARPGROUPS > 1) named_sync<256>(1 + warpgroup);
+  }
+
+  DEVICE void pass() const {
+    if (WARPGROUPS > 1) named_arrive<256>(warpgroup == WARPGROUPS - 1 ? 1 : 2 + warpgroup);
+  }
+};

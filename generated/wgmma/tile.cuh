@@ -1,0 +1,53 @@
+// A matrix of 16-bit elements in shared memory, as TMA writes it and wgmma reads it: panels of 64 columns,
+// whose 128-byte rows are swizzled in 16-byte chunks. TMA fills the columns past the tensor's with zeros.
+#pragma once
+
+#include "../ptx/matrix.cuh"
+#include "../ptx/tma.cuh"
+
+template <int ROWS, int COLUMNS>
+struct Tile {
+  static constexpr int PANELS = (COLUMNS + 63) / 64;
+  static constexpr int PANEL_BYTES = ROWS * 128;
+
+  char panel[PANELS][PANEL_BYTES];  // must start on a multiple of 1024
+
+  DEVICE void load(Barrier& full, const TensorMap& map, int token, int head, int batch) {
+    full.arrive_expecting(sizeof(panel));
+    UNROLL
+    for (int i = 0; i < PANELS; i++) tma_load(panel[i], full, map, 64 * i, token, head, batch);
+  }
+
+  DEVICE static void prefetch(const TensorMap& map, int token, int head, int batch) {
+    UNROLL
+    for (int i = 0; i < PANELS; i++) tma_prefetch(map, 64 * i, token, head, batch);
+  }
+
+  DEVICE void store(const TensorMap& map, int token, int head, int batch) const {
+    UNROLL
+    for (int i = 0; i < PANELS; i++) tma_store(panel[i], map, 64 * i, token, head, batch);
+  }
+
+  // A warp writes its 16 rows. pair(i) holds values 2i and 2i + 1 of its fragment.
+  template <class Pair>
+  DEVICE void write_rows(int first_row, Pair pair) {
+    const int lane = lane_index(), row = first_row + lane % 16;
+    const auto chunk = [&](int i, int next) { return &panel[i / 8][row * 128 + ((i % 8 + next) ^ (lane % 8)) * 16]; };
+    UNROLL
+    for (int i = 0; i < COLUMNS / 16; i++) {
+      store_matrices(chunk(2 * i, lane / 16), pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3));
+    }
+    if (COLUMNS % 16) store_matrices(chunk(COLUMNS / 8 - 1, 0), pair(COLUMNS / 4 - 2), pair(COLUMNS / 4 - 1));
+  }
+
+  // wgmma descriptors of columns [16 step, 16 step + 16), and of those rows.
+  DEVICE u64 columns(int step) const { return descriptor(step / 4 * PANEL_BYTES + step % 4 * 32, 16); }
+  DEVICE u64 rows(int step) const { return descriptor(step * 16 * 128, PANEL_BYTES); }
+
+ private:
+  // Fields count 16 bytes. The high word says: 128-byte swizzle, and 1024 bytes from 8 rows to the next 8.
+  DEVICE u64 descriptor(u32 offset, u32 panel_stride) const {
+    const u32 low = (shared_address(this) / 16 | panel_stride / 16 << 16) + offset / 16;
+    return u64{0x40000040} << 32 | low;
+  }
+};

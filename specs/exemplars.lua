@@ -1,0 +1,12 @@
+-- The kernels in generated/: one of each kind that the templates can produce.
+-- After a change to a template: cmake --build build --target regenerate
+local function hopper(fields)
+  fields.target = "sm_90a"
+  attention(fields)
+end
+
+hopper { dtype = "bf16", head_dim = 128, mask = "causal", tile = { q = 192, kv = 64 } }
+hopper { dtype = "fp16", head_dim = 64, tile = { q = 192, kv = 128 } }
+hopper { dtype = "bf16", head_dim = 256, mask = "causal", tile = { q = 128, kv = 64 } } -- one O buffer, passed round
+hopper { dtype = "bf16", head_dim = 192, v_head_dim = 128, tile = { q = 128, kv = 128 } }
+hopper { dtype = "fp16", head_dim = 72, mask = "causal", warps = 4, softmax = "classic" } -- one consumer, no turns

@@ -1,0 +1,138 @@
+"""What the tests share: the command, tensors, the FP64 reference and the accuracy rule."""
+
+import ctypes
+import math
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import torch
+
+from flashkiln import _library as c
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ["FLASHKILN_TEST_BUILD"])
+DEVICE = c.DEVICE_TYPE
+NO_EMULATOR = {"FLASHKILN_EMULATE": ""}
+EMULATOR = {"FLASHKILN_EMULATE": "sm_90a"}
+
+
+def run(program, *arguments, status=0, env=None, **options):
+    """Return all that the program printed."""
+    result = subprocess.run(
+        [program, *map(str, arguments)],
+        env=os.environ | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=600,
+        check=False,
+        **options,
+    )
+    assert result.returncode == status, result.stdout
+    return result.stdout
+
+
+def command(*arguments, **options):
+    return run(BUILD / "bin" / "flashkiln", *arguments, **options)
+
+
+def write_spec(folder, fields):
+    path = Path(folder, "spec.lua")
+    path.write_text(f'attention {{ target = "sm_90a", {fields} }}\n')
+    return path
+
+
+def build_test_kernel(folder, name):
+    """Compile tests/kernels/NAME, beside the headers that generated kernels use."""
+    generated, bundle = Path(folder, "generated"), Path(folder, f"{name}.fkb")
+    fields = 'dtype = { "fp16", "bf16" }, head_dim = 72, tile = { q = 64, kv = 128 }'
+    command("generate", write_spec(folder, fields), "-o", generated)
+    for descriptor in generated.glob("*.launch"):
+        descriptor.unlink()
+    for file in (ROOT / "tests" / "kernels").glob(f"{name}.*"):
+        shutil.copy(file, generated)
+    command("build", generated, "-o", bundle)
+    return bundle
+
+
+def randn(*shape, dtype=torch.bfloat16):
+    return torch.randn(*shape).to(DEVICE, dtype)
+
+
+def random_qkv(q_len, kv_len, batch=1, heads=1, kv_heads=None, dim=64, v_dim=None, dtype=torch.bfloat16):
+    shapes = (q_len, heads, dim), (kv_len, kv_heads or heads, dim), (kv_len, kv_heads or heads, v_dim or dim)
+    return [randn(batch, *shape, dtype=dtype) for shape in shapes]
+
+
+def ramp(q_len, kv_len, dim=64):
+    """Q = K = 0 and V[j] = j + 1, so that a row of O is the mean of j + 1 over the keys that it saw."""
+    q, k, v = random_qkv(q_len, kv_len, dim=dim)
+    return q.zero_(), k.zero_(), v.copy_(torch.arange(1, kv_len + 1).view(1, -1, 1, 1))
+
+
+def rows(out):
+    assert (out == out[..., :1]).all()
+    return out[0, :, 0, 0].tolist()
+
+
+def plain_attention(q, k, v, offset=None, scale=None):
+    """O and LSE in the inputs' dtype, on [batch, token, head, channel]. Query i sees keys up to i + offset."""
+    q, k, v = (x.transpose(1, 2).repeat_interleave(q.size(2) // x.size(2), dim=1) for x in (q, k, v))
+    scores = q @ k.transpose(2, 3) * (q.size(3) ** -0.5 if scale is None else scale)
+    visible = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device)
+    visible = visible if offset is None else visible.tril(offset)
+    scores = scores.masked_fill(~visible, -math.inf)
+    return (scores.softmax(3).masked_fill(~visible, 0) @ v).transpose(1, 2), scores.logsumexp(3)
+
+
+def assert_accurate(out, q, k, v, offset=None, scale=None, lse=None):
+    """At most twice the error of a plain implementation, plus one rounding. A NaN fails."""
+    exact, exact_lse = plain_attention(q.double(), k.double(), v.double(), offset, scale)
+    assert (out.shape, out.dtype) == (exact.shape, q.dtype)
+    plain_error = (plain_attention(q, k, v, offset, scale)[0] - exact).abs().max()
+    assert (out - exact).abs().max() <= 2 * plain_error + exact.abs().max() * torch.finfo(q.dtype).eps / 2
+    if lse is not None:
+        torch.testing.assert_close(lse.double(), exact_lse, atol=1e-4, rtol=1e-5)
+
+
+class CTensor(ctypes.Structure):
+    _fields_ = [("data", ctypes.c_void_p), *((f"{axis}_stride", ctypes.c_int64) for axis in ("batch", "token", "head"))]
+
+
+class CArgs(ctypes.Structure):
+    _fields_ = [
+        *((name, ctypes.c_size_t) for name in ("size", "stream", "workspace", "workspace_bytes", "state", "state_bytes")),
+        *((name, ctypes.c_int64) for name in ("batch", "q_len", "kv_len")),
+        ("scale", ctypes.c_double),
+        *((name, CTensor) for name in ("q", "k", "v", "o", "lse")),
+    ]
+
+
+def c_args(plan, **tensors):
+    args = CArgs(size=ctypes.sizeof(CArgs))
+    c.check(c.library.fk_default_args(plan.handle, ctypes.byref(args)))
+    for name, x in tensors.items():
+        setattr(args, name, CTensor(x.data_ptr(), *x.stride()[:3]))
+    return args
+
+
+class CRun:
+    """A plan and its arguments through the C interface, with NaN in the results and the workspace."""
+
+    def __init__(self, q, k, v, **fields):
+        (batch, q_len, heads, dim), (_, kv_len, kv_heads, _) = q.shape, k.shape
+        shape = {"batch": batch, "q_len": q_len, "kv_len": kv_len, "heads": heads, "kv_heads": kv_heads}
+        self.plan = c.Plan(c.Problem(**{"dtype": c.BF16, "head_dim": dim, **shape, **fields}))
+        self.inputs = q, k, v
+        self.out = torch.full(q.shape, math.nan, dtype=q.dtype, device=q.device)
+        self.lse = torch.full((batch, heads, q_len), math.nan, device=q.device)
+        self.workspace = torch.full((self.plan.workspace_bytes,), 255, dtype=torch.uint8, device=q.device)
+        self.args = args = c_args(self.plan, q=q, k=k, v=v)
+        args.o.data, args.lse.data = self.out.data_ptr(), self.lse.data_ptr()
+        args.workspace, args.workspace_bytes = self.workspace.data_ptr(), self.workspace.numel()
+
+    def __call__(self):
+        c.check(c.library.fk_run(self.plan.handle, bytes(self.args)))
+        return self.out

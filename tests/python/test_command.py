@@ -1,0 +1,166 @@
+"""The flashkiln command."""
+
+import filecmp
+import re
+import shutil
+
+import pytest
+from support import BUILD, DEVICE, EMULATOR, NO_EMULATOR, ROOT, command, run, write_spec
+
+SMALL = 'dtype = "bf16", head_dim = 16, tile = { q = 64, kv = 16 }, stages = 2'
+NAME = "fwd-bf16-d16-none.sm90a.wgmma-q64-kv16-s2"
+PROBLEM = ("--dtype", "bf16", "--head-dim", 16, "--batch", 1, "--heads", 2, "--q-len", 100)
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+
+
+@pytest.fixture
+def spec(tmp_path):
+    return write_spec(tmp_path, SMALL)
+
+
+@pytest.fixture
+def folder(spec, tmp_path):
+    command("generate", spec, "-o", tmp_path / "my kernels é")
+    return tmp_path / "my kernels é"
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def files_in(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def test_generated_has_not_drifted(tmp_path):
+    command("generate", ROOT / "specs" / "exemplars.lua", "-o", tmp_path)
+    names = files_in(tmp_path)
+    advice = "run: cmake --build build --target regenerate"
+    assert names == files_in(ROOT / "generated"), advice
+    assert filecmp.cmpfiles(tmp_path, ROOT / "generated", names, shallow=False)[0] == names, advice
+
+
+@needs_nvcc
+def test_nvcc_compiles_generated_source_as_it_is(folder, spec, tmp_path):
+    run("nvcc", "-cubin", "-arch=sm_90a", folder / f"{NAME}.cu", "-o", tmp_path / "kernel.cubin")
+    assert " nvcc 1" in command("build", spec, "-o", tmp_path / "a.fkb", "--nvcc", env=NO_EMULATOR)
+
+
+def test_generating_again_keeps_edits_and_drops_what_is_stale(folder, spec):
+    source = folder / f"{NAME}.cu"
+    stamp = source.stat().st_mtime_ns
+    command("generate", spec, "-o", folder)
+    assert source.stat().st_mtime_ns == stamp
+
+    edit(source, "Attention forward", "My attention")
+    assert "has edits that would be lost" in command("generate", spec, "-o", folder, status=2)
+    assert "My attention" in source.read_text()
+    command("generate", spec, "-o", folder, "--force")
+    assert "My attention" not in source.read_text()
+
+    (folder / "notes.txt").touch()
+    command("generate", write_spec(spec.parent, SMALL.replace("bf16", "fp16")), "-o", folder)
+    assert [name for name in files_in(folder) if "bf16" in name] == []
+    assert "notes.txt" in files_in(folder)
+
+
+def test_a_folder_is_built_with_its_edits(folder, tmp_path):
+    edit(folder / "contracts" / "mask_none.cuh", "args.kv_len;", "args.kv_len - 1;")
+    command("build", folder, "-o", tmp_path / "edited.fkb")
+    output = command("check", tmp_path / "edited.fkb", status=1)
+    assert f"--variant {NAME} --case 'one key'" in output
+
+
+def test_a_failed_build_names_the_line_and_keeps_the_old_bundle(folder, tmp_path):
+    bundle = tmp_path / "out" / "a.fkb"
+    command("build", folder, "-o", bundle, env=NO_EMULATOR)
+    old = bundle.read_bytes()
+    edit(folder / "contracts" / "mask_none.cuh", "args.kv_len;", "args.key_count;")
+    assert re.search(r"mask_none.cuh\(\d+\).*key_count", command("build", folder, "-o", bundle, status=1, env=NO_EMULATOR))
+    assert bundle.read_bytes() == old
+    assert files_in(bundle.parent) == ["a.fkb"]
+
+
+def test_a_missing_compiler_is_named_and_leaves_nothing(spec, tmp_path):
+    arguments = "build", spec, "-o", tmp_path / "a.fkb"
+    assert "FLASHKILN_NVRTC is '/no/nvrtc.so'" in command(*arguments, status=1, env=NO_EMULATOR | {"FLASHKILN_NVRTC": "/no/nvrtc.so"})
+    other = {"FLASHKILN_NVRTC": str(BUILD / "lib" / "libflashkiln.so")}
+    assert "is not NVRTC" in command(*arguments, status=1, env=NO_EMULATOR | other)
+    assert "cannot run nvcc" in command(*arguments, "--nvcc", status=1, env=NO_EMULATOR | {"PATH": str(tmp_path)})
+    assert files_in(tmp_path) == ["spec.lua"]
+
+
+def test_builds_are_reproducible_and_line_info_is_kept_on_request(tmp_path):
+    spec = write_spec(tmp_path, SMALL + ', mask = { "none", "causal" }')
+    for name, flags in {"one": ["-j1"], "two": ["-j", 2], "lines": ["--line-info"]}.items():
+        command("build", spec, "-o", tmp_path / name, *flags, env=NO_EMULATOR)
+    assert (tmp_path / "one").read_bytes() == (tmp_path / "two").read_bytes()
+    assert b"softmax.cuh" in (tmp_path / "lines").read_bytes()
+    assert b"softmax.cuh" not in (tmp_path / "one").read_bytes()
+
+
+def test_serialised_and_spilling_variants_are_reported(tmp_path):
+    spec = write_spec(tmp_path, 'dtype = "bf16", head_dim = 64, tile = { q = 192, kv = 144 }')
+    folder, bundle = tmp_path / "generated", tmp_path / "a.fkb"
+    assert "ranked last" in command("build", spec, "-o", bundle, env=NO_EMULATOR)
+    command("generate", write_spec(tmp_path, SMALL), "-o", folder)
+    edit(folder / f"{NAME}.cu", "    wgmma_wait<PENDING>();", "    scores.value[0] += 1.f;\n    pin(scores.value);\n    wgmma_wait<PENDING>();")
+    assert "is serialised" in command("build", folder, "-o", tmp_path / "b.fkb", "--strict", status=1, env=NO_EMULATOR)
+    assert not (tmp_path / "b.fkb").exists()
+
+
+def test_a_gpus_bundle_is_inspected_and_checked_without_a_gpu(spec, tmp_path):
+    bundle = tmp_path / "a.fkb"
+    command("build", spec, "-o", bundle, env=NO_EMULATOR)
+    assert re.search(rf"{NAME} +\d+ +\d{{5}} +0 +NVRTC 1", command("inspect", bundle))
+    assert "1 passed" in command("check", bundle, env=EMULATOR)
+    bundle.write_bytes(bundle.read_bytes()[:-1])
+    assert "damaged" in command("inspect", bundle, status=2)
+
+
+def test_explain_says_why_not_the_others(tmp_path):
+    spec = write_spec(tmp_path, 'dtype = { "fp16", "bf16" }, head_dim = 128, tile = { q = { 64, 192 }, kv = 64 }')
+    problem = "explain", spec, "--target", "sm_90a", "--dtype", "bf16", "--head-dim", 128
+    long = command(*problem, "--q-len", 16384, env=NO_EMULATOR)
+    assert re.search(r"bf16.*q192\S+ +chosen", long)
+    assert re.search(r"bf16.*q64\S+ +no faster", long)
+    assert "refused: dtype is bf16; it must be fp16" in long
+    assert re.search(r"q64\S+ +chosen", command(*problem, "--q-len", 64, "--kv-len", 4096, env=NO_EMULATOR))
+    assert "mask is causal; it must be none" in command(*problem, "--mask", "causal", status=2, env=NO_EMULATOR)
+
+
+def test_bench_reports_the_error_and_on_a_gpu_the_share_of_peak(spec):
+    output = command("bench", spec, *PROBLEM)
+    error, tolerance = map(float, re.search(rf"\* {NAME} +(\S+) +(\S+)", output).groups())
+    assert 0 < error <= tolerance
+    assert ("of peak" if DEVICE == "cuda" else "Nothing was timed") in output
+
+
+def test_targets_say_how_far_they_were_verified():
+    assert re.search(r"sm_90a +H100.*wgmma.*run on an H100", command("targets"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "usage: flashkiln COMMAND"),
+        (["biuld"], "unknown command 'biuld'"),
+        (["build", "a.lua"], "usage: flashkiln build"),
+        (["build", "missing.lua", "-o", "a.fkb"], "cannot read missing.lua"),
+        (["build", "spec.lua", "-o", "spec.lua"], "would overwrite its input"),
+        (["build", "spec.lua", "-o", "a.fkb", "-j", "many"], "--jobs is 'many'"),
+        (["build", "spec.lua", "-o", "a.fkb", "--target", "sm_12"], "unknown target 'sm_12'"),
+        (["build", ".", "-o", "a.fkb"], "holds no .launch file"),
+        (["generate", "spec.lua", "-o"], "--output needs a value"),
+        (["generate", "spec.lua", "-o", "out", "--fast"], "no flag '--fast'"),
+        (["inspect", "spec.lua"], "not a flashkiln bundle"),
+        (["check", "spec.lua", "--case", "nothing"], "unknown case 'nothing'"),
+        (["explain", "--target", "sm_90a"], "--dtype and --head-dim are required"),
+        (["explain", "--target", "sm_90a", "--dtype", "int4", "--head-dim", "64"], "--dtype is 'int4'"),
+        (["explain", "--target", "sm_90a", "--dtype", "bf16", "--head-dim", "100"], "head_dim is 100"),
+    ],
+)
+def test_bad_input_has_status_2_and_leaves_nothing(arguments, message, spec):
+    assert message in command(*arguments, status=2, cwd=spec.parent)
+    assert files_in(spec.parent) == ["spec.lua"]

@@ -1,0 +1,82 @@
+"""The emulator itself: it must catch broken kernels, and agree with the hardware."""
+
+import hashlib
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support import DEVICE, EMULATOR, ROOT, build_test_kernel, command, write_spec
+
+import flashkiln
+
+# A statement of the generated kernel, and what the emulator must say without it.
+WRONG = "O is|the LSE is|different bits|was not written"
+MUTATIONS = {
+    "wait for K": (r"k_cursor\.wait_full\(shared\.k_gates\);", f"{WRONG}|mbarrier"),
+    "wait for V": (r"v_cursor\.wait_full\(shared\.v_gates\);", f"{WRONG}|mbarrier"),
+    "wait for Q": (r"q_cursor\.wait_full\(.*\);", f"{WRONG}|mbarrier|in flight"),
+    "wait for a skipped block": (r" cursor\.wait_full\(gates\);", f"{WRONG}|mbarrier|in flight"),
+    "wait for a free K or V buffer": (r" cursor\.wait_free\(gates\);", "mbarrier"),
+    "wait for a free Q buffer": (r" cursor\.wait_free\(shared\.q_gates\[w\]\);", f"{WRONG}|mbarrier"),
+    "wait for a free O buffer": (r"gate\.free\.wait\(n % 2\);", f"{WRONG}|mbarrier|has not fenced"),
+    "wait for a full O buffer": (r"shared\.o_gates\[w\]\.full\.wait\(n % 2\);", f"{WRONG}|mbarrier"),
+    "wait for the scores": (r"wgmma_wait<PENDING>\(\);", f"{WRONG}|without waiting for its wgmma"),
+    "wait for the outputs": (r"wgmma_wait<0>\(\);", f"{WRONG}|without waiting for its wgmma"),
+    "wait for the stores": (r"tma_wait_stores\(\);", "without waiting for its TMA stores"),
+    "wgmma fence": (r"wgmma_fence\(\);", "no wgmma.fence"),
+    "fence before the store": (r"    fence_shared_for_async\(\);", "has not fenced"),
+    "barrier after initialising": (r"sync_cta\(\);", "before it is initialised"),
+    "taking a turn": (r"turns\.take\(\);\n(?=    issue_scores)", "named barrier"),
+    "releasing V": (r"v_cursor\.release\(shared\.v_gates\);", r"deadlock\n  CTA \d, warp \d+ waits at"),
+}
+
+
+@pytest.fixture(scope="module")
+def generated(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kernel")
+    spec = write_spec(folder, 'dtype = "bf16", head_dim = 32, mask = "causal", tile = { q = 128, kv = 32 }, stages = 2')
+    command("generate", spec, "-o", folder / "generated")
+    assert "1 passed" in command("check", folder / "generated", env=EMULATOR)
+    return folder / "generated"
+
+
+@pytest.mark.parametrize(("statement", "complaint"), MUTATIONS.values(), ids=MUTATIONS)
+def test_a_kernel_fails_without(statement, complaint, generated, tmp_path):
+    mutant = shutil.copytree(generated, tmp_path / "mutant")
+    (source,) = mutant.glob("*.cu")
+    text, removed = re.subn(statement, "", source.read_text())
+    assert removed
+    source.write_text(text)
+    output = command("check", mutant, status=1, env=EMULATOR)
+    assert "FAILED" in output
+    assert re.search(complaint, output), output
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_a_sound_kernel_passes_in_other_orders(seed, generated):
+    assert "1 passed" in command("check", generated, env=EMULATOR | {"FLASHKILN_EMULATE_SEED": str(seed)})
+
+
+PROBES = (
+    "tma_store tma_load stmatrix wgmma_bf16_shared wgmma_bf16_registers wgmma_fp16_shared wgmma_fp16_registers "
+    "cvt_bf16 cvt_fp16 lanes"
+).split()
+
+
+def test_single_instructions_give_what_an_h100_gave(tmp_path, request):
+    flashkiln.load_bundle(build_test_kernel(tmp_path, "probes"))
+    count = len(PROBES) * 32768
+    q = (torch.arange(count) * 7919 % 32749).to(DEVICE, torch.int16).view(torch.bfloat16).view(1, -1, 1, 1024)
+    out = flashkiln.attention(q, q, q, out=torch.zeros_like(q), variant="probes")
+    results = out.view(torch.uint8).view(len(PROBES), -1).cpu()
+    assert results.any(dim=1).all()
+    lines = [f"{name} {hashlib.sha256(bytes(row.tolist())).hexdigest()}" for name, row in zip(PROBES, results, strict=True)]
+
+    recorded = ROOT / "tests" / "kernels" / "h100.sha256"
+    if path := request.config.getoption("--record-probes"):
+        recorded = Path(path)
+        title = f"# The results of probes.cu on an {torch.cuda.get_device_name()}: pytest --record-probes FILE"
+        recorded.write_text("\n".join([title, *lines, ""]))
+    assert lines == recorded.read_text().splitlines()[1:]

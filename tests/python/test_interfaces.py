@@ -1,0 +1,137 @@
+"""The Python functions."""
+
+import inspect
+import logging
+
+import pytest
+import torch
+from support import DEVICE, assert_accurate, randn, random_qkv
+
+from flashkiln import attention, flash_attn_func, scaled_dot_product_attention
+
+
+def test_the_arguments_are_those_of_flash_attn_and_of_pytorch():
+    assert " ".join(inspect.signature(flash_attn_func).parameters) == (
+        "q k v dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic return_attn_probs"
+    )
+    assert " ".join(inspect.signature(scaled_dot_product_attention).parameters) == (
+        "query key value attn_mask dropout_p is_causal scale enable_gqa"
+    )
+
+
+def test_flash_attn_func_returns_the_lse_on_request():
+    q, k, v = random_qkv(30, 50, batch=2, heads=4, kv_heads=2)
+    out, lse, probabilities = flash_attn_func(q, k, v, causal=True, return_attn_probs=True)
+    assert_accurate(out, q, k, v, offset=20, lse=lse)
+    assert probabilities.numel() == 0
+
+
+def test_a_window_that_limits_only_the_right_is_a_causal_offset():
+    q, k, v = random_qkv(30, 50)
+    assert_accurate(flash_attn_func(q, k, v, window_size=(-1, 4)), q, k, v, offset=24)
+    assert_accurate(flash_attn_func(q, k, v, causal=True, window_size=(4096, 9)), q, k, v, offset=20)
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(46, 46), (64, 59), (192, 128)])
+def test_head_sizes_are_padded_but_scaled_as_given(dim, v_dim):
+    q, k, v = random_qkv(20, 70, heads=2, dim=dim, v_dim=v_dim)
+    assert_accurate(flash_attn_func(q, k, v), q, k, v)
+
+
+def test_any_strides():
+    q, k, v = random_qkv(40, 40, batch=2, heads=3)
+    packed = torch.stack([q, k, v], dim=2)
+    assert torch.equal(flash_attn_func(*packed.unbind(2)), flash_attn_func(q, k, v))
+    channels_apart = k.transpose(1, 3).contiguous().transpose(1, 3)
+    assert torch.equal(flash_attn_func(q, channels_apart, v), flash_attn_func(q, k, v))
+    for shared in (k[:1].expand_as(k), k[:, :1].expand_as(k), k[:, :, :1].expand_as(k)):
+        assert_accurate(flash_attn_func(q, shared, v), q, shared, v)
+
+
+def test_out_is_written_in_place_and_nothing_around_it():
+    q, k, v = random_qkv(70, 70, heads=2)
+    around = torch.full((1, 80, 3, 72), 7.0, dtype=q.dtype, device=DEVICE)
+    out = around[:, 5:75, 1:, 8:]
+    assert attention(q, k, v, out=out) is out
+    assert_accurate(out, q, k, v)
+    out.fill_(7)
+    assert (around == 7).all()
+
+
+@pytest.mark.parametrize("shape", [(0, 5, 5, 2), (1, 0, 5, 2), (1, 5, 5, 0)])
+def test_empty_shapes_succeed(shape):
+    batch, q_len, kv_len, heads = shape
+    q, k, v = random_qkv(q_len, kv_len, batch, heads)
+    assert flash_attn_func(q, k, v, causal=True).shape == q.shape
+
+
+@pytest.mark.parametrize(
+    ("q_shape", "k_shape", "v_shape", "enable_gqa"),
+    [
+        ((2, 3), (2, 3), (2, 3), False),
+        ((), (), (), False),
+        ((3,), (3,), (3,), False),
+        ((2, 2, 3), (2, 2, 3), (2, 2, 3), False),
+        ((2, 3), (1, 1), (1, 3), False),
+        ((1, 1), (2, 3), (3,), False),
+        ((2, 4), (2, 2), (2, 2), True),
+        ((1, 6), (1, 2), (1, 3), True),
+    ],
+)
+def test_sdpa_takes_pytorchs_shapes(q_shape, k_shape, v_shape, enable_gqa):
+    q, k, v = randn(*q_shape, 9, 64), randn(*k_shape, 20, 64), randn(*v_shape, 20, 64)
+    options = {"is_causal": True, "scale": 0.2, "enable_gqa": enable_gqa}
+    expected = torch.nn.functional.scaled_dot_product_attention(*(x.cpu().double() for x in (q, k, v)), **options)
+    torch.testing.assert_close(scaled_dot_product_attention(q, k, v, **options).cpu().double(), expected, atol=0.02, rtol=0)
+
+
+def test_sdpa_lays_its_result_out_like_the_query():
+    q, k, v = (x.transpose(1, 2) for x in random_qkv(9, 9, heads=3))
+    assert scaled_dot_product_attention(q, k, v).transpose(1, 2).is_contiguous()
+    assert scaled_dot_product_attention(q.contiguous(), k, v).is_contiguous()
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: flash_attn_func(x, x, x, dropout_p=0.1), NotImplementedError, "dropout_p is 0.1"),
+        (lambda x: flash_attn_func(x, x, x, softcap=30.0), NotImplementedError, "softcap is 30.0"),
+        (lambda x: flash_attn_func(x, x, x, window_size=(3, 0)), NotImplementedError, r"window_size is \(3, 0\)"),
+        (lambda x: flash_attn_func(x, x, x, alibi_slopes=x), NotImplementedError, "alibi_slopes"),
+        (lambda x: scaled_dot_product_attention(x, x, x, x), NotImplementedError, "attn_mask"),
+        (lambda x: scaled_dot_product_attention(x, x, x, dropout_p=0.5), NotImplementedError, "dropout_p"),
+        (lambda x: flash_attn_func(*[x.float()] * 3), NotImplementedError, "torch.float32"),
+        (lambda x: flash_attn_func(*[x.repeat(1, 1, 1, 5)] * 3), NotImplementedError, "head_dim is 320"),
+        (lambda x: flash_attn_func(x, x, x, window_size=(-1, -3)), ValueError, "window_size"),
+        (lambda x: flash_attn_func(x, x.half(), x), ValueError, "k is torch.float16, but q is torch.bfloat16"),
+        (lambda x: flash_attn_func(x, x, x.to("meta")), ValueError, "v is on meta"),
+        (lambda x: flash_attn_func(x[0], x, x), ValueError, "q has shape"),
+        (lambda x: flash_attn_func(x, x[:, :5], x), ValueError, "must agree"),
+        (lambda x: flash_attn_func(x, x[:, :, :3], x[:, :, :3]), ValueError, "kv_heads is 3"),
+        (lambda x: flash_attn_func(x, x, x, softmax_scale=float("inf")), ValueError, "scale is inf"),
+        (lambda x: scaled_dot_product_attention(x, x[:, :4], x[:, :4]), ValueError, "enable_gqa"),
+        (lambda x: attention(x, x, x, out=x[:, :1]), ValueError, "out is"),
+        (lambda x: attention(x, x, x, diagonal="left"), ValueError, "diagonal is 'left'"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(call, error, message):
+    with pytest.raises(error, match=message):
+        call(randn(1, 8, 4, 64))
+
+
+def test_gradients_are_refused_rather_than_dropped():
+    q, k, v = random_qkv(8, 8)
+    out = flash_attn_func(q, k, v.requires_grad_())
+    assert_accurate(out.detach(), q, k, v.detach())
+    with pytest.raises(NotImplementedError, match="backward"):
+        out.sum().backward()
+
+
+def test_a_new_length_never_compiles(caplog):
+    with caplog.at_level(logging.INFO, "flashkiln"):
+        flash_attn_func(*random_qkv(3, 3, dim=120))
+        assert "compiled" in caplog.text
+        caplog.clear()
+        for q_len, kv_len in [(1, 700), (400, 20), (193, 193)]:
+            flash_attn_func(*random_qkv(q_len, kv_len, dim=120))
+    assert [record.message.split()[0] for record in caplog.records] == ["planned"] * 3

@@ -1,0 +1,99 @@
+"""The kernels against FP64."""
+
+import random
+
+import pytest
+import torch
+from support import DEVICE, NO_EMULATOR, ROOT, assert_accurate, command, random_qkv, write_spec
+
+from flashkiln import attention
+
+SHIPPED = [path for path in sorted((ROOT / "specs").glob("*.lua")) if path.name != "dtypes.lua"]
+
+
+@pytest.mark.parametrize("spec", SHIPPED, ids=lambda path: path.stem)
+def test_shipped_variants_pass_check(spec):
+    assert " 0 failed, 0 skipped" in command("check", spec)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spec", SHIPPED, ids=lambda path: path.stem)
+def test_shipped_variants_pass_check_when_nvcc_compiles_them(spec):
+    assert " 0 failed, 0 skipped" in command("check", spec, "--nvcc")
+
+
+@pytest.mark.parametrize("spec", SHIPPED, ids=lambda path: path.stem)
+def test_no_shipped_variant_is_serialised_or_spills(spec, tmp_path):
+    command("build", spec, "-o", tmp_path / "shipped.fkb", "--strict", env=NO_EMULATOR)
+
+
+def test_every_head_size(tmp_path):
+    sizes = ", ".join(map(str, range(8, 257, 8)))
+    spec = write_spec(tmp_path, f'dtype = "bf16", mask = "causal", head_dim = {{ {sizes} }}')
+    assert " 0 failed, 0 skipped" in command("check", spec, *(() if DEVICE == "cuda" else ("--case", "tails")))
+
+
+def test_random_tilings(tmp_path):
+    draw = random.Random(1)
+    blocks = [
+        f'attention {{ target = "sm_90a", dtype = "{draw.choice(["fp16", "bf16"])}",'
+        f' mask = "{draw.choice(["none", "causal", "causal"])}", softmax = "{draw.choice(["lazy", "lazy", "classic"])}",'
+        f" head_dim = {8 * draw.randint(1, 24)}, v_head_dim = {8 * draw.randint(1, 20)}, stages = {draw.randint(1, 3)},"
+        f" tile = {{ q = {64 * draw.randint(1, 3)}, kv = {16 * draw.randint(1, 6)} }} }}"
+        for _ in range(12)
+    ]
+    (tmp_path / "random.lua").write_text("\n".join(blocks))
+    assert command("check", tmp_path / "random.lua").count("\nok ") >= 9
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_shapes(seed):
+    draw = random.Random(seed)
+    q_len, kv_len = (draw.choice([1, 63, 64, 65, 128, 193, draw.randint(1, 600)]) for _ in range(2))
+    kv_heads, offset = draw.randint(1, 2), draw.choice([None, 0, kv_len - q_len, draw.randint(1 - q_len, kv_len)])
+    q, k, v = random_qkv(q_len, kv_len, draw.randint(1, 2), kv_heads * draw.randint(1, 3), kv_heads, draw.choice([64, 128]))
+    scale = draw.choice([None, 0.3, -0.05])
+    mask = {} if offset is None else {"causal": True, "diagonal": "top_left", "causal_offset": offset}
+    out, lse = attention(q, k, v, scale=scale, return_lse=True, **mask)
+    assert_accurate(out, q, k, v, offset, scale, lse)
+
+
+TRENDS = {
+    "rising": lambda j: 0.2 * j,
+    "rising slowly": lambda j: 0.01 * j,
+    "falling": lambda j: -0.2 * j,
+    **{f"one key {gap} ahead": lambda j, gap=gap: gap * (j == 900) for gap in (6, 10, 14, 18, 22, 40)},
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize("trend", TRENDS.values(), ids=TRENDS)
+def test_accuracy_when_the_first_block_is_no_guide(trend, dtype):
+    q, k, v = random_qkv(64, 1200, heads=2, dtype=dtype)
+    q[..., 0], k[..., 0] = 8, trend(torch.arange(1200)).view(1, -1, 1)
+    out, lse = attention(q, k, v, return_lse=True)
+    assert_accurate(out, q, k, v, lse=lse)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize("deviation", [4, 16, 64])
+def test_accuracy_on_peaked_rows(deviation, dtype):
+    q, k, v = random_qkv(200, 1200, dtype=dtype)
+    assert_accurate(attention(deviation * q, k, v), deviation * q, k, v)
+
+
+def test_a_row_that_one_late_key_decides_is_exactly_its_value():
+    q, k, v = random_qkv(64, 600)
+    q[..., 0], k[..., 0], k[:, 500] = 8, 0, 0
+    k[:, 500, :, 0] = 18.5  # within BF16's headroom, so its weight is no power of two
+    v[:, 500] = 1.5 + v[:, 500].abs().clamp(max=1.9) / 4  # where a wrong divisor shows soonest
+    assert (attention(q, k, v) == v[:, 500:501]).all()
+
+
+def test_a_rows_bits_do_not_depend_on_its_neighbours():
+    q, k, v = random_qkv(200, 900, dtype=torch.float16)
+    variant = "fwd-fp16-d64-none.sm90a.wgmma-q192-kv128-s3"
+    q *= 6
+    alone = attention(q[:, 37:38], k, v, variant=variant)
+    q[:, :37] *= 30
+    assert torch.equal(attention(q, k, v, variant=variant)[:, 37:38], alone)
