@@ -20,7 +20,7 @@ Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # batch, head, query,
 OURS = "flashkiln"
 
 
-def heads_first(attend: Callable[..., Tensor], **options: Any) -> Attention:
+def heads_first(attend: Callable[..., Any], **options: Any) -> Attention:
     def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         return attend(q, k, v, enable_gqa=q.size(1) != k.size(1), **options).transpose(1, 2)
@@ -29,7 +29,7 @@ def heads_first(attend: Callable[..., Tensor], **options: Any) -> Attention:
 
 
 def sdpa(backend: SDPBackend, **options: Any) -> Attention:
-    def attend(*args: Tensor, **kwargs: Any) -> Tensor:
+    def attend(*args: Any, **kwargs: Any) -> Tensor:
         with sdpa_kernel(backend):
             return scaled_dot_product_attention(*args, **kwargs)
 
@@ -47,7 +47,7 @@ def dense_contenders(case: Case, ours: Any, fa3: Any) -> dict[str, Attention]:
         found["cudnn-bf16"] = lambda q, k, v: wide(q.bfloat16(), k.bfloat16(), v.bfloat16())
     for name, module in (("fa3", fa3), (OURS, ours)):
         if module:
-            found[name] = lambda q, k, v, m=module: m.flash_attn_func(q, k, v, causal=causal)
+            found[name] = partial(module.flash_attn_func, causal=causal)
     return found
 
 

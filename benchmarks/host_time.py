@@ -28,7 +28,9 @@ def compare(causal: bool) -> None:
     calls: dict[str, Callable[[], object]] = {
         "PyTorch's SDPA": lambda: scaled_dot_product_attention(q, k, v, is_causal=causal),
         "flashkiln's SDPA": lambda: flashkiln.scaled_dot_product_attention(q, k, v, is_causal=causal),
-        "flash_attn_func": lambda: flashkiln.flash_attn_func(tokens_first[0], tokens_first[1], tokens_first[2], causal=causal),
+        "flash_attn_func": lambda: flashkiln.flash_attn_func(
+            tokens_first[0], tokens_first[1], tokens_first[2], causal=causal
+        ),
     }
     rounds = [{name: microseconds(call) for name, call in calls.items()} for _ in range(ROUNDS)]
     cells = (f"{name} {statistics.median(taken[name] for taken in rounds):.1f} us" for name in calls)

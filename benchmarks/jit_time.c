@@ -66,7 +66,8 @@ int main(void) {
     if (cold[0] < 0) {
       printf("%-42s skipped: no GPU\n", s->name);
     } else {
-      printf("%-42s cold %5.0f ms | cached %4.1f ms\n", s->name, fk_median(cold, COLD_SAMPLES), fk_median(cached, CACHED_SAMPLES));
+      printf("%-42s cold %5.0f ms | cached %4.1f ms\n", s->name, fk_median(cold, COLD_SAMPLES),
+             fk_median(cached, CACHED_SAMPLES));
     }
     fflush(stdout);
   }

@@ -81,8 +81,8 @@ static double microseconds(const fk_plan* plan, const fk_args* args) {
 }
 
 int main(void) {
-  const fk_problem problem = {sizeof problem,  .dtype = FK_DTYPE_BF16, .head_dim = 64, .heads = 4,
-                              .batch = 2,      .q_len = 64,            .kv_len = 64,   .mask = FK_MASK_CAUSAL};
+  const fk_problem problem = {sizeof problem, .dtype = FK_DTYPE_BF16, .head_dim = 64,        .heads = 4, .batch = 2,
+                              .q_len = 64,    .kv_len = 64,           .mask = FK_MASK_CAUSAL};
   fk_runtime* runtime = NULL;
   fk_plan* plan = NULL;
   fk_context_scope scope;

@@ -36,7 +36,9 @@ CASES = [
 def load_variants() -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         bundle = Path(folder, "selection.fkb")
-        listing = subprocess.check_output([COMMAND, "build", Path(__file__).with_suffix(".lua"), "-o", bundle], text=True)
+        listing = subprocess.check_output(
+            [COMMAND, "build", Path(__file__).with_suffix(".lua"), "-o", bundle], text=True
+        )
         flashkiln.load_bundle(bundle)
     return [line.split()[0] for line in listing.splitlines() if line.startswith("fwd-")]
 

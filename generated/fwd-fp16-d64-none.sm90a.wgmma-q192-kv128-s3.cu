@@ -157,24 +157,11 @@ class Consumer {
       : args(args), shared(shared), warpgroup(warpgroup), warp(warp), turns(warpgroup), softmax(score_unit(args)) {}
 
   DEVICE void run() {
-    bool unfinished = false;  // the tile before still lacks its last P V
+    bool scored = false;  // the tile's first Q K' is done
     NO_UNROLL
-    for (u32 n = 0;; n++, q_cursor.advance()) {
-      const Work& work = shared.queue.take(n);
-      const int cta_blocks = uniform(work.blocks);
-      if (!cta_blocks) return;
-      const int first_query = uniform(work.query) + 64 * warpgroup;
-      const bool had_outputs = blocks.end > 1;
-      blocks = blocks_seen(args, first_query, 64);
-      if (score_applies(args)) blocks.full = 0;
-      warp_query = first_query + 16 * warp;
-
-      // The first Q K' shares a turn with the last P V of the tile before, so the tensor cores never drain.
-      q_cursor.wait_full(shared.q_gates[warpgroup]);
-      if (unfinished) {
-        multiply_both(0, had_outputs);
-        write_results(n - 1);
-      } else {
+    for (u32 n = 0; scored || has_work(n); n++) {
+      if (!scored) {
+        begin_tile(n);
         multiply_scores_only();
       }
       if (blocks.full == 0) adjust_scores(0);
@@ -185,12 +172,18 @@ class Consumer {
       for (; block < blocks.full; block++) step<false>(block);
       NO_UNROLL
       for (; block < blocks.end; block++) step<true>(block);
+      q_cursor.advance();
 
-      unfinished = block == cta_blocks && uniform(shared.queue.take(n + 1).blocks);
-      if (!unfinished) {
-        finish_alone(cta_blocks - block);
-        write_results(n);
+      // The last P V shares a turn with the next tile's first Q K', so the tensor cores never drain.
+      const int unseen_blocks = uniform(shared.queue.peek(n).blocks) - block;
+      scored = !unseen_blocks && has_work(n + 1);
+      if (scored) {
+        begin_tile(n + 1);
+        multiply_both(0, block > 1);
+      } else {
+        finish_alone(unseen_blocks, block > 1);
       }
+      write_results(n);
     }
   }
 
@@ -211,6 +204,16 @@ class Consumer {
   PackedFragment<Element, TILE_KV> weights;
   Outputs outputs;
   Softmax<Element, Scores> softmax;
+
+  DEVICE bool has_work(u32 n) { return uniform(shared.queue.take(n).blocks) > 0; }
+
+  DEVICE void begin_tile(u32 n) {
+    const int first_query = uniform(shared.queue.peek(n).query) + 64 * warpgroup;
+    warp_query = first_query + 16 * warp;
+    blocks = blocks_seen(args, first_query, 64);
+    if (score_applies(args)) blocks.full = 0;
+    q_cursor.wait_full(shared.q_gates[warpgroup]);
+  }
 
   template <bool MIXED>
   DEVICE void step(int block) {
@@ -244,9 +247,9 @@ class Consumer {
 
   // The last P V, when no Q K' can share its turn: the work is at an end, or the tile has blocks that only other
   // warpgroups see. The turns and buffers of those must still go round.
-  DEVICE void finish_alone(int unseen_blocks) {
+  DEVICE void finish_alone(int unseen_blocks, bool adds) {
     if (unseen_blocks) turns.take();
-    issue_outputs(blocks.end > 1);
+    issue_outputs(adds);
     if (unseen_blocks) turns.pass();
     await_outputs();
     NO_UNROLL
@@ -309,8 +312,6 @@ class Consumer {
 
   DEVICE void write_results(u32 n) {
     const auto result = softmax.finish();
-    clear_empty_rows(outputs, result);
-
     Gate& gate = shared.o_gates[warpgroup];
     gate.free.wait(n % 2);
     shared.o[warpgroup % O_STAGES].write_rows(16 * warp, [&](int i) { return output_pair<Element>(outputs, result, i); });

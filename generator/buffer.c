@@ -8,7 +8,7 @@
 // Makes room for `size` more bytes and a NUL, and returns where they go.
 static char* extend(fk_buffer* buffer, size_t size) {
   const size_t needed = buffer->bytes.size + size + 1;
-  if (!buffer->failed && needed > buffer->capacity) {
+  if (!buffer->failed && (!buffer->bytes.data || needed > buffer->capacity)) {
     char* grown = realloc(buffer->bytes.data, needed + buffer->capacity);
     buffer->failed = !grown;
     if (grown) {

@@ -112,7 +112,8 @@ fk_status fk_jit_load_spec(fk_runtime* runtime, const char* text, const char* na
   fk_sources sources = {0};
   const fk_bytes spec = {(char*)text, strlen(text)};
   fk_status status = fk_sources_from_spec(j->overrides, &spec, name ? name : "spec", target, &sources);
-  for (size_t i = 0; i < sources.notice_count; i++) fk_log(runtime, FK_LOG_WARNING, "skipped %s", sources.notices[i].data);
+  for (size_t i = 0; i < sources.notice_count; i++)
+    fk_log(runtime, FK_LOG_WARNING, "skipped %s", sources.notices[i].data);
   pthread_mutex_lock(&j->mutex);
   if (!status) status = build_and_load(j, &sources, false);
   pthread_mutex_unlock(&j->mutex);

@@ -36,7 +36,8 @@ typedef struct nvrtc {
 static void load_builtins(const char* path, const nvrtc* api) {
   const char* slash = strrchr(path, '/');
   char builtins[FK_PATH_BYTES];
-  if (slash && !fk_path(builtins, "%.*s/libnvrtc-builtins.so.%d.%d", (int)(slash - path), path, api->major, api->minor)) {
+  if (slash &&
+      !fk_path(builtins, "%.*s/libnvrtc-builtins.so.%d.%d", (int)(slash - path), path, api->major, api->minor)) {
     dlopen(builtins, RTLD_LAZY | RTLD_LOCAL);
   }
 }
@@ -45,8 +46,9 @@ static void load_builtins(const char* path, const nvrtc* api) {
 static fk_status load(const char* path, nvrtc* api) {
   void* library = dlopen(path, RTLD_LAZY | RTLD_LOCAL);
   if (!library) return FK_FAIL(FK_UNAVAILABLE, "cannot load NVRTC: %s", dlerror());
-#define X(name, parameters) \
-  if (!(*(void**)&api->name = dlsym(library, #name))) return FK_FAIL(FK_UNAVAILABLE, "%s is not NVRTC: it lacks " #name, path);
+#define X(name, parameters)                            \
+  if (!(*(void**)& api->name = dlsym(library, #name))) \
+    return FK_FAIL(FK_UNAVAILABLE, "%s is not NVRTC: it lacks " #name, path);
   NVRTC_FUNCTIONS(X)
 #undef X
   api->nvrtcVersion(&api->major, &api->minor);
@@ -73,7 +75,8 @@ static fk_status create_from(const nvrtc* api, const fk_files* files, const char
     texts[headers] = files->entries[i].bytes.data;
     names[headers++] = files->entries[i].path;
   }
-  const int result = api->nvrtcCreateProgram(program, fk_files_find(files, source)->bytes.data, source, headers, texts, names);
+  const int result =
+      api->nvrtcCreateProgram(program, fk_files_find(files, source)->bytes.data, source, headers, texts, names);
   free(texts);
   return result ? FK_FAIL(FK_COMPILE_FAILED, "nvrtcCreateProgram failed with error %d", result) : FK_OK;
 }
@@ -149,7 +152,8 @@ static fk_status locate(const char* folder, char path[FK_PATH_BYTES]) {
   if (fk_emulating()) return fk_emulator_path(path, FK_PATH_BYTES);
   const char* chosen = fk_environment("FLASHKILN_NVRTC");
   if (chosen) {
-    if (strchr(chosen, '/') ? access(chosen, R_OK) == 0 && !fk_path(path, "%s", chosen) : find_by_loader(chosen, path)) {
+    if (strchr(chosen, '/') ? access(chosen, R_OK) == 0 && !fk_path(path, "%s", chosen)
+                            : find_by_loader(chosen, path)) {
       return FK_OK;
     }
     return FK_FAIL(FK_UNAVAILABLE, "FLASHKILN_NVRTC is '%s', but there is no NVRTC library there", chosen);
@@ -169,7 +173,8 @@ static fk_status locate(const char* folder, char path[FK_PATH_BYTES]) {
 }
 
 fk_status fk_nvrtc_find(const char* folder, fk_compiler* compiler) {
-  *compiler = (fk_compiler){.compile = compile, .code_kind = fk_emulating() ? FK_SECTION_EMULATOR_CODE : FK_SECTION_CUBIN};
+  *compiler =
+      (fk_compiler){.compile = compile, .code_kind = fk_emulating() ? FK_SECTION_EMULATOR_CODE : FK_SECTION_CUBIN};
   FK_TRY(locate(folder, compiler->path));
   return identify(compiler);
 }

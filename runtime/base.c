@@ -31,7 +31,8 @@ fk_status fk_read_sized(const char* name, const void* from, size_t least, void* 
   }
   for (size_t i = size; i < given; i++) {
     if (((const char*)from)[i]) {
-      return FK_FAIL(FK_UNSUPPORTED, "%s sets a field at byte %zu that flashkiln " FK_VERSION " does not know", name, i);
+      return FK_FAIL(FK_UNSUPPORTED, "%s sets a field at byte %zu that flashkiln " FK_VERSION " does not know", name,
+                     i);
     }
   }
   if (given < size) memset(to, 0, size);

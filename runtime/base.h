@@ -8,10 +8,10 @@ enum { FK_MESSAGE_BYTES = 4096 };
 #define FK_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
 
 // Returns from the calling function if the expression's status is not FK_OK.
-#define FK_TRY(expression)                  \
-  do {                                      \
-    const fk_status tried_ = (expression);  \
-    if (tried_ != FK_OK) return tried_;     \
+#define FK_TRY(expression)                 \
+  do {                                     \
+    const fk_status tried_ = (expression); \
+    if (tried_ != FK_OK) return tried_;    \
   } while (0)
 
 // Sets this thread's message, and gives the status. The arguments may include fk_last_error().

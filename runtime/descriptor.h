@@ -78,7 +78,8 @@ fk_status fk_descriptor_parse(const char* text, size_t size, const char* origin,
 void fk_descriptor_free(fk_descriptor* descriptor);
 
 // Fails with `status`, naming the first requirement of the stage that does not hold.
-fk_status fk_descriptor_require(const fk_descriptor* descriptor, fk_stage stage, const int64_t* slots, fk_status status);
+fk_status fk_descriptor_require(const fk_descriptor* descriptor, fk_stage stage, const int64_t* slots,
+                                fk_status status);
 
 // Spills and serialised wgmma leave the results right, but slow.
 static inline bool fk_report_is_flawed(const fk_report* report) { return report->spill_bytes || report->serialised; }

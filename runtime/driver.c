@@ -41,8 +41,8 @@ static fk_status load_driver(void) {
   if (fk_emulating()) FK_TRY(fk_emulator_path(path, sizeof path));
   void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   if (!library) return FK_FAIL(FK_UNAVAILABLE, "the NVIDIA driver is not installed: %s", dlerror());
-#define X(name, parameters)                                                                            \
-  if (!(*(void**)&table.name = dlsym(library, #name))) {                                               \
+#define X(name, parameters)                                                                              \
+  if (!(*(void**)& table.name = dlsym(library, #name))) {                                                \
     return FK_FAIL(FK_UNAVAILABLE, "the NVIDIA driver lacks " #name "; version 525 or later is needed"); \
   }
   FK_DRIVER_FUNCTIONS(X)

@@ -187,7 +187,8 @@ static fk_status emit(fk_scope* scope, operation_code code, const fk_slot operan
 static fk_status parse_number(fk_scope* scope, fk_text word, fk_slot* slot) {
   int64_t value = 0;
   for (const char* at = word.at; at < word.end; at++) {
-    if (!is_digit(*at) || __builtin_mul_overflow(value, 10, &value) || __builtin_add_overflow(value, *at - '0', &value)) {
+    if (!is_digit(*at) || __builtin_mul_overflow(value, 10, &value) ||
+        __builtin_add_overflow(value, *at - '0', &value)) {
       return FK_FAIL(FK_INVALID, "'%.*s' is not a 64-bit integer", fk_text_length(word), word.at);
     }
   }

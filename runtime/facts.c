@@ -80,7 +80,8 @@ const char* fk_value_text(int fact, int64_t value, char text[24]) {
 
 static fk_status check_field(int fact, int64_t value) {
   if (facts[fact].values && !fk_value_name(fact, value)) {
-    return FK_FAIL(FK_INVALID, "%s is %" PRId64 ", which is none of its values in flashkiln.h", facts[fact].name, value);
+    return FK_FAIL(FK_INVALID, "%s is %" PRId64 ", which is none of its values in flashkiln.h", facts[fact].name,
+                   value);
   }
   if (value < 0 && facts[fact].kind != SIGNED_OPTION) {
     return FK_FAIL(FK_INVALID, "%s is %" PRId64 "; it must not be negative", facts[fact].name, value);

@@ -5,23 +5,23 @@
 
 // X(field, kind, names of its values). A variant serves a problem that sets an OPTION only if its descriptor
 // names that option, so a bundle never ignores an option that is younger than it.
-#define FK_PROBLEM_FACTS(X)              \
-  X(pass, SIZE, passes)                  \
-  X(dtype, SIZE, dtypes)                 \
-  X(out_dtype, SIZE, dtypes)             \
-  X(head_dim, SIZE, NULL)                \
-  X(v_head_dim, SIZE, NULL)              \
-  X(heads, SIZE, NULL)                   \
-  X(kv_heads, SIZE, NULL)                \
-  X(batch, SIZE, NULL)                   \
-  X(q_len, SIZE, NULL)                   \
-  X(kv_len, SIZE, NULL)                  \
-  X(mask, OPTION, masks)                 \
-  X(diagonal, OPTION, diagonals)         \
-  X(causal_offset, SIGNED_OPTION, NULL)  \
-  X(deterministic, OPTION, NULL)         \
-  X(batch_invariant, OPTION, NULL)       \
-  X(spare_sms, OPTION, NULL)             \
+#define FK_PROBLEM_FACTS(X)             \
+  X(pass, SIZE, passes)                 \
+  X(dtype, SIZE, dtypes)                \
+  X(out_dtype, SIZE, dtypes)            \
+  X(head_dim, SIZE, NULL)               \
+  X(v_head_dim, SIZE, NULL)             \
+  X(heads, SIZE, NULL)                  \
+  X(kv_heads, SIZE, NULL)               \
+  X(batch, SIZE, NULL)                  \
+  X(q_len, SIZE, NULL)                  \
+  X(kv_len, SIZE, NULL)                 \
+  X(mask, OPTION, masks)                \
+  X(diagonal, OPTION, diagonals)        \
+  X(causal_offset, SIGNED_OPTION, NULL) \
+  X(deterministic, OPTION, NULL)        \
+  X(batch_invariant, OPTION, NULL)      \
+  X(spare_sms, OPTION, NULL)            \
   X(workspace_limit, SIZE, NULL)
 
 #define FK_RUN_FACTS(X) X(batch) X(q_len) X(kv_len) X(scale)  // the scale is an FP32's bits

@@ -60,7 +60,8 @@ static fk_status load_functions(fk_plan* plan, fk_variant* variant) {
     const fk_step* step = &plan->descriptor->steps[i];
     cu_kernel kernel = NULL;
     if (FK_DRIVER(plan->driver, cuLibraryGetKernel, &kernel, variant->library, step->kernel)) {
-      return FK_FAIL(FK_DRIVER_FAILED, "%s has no kernel %s: %s", plan->descriptor->name, step->kernel, fk_last_error());
+      return FK_FAIL(FK_DRIVER_FAILED, "%s has no kernel %s: %s", plan->descriptor->name, step->kernel,
+                     fk_last_error());
     }
     FK_TRY(FK_DRIVER(plan->driver, cuKernelGetFunction, &plan->functions[i], kernel));
     const int shared_bytes = (int)plan->slots[step->shared_bytes];

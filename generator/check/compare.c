@@ -98,7 +98,8 @@ static fk_status check_coverage(const char* name, const fk_trial* t, const fk_tr
   const uint16_t* halves = buffer->host;
   const uint32_t* words = buffer->host;
   int64_t written = 0;
-  for (size_t i = 0; i < buffer->bytes / element_bytes; i++) written += element_bytes == 2 ? halves[i] != 0xffff : ~words[i] != 0;
+  for (size_t i = 0; i < buffer->bytes / element_bytes; i++)
+    written += element_bytes == 2 ? halves[i] != 0xffff : ~words[i] != 0;
   for (int64_t row = 0; row < p->batch * p->q_len * p->heads; row++) {
     const int64_t batch = row / p->heads / p->q_len, query = row / p->heads % p->q_len, head = row % p->heads;
     const size_t first = fk_trial_index(tensor, batch, query, head);

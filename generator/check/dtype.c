@@ -28,7 +28,8 @@ double fk_dtype_decode(fk_dtype dtype, uint16_t bits) {
   const int field = (int)(magnitude / one);
   double size = magnitude == infinity_bits(dtype) ? INFINITY : NAN;
   if (magnitude < infinity_bits(dtype)) {
-    size = ldexp(magnitude % one + (field ? one : 0), (field ? field : 1) - exponent_bias(dtype) - fraction_bits(dtype));
+    size =
+        ldexp(magnitude % one + (field ? one : 0), (field ? field : 1) - exponent_bias(dtype) - fraction_bits(dtype));
   }
   return bits & 0x8000 ? -size : size;
 }

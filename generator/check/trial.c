@@ -78,7 +78,8 @@ static fk_status make_input(fk_trial* trial, fk_role role, fk_trial_buffer* buff
   fk_inputs inputs = {trial->setup.kind, (fk_dtype)p->dtype, p->head_dim, p->kv_len, (uint64_t)role << 48};
   for (int64_t row = 0; row < p->batch * named_tokens * heads; row++) {
     const int64_t token = row / heads % named_tokens;
-    uint16_t* elements = (uint16_t*)buffer->host + fk_trial_index(tensor, row / heads / named_tokens, token, row % heads);
+    uint16_t* elements =
+        (uint16_t*)buffer->host + fk_trial_index(tensor, row / heads / named_tokens, token, row % heads);
     for (int64_t c = 0; c < channels; c++) {
       elements[c] = fk_dtype_encode(inputs.dtype, fk_input_draw(&inputs, role, token, c));
     }

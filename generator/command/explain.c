@@ -15,8 +15,8 @@ static fk_status read_candidates(const fk_options* options, const fk_facts* fact
     return status;
   }
   fk_sources sources = {0};
-  fk_status status = options->input ? fk_input_sources(options, &sources)
-                                    : fk_sources_from_facts(options->overrides, facts, &sources);
+  fk_status status =
+      options->input ? fk_input_sources(options, &sources) : fk_sources_from_facts(options->overrides, facts, &sources);
   if (!status) status = fk_sources_describe(&sources, variants);
   fk_sources_free(&sources);
   return status;

@@ -69,7 +69,8 @@ static fk_status regenerate_if_emulating(const fk_options* options, const fk_run
     if (variant->code_kind == FK_SECTION_EMULATOR_CODE) continue;
     FK_TRY(fk_sources_from_name(options->overrides, variant->descriptor.name, sources));
   }
-  if (sources->files.count) fprintf(stderr, "the emulator cannot run cubins: using source generated from their names\n");
+  if (sources->files.count)
+    fprintf(stderr, "the emulator cannot run cubins: using source generated from their names\n");
   return FK_OK;
 }
 

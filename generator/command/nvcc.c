@@ -22,7 +22,8 @@ static fk_status run(const char* const* arguments, const char* folder, fk_bytes*
   pid_t child = 0;
   const int error = posix_spawnp(&child, arguments[0], &actions, NULL, (char* const*)arguments, environ);
   posix_spawn_file_actions_destroy(&actions);
-  if (error) return FK_FAIL(FK_UNAVAILABLE, "cannot run nvcc: %s; put it on PATH, or leave out --nvcc", strerror(error));
+  if (error)
+    return FK_FAIL(FK_UNAVAILABLE, "cannot run nvcc: %s; put it on PATH, or leave out --nvcc", strerror(error));
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
   FK_TRY(fk_file_read(log, output));
@@ -47,8 +48,9 @@ static fk_status compile_in(const fk_compiler* self, const char* folder, fk_comp
   FK_TRY(fk_path(cubin, "%s.cubin", source));
   FK_TRY(fk_path(target, "-arch=%s", c->target));
   const char* line_info = self->line_info ? "-lineinfo" : NULL;
-  FK_TRY(run((const char*[]){self->path, "-cubin", target, "-std=c++17", "-Xptxas=-v", "-o", cubin, source, line_info, NULL},
-             folder, &c->log));
+  FK_TRY(run(
+      (const char*[]){self->path, "-cubin", target, "-std=c++17", "-Xptxas=-v", "-o", cubin, source, line_info, NULL},
+      folder, &c->log));
   return fk_file_read(cubin, &c->code);
 }
 

@@ -17,7 +17,8 @@ typedef struct flag {
 } flag;
 
 #define AT(field) offsetof(fk_options, field)
-#define PROBLEM(name, field, value, help) {name, NULL, value, help, FK_FLAGS_PROBLEM, PROBLEM_FIELD, FK_FACT_##field}
+#define PROBLEM(name, field, value, help) \
+  { name, NULL, value, help, FK_FLAGS_PROBLEM, PROBLEM_FIELD, FK_FACT_##field }
 
 // clang-format off
 static const flag flags[] = {

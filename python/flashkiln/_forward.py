@@ -71,7 +71,9 @@ class _Call:
             self.out_strides = _axes(self.out_strides, options)
 
         self.plan = None
-        if any(x.stride(3) != 1 and x.numel() for x in (q, k, v)) or any(n % 8 or not n for n in (head_dim, v_head_dim)):
+        if any(x.stride(3) != 1 and x.numel() for x in (q, k, v)) or any(
+            n % 8 or not n for n in (head_dim, v_head_dim)
+        ):
             return
         self.plan = c.Plan(
             c.Problem(
@@ -127,7 +129,9 @@ def _plain_copy(x: Tensor) -> Tensor:
 
 
 def _forward_on_copies(call: _Call, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> tuple[Tensor, Any]:
-    result, lse = _forward(_plain_copy(q), _plain_copy(k), _plain_copy(v), call.options._replace(scale=call.scale), None)
+    result, lse = _forward(
+        _plain_copy(q), _plain_copy(k), _plain_copy(v), call.options._replace(scale=call.scale), None
+    )
     if result.size(3) != v.size(3):
         result = result[..., : v.size(3)].contiguous()
     return (result if out is None else out.copy_(result)), lse

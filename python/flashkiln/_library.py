@@ -14,15 +14,12 @@ MASK_CAUSAL = 1
 DIAGONALS = {"top_left": 0, "bottom_right": 1}
 
 
+_PROBLEM_NUMBERS = """device pass_ dtype out_dtype head_dim v_head_dim heads kv_heads batch q_len kv_len
+    mask diagonal causal_offset deterministic batch_invariant spare_sms workspace_limit"""
+
+
 class Problem(ctypes.Structure):
-    _fields_ = [("size", c_size_t), ("variant", c_char_p)] + [
-        (name, c_int64)
-        for name in (
-            *("device", "pass_", "dtype", "out_dtype", "head_dim", "v_head_dim", "heads", "kv_heads"),
-            *("batch", "q_len", "kv_len", "mask", "diagonal", "causal_offset"),
-            *("deterministic", "batch_invariant", "spare_sms", "workspace_limit"),
-        )
-    ]
+    _fields_ = (("size", c_size_t), ("variant", c_char_p), *((name, c_int64) for name in _PROBLEM_NUMBERS.split()))
 
 
 class JitOptions(ctypes.Structure):

@@ -14,24 +14,13 @@ DEVICE void store_lse(const Arguments& args, const Work& work, int first_query, 
   }
 }
 
-// An empty row's weights are 0, but they may have met a NaN in another row's values.
-template <class Outputs, class Result>
-DEVICE void clear_empty_rows(Outputs& outputs, const Result& result) {
-  bool any_empty = false;
-  UNROLL
-  for (int r = 0; r < Outputs::ROWS; r++) any_empty |= result.empty[r];
-  if (__builtin_expect(!any_lane(any_empty), 1)) return;
-  UNROLL
-  for (int i = 0; i < Outputs::COUNT; i++) {
-    if (result.empty[Outputs::row_of(i)]) outputs.value[i] = 0.f;
-  }
-}
-
-// Values 2i and 2i + 1 of O. A mean of finite values is finite, so what rounding lifts past the dtype's range
-// is clamped. An infinite sum becomes NaN instead, and stays visible.
+// Values 2i and 2i + 1 of O. A mean of finite values is finite, so what rounding lifts past the dtype's range is
+// clamped; an infinite sum becomes NaN instead, and stays visible. An empty row's weights are 0, but they may have
+// met a NaN in another row's values.
 template <class Element, class Outputs, class Result>
 DEVICE u32 output_pair(const Outputs& outputs, const Result& result, int i) {
-  const float gain = result.gain[Outputs::row_of(2 * i)];
+  const int r = Outputs::row_of(2 * i);
   const float low = outputs.value[2 * i], high = outputs.value[2 * i + 1];
-  return Element::pack_finite(fmaf(low, gain, low * 0.f), fmaf(high, gain, high * 0.f));
+  const u32 pair = Element::pack_finite(fmaf(low, result.gain[r], low * 0.f), fmaf(high, result.gain[r], high * 0.f));
+  return pair & (result.empty[r] ? 0u : ~0u);
 }

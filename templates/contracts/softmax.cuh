@@ -59,7 +59,7 @@ class Softmax {
     for (int r = 0; r < ROWS; r++) {
       const float total = Scores::sum_across_row(sum[r]), divisor = Scores::sum_across_row(sum[r] + excess[r]);
       result.empty[r] = total == 0.f;
-      result.gain[r] = fast_reciprocal(result.empty[r] ? 1.f : divisor);
+      result.gain[r] = fast_reciprocal(divisor);
       result.lse[r] = fmaf(reference[r], unit, fast_log2(total * (1.f / UNIT_WEIGHT)) * (1.f / LOG2_E));
     }
     return result;

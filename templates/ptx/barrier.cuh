@@ -12,10 +12,10 @@ struct Barrier {
 
   // Predicated, so that it needs no branch between two wgmma instructions.
   DEVICE void arrive(bool when = true) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(this)),
-        "r"(u32{when})
-        : "memory");
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+                     shared_address(this)),
+                 "r"(u32{when})
+                 : "memory");
   }
 
   DEVICE void arrive_expecting(u32 bytes) {
@@ -26,8 +26,8 @@ struct Barrier {
   // Returns once the phase of this parity is over. A new barrier counts parity 1 as over.
   DEVICE void wait(u32 parity) {
     asm volatile(
-        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra over; bra again; over: }" ::
-            "r"(shared_address(this)),
+        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra over; bra again; over: "
+        "}" ::"r"(shared_address(this)),
         "r"(parity)
         : "memory");
   }

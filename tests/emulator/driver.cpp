@@ -97,12 +97,15 @@ Result cuInit(unsigned /*flags*/) {
 }
 
 Result cuGetErrorName(Result result, const char** name) {
-  static const std::map<Result, const char*> names = {
-      {INVALID_VALUE, "CUDA_ERROR_INVALID_VALUE"},     {OUT_OF_MEMORY, "CUDA_ERROR_OUT_OF_MEMORY"},
-      {NO_DEVICE, "CUDA_ERROR_NO_DEVICE"},             {INVALID_IMAGE, "CUDA_ERROR_INVALID_IMAGE"},
-      {INVALID_CONTEXT, "CUDA_ERROR_INVALID_CONTEXT"}, {NO_BINARY_FOR_GPU, "CUDA_ERROR_NO_BINARY_FOR_GPU"},
-      {NOT_FOUND, "CUDA_ERROR_NOT_FOUND"},             {LAUNCH_FAILED, "CUDA_ERROR_LAUNCH_FAILED"},
-      {NOT_SUPPORTED, "CUDA_ERROR_NOT_SUPPORTED"}};
+  static const std::map<Result, const char*> names = {{INVALID_VALUE, "CUDA_ERROR_INVALID_VALUE"},
+                                                      {OUT_OF_MEMORY, "CUDA_ERROR_OUT_OF_MEMORY"},
+                                                      {NO_DEVICE, "CUDA_ERROR_NO_DEVICE"},
+                                                      {INVALID_IMAGE, "CUDA_ERROR_INVALID_IMAGE"},
+                                                      {INVALID_CONTEXT, "CUDA_ERROR_INVALID_CONTEXT"},
+                                                      {NO_BINARY_FOR_GPU, "CUDA_ERROR_NO_BINARY_FOR_GPU"},
+                                                      {NOT_FOUND, "CUDA_ERROR_NOT_FOUND"},
+                                                      {LAUNCH_FAILED, "CUDA_ERROR_LAUNCH_FAILED"},
+                                                      {NOT_SUPPORTED, "CUDA_ERROR_NOT_SUPPORTED"}};
   *name = names.count(result) ? names.at(result) : nullptr;
   return *name ? SUCCESS : INVALID_VALUE;
 }
@@ -196,21 +199,24 @@ Result cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsi
   if (grid_y * grid_z * threads_y * threads_z != 1 || threads_x % emulator::LANES) return NOT_SUPPORTED;
   const char* seed = getenv("FLASHKILN_EMULATE_SEED");
   const u32 launch = function->launches++;
-  const std::string failure = emulator::run(
-      {function->entry, arguments[0], static_cast<int>(grid_x), static_cast<int>(threads_x),
-       std::min(current()->sm_count, 4), shared_bytes, launch % 2 ? emulator::Completion::EARLY : emulator::Completion::LATE,
-       launch + (seed ? static_cast<u32>(strtoul(seed, nullptr, 10)) << 16 : 0)});
+  const std::string failure =
+      emulator::run({function->entry, arguments[0], static_cast<int>(grid_x), static_cast<int>(threads_x),
+                     std::min(current()->sm_count, 4), shared_bytes,
+                     launch % 2 ? emulator::Completion::EARLY : emulator::Completion::LATE,
+                     launch + (seed ? static_cast<u32>(strtoul(seed, nullptr, 10)) << 16 : 0)});
   return failure.empty() ? SUCCESS : fail(LAUNCH_FAILED, failure);
 }
 
 // The limits are those of cuda.h.
 Result cuTensorMapEncodeTiled(void* to, int dtype, u32 rank, char* address, const u64* extents, const u64* strides,
-                              const u32* box, const u32* /*steps*/, int interleave, int swizzle, int /*promotion*/, int fill) {
+                              const u32* box, const u32* /*steps*/, int interleave, int swizzle, int /*promotion*/,
+                              int fill) {
   if (!current()) return INVALID_CONTEXT;
   if (dtype > 2 || interleave || fill || swizzle > 3) return NOT_SUPPORTED;
-  emulator::TensorMap map = {emulator::TensorMap::MAGIC, rank, 1U << dtype, swizzle ? 16U << swizzle : 0, address, {}, {}, {}};
-  bool valid = reinterpret_cast<uintptr_t>(to) % 64 == 0 && reinterpret_cast<uintptr_t>(address) % 16 == 0 && rank >= 1 &&
-               rank <= 5 && box[0] * map.element_bytes % 16 == 0;
+  emulator::TensorMap map = {
+      emulator::TensorMap::MAGIC, rank, 1U << dtype, swizzle ? 16U << swizzle : 0, address, {}, {}, {}};
+  bool valid = reinterpret_cast<uintptr_t>(to) % 64 == 0 && reinterpret_cast<uintptr_t>(address) % 16 == 0 &&
+               rank >= 1 && rank <= 5 && box[0] * map.element_bytes % 16 == 0;
   for (u32 axis = 0; valid && axis < rank; axis++) {
     map.extent[axis] = extents[axis];
     map.stride[axis] = axis ? strides[axis - 1] : map.element_bytes;

@@ -17,7 +17,9 @@ namespace {
 
 std::string failure;
 
-bool can_run(const Thread& thread) { return !thread.done && (!thread.wait.word || *thread.wait.word != thread.wait.value); }
+bool can_run(const Thread& thread) {
+  return !thread.done && (!thread.wait.word || *thread.wait.word != thread.wait.value);
+}
 
 void yield() { machine.thread->fiber.switch_to(machine.scheduler); }
 

@@ -126,7 +126,9 @@ Operand& operand_of(int lane) {
 char* shared_bytes(Cta& cta, u32 address, u32 bytes, u32 alignment);
 
 // The address at which a swizzle of `width` bytes, or of 0, puts a byte: PTX ISA, "Swizzling Modes".
-inline u32 swizzled(u32 address, u32 width) { return width ? address ^ (address >> 7 & (width / 16 - 1)) << 4 : address; }
+inline u32 swizzled(u32 address, u32 width) {
+  return width ? address ^ (address >> 7 & (width / 16 - 1)) << 4 : address;
+}
 
 // Faults if TMA or wgmma would read what a thread wrote but has not fenced.
 void check_fenced(const Cta& cta, u32 address, u32 bytes);

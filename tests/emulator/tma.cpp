@@ -65,7 +65,8 @@ void tma_load(u32 to, u32 barrier, const void* map, Coordinates coordinates) {
 
 void tma_store(u32 from, const void* map, Coordinates coordinates) {
   const Copy copy(from, map, coordinates);
-  if (*std::min_element(coordinates.at, coordinates.at + coordinates.rank) < 0) fault("a TMA store starts before the tensor");
+  if (*std::min_element(coordinates.at, coordinates.at + coordinates.rank) < 0)
+    fault("a TMA store starts before the tensor");
   check_fenced(*copy.cta, from, copy.bytes);
   const auto complete = [copy] {
     copy.each_chunk([](const char* shared, char* global, u64 inside) { memcpy(global, shared, inside); });

@@ -20,7 +20,8 @@ class SharedMatrix {
         width(256 >> (descriptor >> 62)),
         dtype(dtype),
         transposed(transposed) {
-    if (descriptor >> 62 == 0 || (descriptor >> 49 & 7)) fault("the matrix descriptor %llx is not emulated", descriptor);
+    if (descriptor >> 62 == 0 || (descriptor >> 49 & 7))
+      fault("the matrix descriptor %llx is not emulated", descriptor);
   }
 
   // Reads the 8 adjacent elements that begin at (mn, k): along k, or along mn if the matrix is transposed.

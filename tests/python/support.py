@@ -103,7 +103,10 @@ class CTensor(ctypes.Structure):
 
 class CArgs(ctypes.Structure):
     _fields_ = [
-        *((name, ctypes.c_size_t) for name in ("size", "stream", "workspace", "workspace_bytes", "state", "state_bytes")),
+        *(
+            (name, ctypes.c_size_t)
+            for name in ("size", "stream", "workspace", "workspace_bytes", "state", "state_bytes")
+        ),
         *((name, ctypes.c_int64) for name in ("batch", "q_len", "kv_len")),
         ("scale", ctypes.c_double),
         *((name, CTensor) for name in ("q", "k", "v", "o", "lse")),

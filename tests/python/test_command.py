@@ -77,14 +77,18 @@ def test_a_failed_build_names_the_line_and_keeps_the_old_bundle(folder, tmp_path
     command("build", folder, "-o", bundle, env=NO_EMULATOR)
     old = bundle.read_bytes()
     edit(folder / "contracts" / "mask_none.cuh", "args.kv_len;", "args.key_count;")
-    assert re.search(r"mask_none.cuh\(\d+\).*key_count", command("build", folder, "-o", bundle, status=1, env=NO_EMULATOR))
+    assert re.search(
+        r"mask_none.cuh\(\d+\).*key_count", command("build", folder, "-o", bundle, status=1, env=NO_EMULATOR)
+    )
     assert bundle.read_bytes() == old
     assert files_in(bundle.parent) == ["a.fkb"]
 
 
 def test_a_missing_compiler_is_named_and_leaves_nothing(spec, tmp_path):
     arguments = "build", spec, "-o", tmp_path / "a.fkb"
-    assert "FLASHKILN_NVRTC is '/no/nvrtc.so'" in command(*arguments, status=1, env=NO_EMULATOR | {"FLASHKILN_NVRTC": "/no/nvrtc.so"})
+    assert "FLASHKILN_NVRTC is '/no/nvrtc.so'" in command(
+        *arguments, status=1, env=NO_EMULATOR | {"FLASHKILN_NVRTC": "/no/nvrtc.so"}
+    )
     other = {"FLASHKILN_NVRTC": str(BUILD / "lib" / "libflashkiln.so")}
     assert "is not NVRTC" in command(*arguments, status=1, env=NO_EMULATOR | other)
     assert "cannot run nvcc" in command(*arguments, "--nvcc", status=1, env=NO_EMULATOR | {"PATH": str(tmp_path)})
@@ -105,7 +109,11 @@ def test_serialised_and_spilling_variants_are_reported(tmp_path):
     folder, bundle = tmp_path / "generated", tmp_path / "a.fkb"
     assert "ranked last" in command("build", spec, "-o", bundle, env=NO_EMULATOR)
     command("generate", write_spec(tmp_path, SMALL), "-o", folder)
-    edit(folder / f"{NAME}.cu", "    wgmma_wait<PENDING>();", "    scores.value[0] += 1.f;\n    pin(scores.value);\n    wgmma_wait<PENDING>();")
+    edit(
+        folder / f"{NAME}.cu",
+        "    wgmma_wait<PENDING>();",
+        "    scores.value[0] += 1.f;\n    pin(scores.value);\n    wgmma_wait<PENDING>();",
+    )
     assert "is serialised" in command("build", folder, "-o", tmp_path / "b.fkb", "--strict", status=1, env=NO_EMULATOR)
     assert not (tmp_path / "b.fkb").exists()
 

@@ -59,10 +59,18 @@ def test_a_sound_kernel_passes_in_other_orders(seed, generated):
     assert "1 passed" in command("check", generated, env=EMULATOR | {"FLASHKILN_EMULATE_SEED": str(seed)})
 
 
-PROBES = (
-    "tma_store tma_load stmatrix wgmma_bf16_shared wgmma_bf16_registers wgmma_fp16_shared wgmma_fp16_registers "
-    "cvt_bf16 cvt_fp16 lanes"
-).split()
+PROBES = [
+    "tma_store",
+    "tma_load",
+    "stmatrix",
+    "wgmma_bf16_shared",
+    "wgmma_bf16_registers",
+    "wgmma_fp16_shared",
+    "wgmma_fp16_registers",
+    "cvt_bf16",
+    "cvt_fp16",
+    "lanes",
+]
 
 
 def test_single_instructions_give_what_an_h100_gave(tmp_path, request):
@@ -72,7 +80,9 @@ def test_single_instructions_give_what_an_h100_gave(tmp_path, request):
     out = flashkiln.attention(q, q, q, out=torch.zeros_like(q), variant="probes")
     results = out.view(torch.uint8).view(len(PROBES), -1).cpu()
     assert results.any(dim=1).all()
-    lines = [f"{name} {hashlib.sha256(bytes(row.tolist())).hexdigest()}" for name, row in zip(PROBES, results, strict=True)]
+    lines = [
+        f"{name} {hashlib.sha256(bytes(row.tolist())).hexdigest()}" for name, row in zip(PROBES, results, strict=True)
+    ]
 
     recorded = ROOT / "tests" / "kernels" / "h100.sha256"
     if path := request.config.getoption("--record-probes"):

@@ -82,7 +82,9 @@ def test_sdpa_takes_pytorchs_shapes(q_shape, k_shape, v_shape, enable_gqa):
     q, k, v = randn(*q_shape, 9, 64), randn(*k_shape, 20, 64), randn(*v_shape, 20, 64)
     options = {"is_causal": True, "scale": 0.2, "enable_gqa": enable_gqa}
     expected = torch.nn.functional.scaled_dot_product_attention(*(x.cpu().double() for x in (q, k, v)), **options)
-    torch.testing.assert_close(scaled_dot_product_attention(q, k, v, **options).cpu().double(), expected, atol=0.02, rtol=0)
+    torch.testing.assert_close(
+        scaled_dot_product_attention(q, k, v, **options).cpu().double(), expected, atol=0.02, rtol=0
+    )
 
 
 def test_sdpa_lays_its_result_out_like_the_query():

@@ -37,7 +37,8 @@ def test_random_tilings(tmp_path):
     draw = random.Random(1)
     blocks = [
         f'attention {{ target = "sm_90a", dtype = "{draw.choice(["fp16", "bf16"])}",'
-        f' mask = "{draw.choice(["none", "causal", "causal"])}", softmax = "{draw.choice(["lazy", "lazy", "classic"])}",'
+        f' mask = "{draw.choice(["none", "causal", "causal"])}",'
+        f' softmax = "{draw.choice(["lazy", "lazy", "classic"])}",'
         f" head_dim = {8 * draw.randint(1, 24)}, v_head_dim = {8 * draw.randint(1, 20)}, stages = {draw.randint(1, 3)},"
         f" tile = {{ q = {64 * draw.randint(1, 3)}, kv = {16 * draw.randint(1, 6)} }} }}"
         for _ in range(12)
@@ -51,7 +52,9 @@ def test_random_shapes(seed):
     draw = random.Random(seed)
     q_len, kv_len = (draw.choice([1, 63, 64, 65, 128, 193, draw.randint(1, 600)]) for _ in range(2))
     kv_heads, offset = draw.randint(1, 2), draw.choice([None, 0, kv_len - q_len, draw.randint(1 - q_len, kv_len)])
-    q, k, v = random_qkv(q_len, kv_len, draw.randint(1, 2), kv_heads * draw.randint(1, 3), kv_heads, draw.choice([64, 128]))
+    q, k, v = random_qkv(
+        q_len, kv_len, draw.randint(1, 2), kv_heads * draw.randint(1, 3), kv_heads, draw.choice([64, 128])
+    )
     scale = draw.choice([None, 0.3, -0.05])
     mask = {} if offset is None else {"causal": True, "diagonal": "top_left", "causal_offset": offset}
     out, lse = attention(q, k, v, scale=scale, return_lse=True, **mask)

@@ -49,8 +49,8 @@ TEST(an_option_that_a_variant_does_not_name_is_refused) {
 }
 
 TEST(a_workspace_limit_rules_variants_out) {
-  const char* variants[] = {VARIANT("greedy", "region r scratch = 1000 * device.sm_count"),
-                            VARIANT("frugal", "cost 5"), NULL};
+  const char* variants[] = {VARIANT("greedy", "region r scratch = 1000 * device.sm_count"), VARIANT("frugal", "cost 5"),
+                            NULL};
   assert_string_equal(choice(variants, (fk_problem){0}), "greedy");
   assert_string_equal(choice(variants, (fk_problem){.workspace_limit = 9999}), "frugal");
   variants[1] = NULL;

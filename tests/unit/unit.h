@@ -16,8 +16,8 @@
 
 #define TEST(name) static void name(void** state __attribute__((unused)))
 
-#define assert_ok(call)                                 \
-  do {                                                  \
+#define assert_ok(call)                                   \
+  do {                                                    \
     if ((call) != FK_OK) fail_msg("%s", fk_last_error()); \
   } while (0)
 

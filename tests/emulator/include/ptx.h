@@ -165,8 +165,12 @@ template <class Element, int N>
 struct Wgmma {
   static_assert(N % 8 == 0 && N >= 8 && N <= 256);
 
-  static void set(float (&d)[N / 2], u64 a, u64 b) { emulator::wgmma({Element::DTYPE, N, d, nullptr, a, b, false, false}); }
-  static void add(float (&d)[N / 2], u64 a, u64 b) { emulator::wgmma({Element::DTYPE, N, d, nullptr, a, b, false, true}); }
+  static void set(float (&d)[N / 2], u64 a, u64 b) {
+    emulator::wgmma({Element::DTYPE, N, d, nullptr, a, b, false, false});
+  }
+  static void add(float (&d)[N / 2], u64 a, u64 b) {
+    emulator::wgmma({Element::DTYPE, N, d, nullptr, a, b, false, true});
+  }
   static void from_registers(float (&d)[N / 2], const u32* a, u64 b, bool adds) {
     emulator::wgmma({Element::DTYPE, N, d, a, 0, b, true, adds});
   }
