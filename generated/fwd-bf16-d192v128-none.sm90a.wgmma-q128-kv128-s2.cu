@@ -29,8 +29,8 @@ constexpr int REFERENCE_LOG2 = -32;
 constexpr int HEADROOM_LOG2 = 24;
 
 struct Arguments {
-  u32* counter;
   u32 section_heads;
+  u32* counter;
   int q_lead;
   u32 tiles;
   u32 q_tiles;

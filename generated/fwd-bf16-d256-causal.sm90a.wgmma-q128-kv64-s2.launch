@@ -44,7 +44,8 @@ step fwd_bf16_d256_causal_sm90a_wgmma_q128_kv64_s2
   # Clamped, so that no query plus the diagonal overflows.
   int diagonal = max(0 - args.q_len, min(shift, args.kv_len))
 
-  # Tiles, in sections of whole query groups whose keys and values fit L2.
+  # Tiles, in sections of whole query groups whose keys and values fit a sixth of L2: Q and O pass through it
+  # too, and each half of the GPU keeps its own copy.
   let ctas = max(1, device.sm_count - spare_sms)
   let planned_tiles = batch * heads * ceil_div(q_len, 128)
   let q_tiles = ceil_div(args.q_len, 128)
@@ -52,10 +53,11 @@ step fwd_bf16_d256_causal_sm90a_wgmma_q128_kv64_s2
   let tiles = batch_heads * q_tiles
   let group = heads / kv_heads
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 128 queries must be below 2^31"
-  region counter zeroed = 4
+  let uneven = 1
   let fitting_kv_heads = max(1, device.l2_bytes / 6 / (keys * 1024))
-  u32* counter = select(tiles > ctas, counter, 0)
   u32 section_heads = group * ceil_div(batch_heads / group, ceil_div(batch_heads / group, fitting_kv_heads))
+  region counter zeroed = select(uneven, 4, 0)
+  u32* counter = select(uneven and tiles > ctas, counter, 0)
   int q_lead = (q_tiles * 128 - args.q_len) / 64 * 64
   u32 tiles = tiles
   u32 q_tiles = q_tiles
@@ -112,8 +114,14 @@ step no_keys
   i64 heads = heads
   i64 q_len = args.q_len
 
-# Estimated cycles of the busiest SM.
+# Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
 let most_blocks = ceil_div(planned_keys, 64)
 let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127), 64)
-let mean_tile_cycles = (most_blocks + least_blocks) * 2048 / 2 + 1500
-cost max(planned_tiles * mean_tile_cycles / ctas, most_blocks * 2048 + 1500)
+let busy_warpgroups = ceil_div(q_len % 128, 64)
+let part_cycles = select(busy_warpgroups == 1, 1736, select(busy_warpgroups == 2, 2128, 3192))
+let part_tile = select(busy_warpgroups, least_blocks * part_cycles + 1500, 0)
+let whole_tiles = batch * heads * (q_len / 128)
+let mean_tile = (most_blocks + least_blocks) * 2128 / 2 + 1500
+let even_share = (whole_tiles * mean_tile + batch * heads * part_tile) / ctas
+let longest_tile = most_blocks * select(q_len < 128, part_cycles, 2128) + 1500
+cost max(even_share + least_blocks * 2128 / 2, longest_tile)

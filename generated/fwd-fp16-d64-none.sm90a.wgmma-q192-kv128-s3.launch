@@ -40,7 +40,8 @@ step fwd_fp16_d64_none_sm90a_wgmma_q192_kv128_s3
   let planned_keys = kv_len
   let planned_first_keys = kv_len
 
-  # Tiles, in sections of whole query groups whose keys and values fit L2.
+  # Tiles, in sections of whole query groups whose keys and values fit a sixth of L2: Q and O pass through it
+  # too, and each half of the GPU keeps its own copy.
   let ctas = max(1, device.sm_count - spare_sms)
   let planned_tiles = batch * heads * ceil_div(q_len, 192)
   let q_tiles = ceil_div(args.q_len, 192)
@@ -48,9 +49,11 @@ step fwd_fp16_d64_none_sm90a_wgmma_q192_kv128_s3
   let tiles = batch_heads * q_tiles
   let group = heads / kv_heads
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 192 queries must be below 2^31"
-  u32* counter = 0
+  let uneven = q_len > 192 and ceil_div(q_len, 192) * 192 - q_len >= 64
   u32 section_heads = 1
-  int q_lead = 0
+  region counter zeroed = select(uneven, 4, 0)
+  u32* counter = select(uneven and tiles > ctas, counter, 0)
+  int q_lead = (q_tiles * 192 - args.q_len) / 64 * 64
   u32 tiles = tiles
   u32 q_tiles = q_tiles
   u32 batch_heads = batch_heads
@@ -106,8 +109,13 @@ step no_keys
   i64 heads = heads
   i64 q_len = args.q_len
 
-# Estimated cycles of the busiest SM.
+# Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
 let most_blocks = ceil_div(planned_keys, 128)
 let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 191), 128)
-let mean_tile_cycles = (most_blocks + least_blocks) * 1920 / 2 + 1500
-cost ceil_div(planned_tiles, ctas) * mean_tile_cycles
+let busy_warpgroups = ceil_div(q_len % 192, 64)
+let part_cycles = select(busy_warpgroups == 1, 1736, select(busy_warpgroups == 2, 1736, 1995))
+let part_tile = select(busy_warpgroups, least_blocks * part_cycles + 1500, 0)
+let whole_tiles = batch * heads * (q_len / 192)
+let mean_tile = (most_blocks + least_blocks) * 1995 / 2 + 1500
+let even_share = (whole_tiles * mean_tile + batch * heads * part_tile) / ctas
+cost max(ceil_div(whole_tiles, ctas) * mean_tile, max(even_share, ceil_div(planned_tiles, ctas) * part_tile))

@@ -44,7 +44,8 @@ step fwd_fp16_d72_causal_sm90a_wgmma_q64_kv96_s2_classic
   # Clamped, so that no query plus the diagonal overflows.
   int diagonal = max(0 - args.q_len, min(shift, args.kv_len))
 
-  # Tiles, in sections of whole query groups whose keys and values fit L2.
+  # Tiles, in sections of whole query groups whose keys and values fit a sixth of L2: Q and O pass through it
+  # too, and each half of the GPU keeps its own copy.
   let ctas = max(1, device.sm_count - spare_sms)
   let planned_tiles = batch * heads * ceil_div(q_len, 64)
   let q_tiles = ceil_div(args.q_len, 64)
@@ -52,10 +53,11 @@ step fwd_fp16_d72_causal_sm90a_wgmma_q64_kv96_s2_classic
   let tiles = batch_heads * q_tiles
   let group = heads / kv_heads
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 64 queries must be below 2^31"
-  region counter zeroed = 4
+  let uneven = 1
   let fitting_kv_heads = max(1, device.l2_bytes / 6 / (keys * 288))
-  u32* counter = select(tiles > ctas, counter, 0)
   u32 section_heads = group * ceil_div(batch_heads / group, ceil_div(batch_heads / group, fitting_kv_heads))
+  region counter zeroed = select(uneven, 4, 0)
+  u32* counter = select(uneven and tiles > ctas, counter, 0)
   int q_lead = (q_tiles * 64 - args.q_len) / 64 * 64
   u32 tiles = tiles
   u32 q_tiles = q_tiles
@@ -112,8 +114,14 @@ step no_keys
   i64 heads = heads
   i64 q_len = args.q_len
 
-# Estimated cycles of the busiest SM.
+# Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
 let most_blocks = ceil_div(planned_keys, 96)
 let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 63), 96)
-let mean_tile_cycles = (most_blocks + least_blocks) * 1136 / 2 + 1500
-cost max(planned_tiles * mean_tile_cycles / ctas, most_blocks * 1136 + 1500)
+let busy_warpgroups = ceil_div(q_len % 64, 64)
+let part_cycles = select(busy_warpgroups == 1, 1424, select(busy_warpgroups == 2, 1424, 1497))
+let part_tile = select(busy_warpgroups, least_blocks * part_cycles + 1500, 0)
+let whole_tiles = batch * heads * (q_len / 64)
+let mean_tile = (most_blocks + least_blocks) * 1424 / 2 + 1500
+let even_share = (whole_tiles * mean_tile + batch * heads * part_tile) / ctas
+let longest_tile = most_blocks * select(q_len < 64, part_cycles, 1424) + 1500
+cost max(even_share + least_blocks * 1424 / 2, longest_tile)

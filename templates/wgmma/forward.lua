@@ -90,18 +90,20 @@ function family.complete(v)
   end
 end
 
-local function cycles(v)
-  local consumers = v.tile_q // 64
-  local products = (v.head_dim + 15) // 16 * v.tile_kv // 2 + v.tile_kv * v.v_head_dim // 32
-  local softmax = 5 * v.tile_kv
-  return math.max(consumers * math.max(products, softmax), products + softmax + 200), 1500
+-- Cycles for one block, by the number of busy consumers; fitted to an H100. Consumers share the tensor cores and the
+-- exponential units, and none can be quicker than its own products followed by its own softmax.
+local function block_cycles(v)
+  local score_step = math.max(v.tile_kv // 2, v.tile_kv // 4 + 16)
+  local products = (v.head_dim + 15) // 16 * score_step + v.tile_kv * v.v_head_dim // 32
+  local shared_units = math.max(products * 104 // 100, v.tile_kv * 52 // 10)
+  local alone = products + 8 * v.tile_kv + 200
+  return { alone, math.max(alone, 2 * shared_units), math.max(alone, 3 * shared_units) }
 end
 
 -- The values that the templates take, beside the variant's own fields.
 function family.derive(v)
   local consumers = v.tile_q // 64
   local q_stages, o_stages = buffers(v)
-  local block_cycles, tile_cycles = cycles(v)
   return {
     threads = 128 * (1 + consumers),
     consumer_registers = REGISTERS[consumers].consumer or false,
@@ -111,8 +113,8 @@ function family.derive(v)
     shared_bytes = shared_bytes(v, q_stages, o_stages),
     widths = v.tile_kv == v.v_head_dim and { v.tile_kv } or { v.tile_kv, v.v_head_dim },
     headroom_log2 = v.softmax == "classic" and 0 or v.dtype.headroom_log2,
-    block_cycles = block_cycles,
-    tile_cycles = tile_cycles,
+    block_cycles = block_cycles(v),
+    tile_cycles = 1500,
   }
 end
 

@@ -41,7 +41,7 @@ def test_the_workspace_does_not_grow_with_length(mask):
         shape = {"batch": 8, "heads": 64, "q_len": length, "kv_len": length}
         return c.Plan(c.Problem(dtype=c.BF16, head_dim=128, mask=mask, **shape)).workspace_bytes
 
-    assert workspace_bytes(1000) == workspace_bytes(10_000_000) <= 40 << 20
+    assert max(map(workspace_bytes, (1000, 1025, 10**5, 10**7, 10**7 + 1))) == 256
     q, k, v = random_qkv(300, 300, heads=4, dim=128)
     call = CRun(q, k, v, mask=mask, workspace_limit=1 << 20, spare_sms=SM_COUNTS[0] - 2)
     assert_accurate(call(), q, k, v, offset=0 if mask else None, lse=call.lse)
