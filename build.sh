@@ -3,6 +3,7 @@
 #
 #   ./build.sh        build
 #   ./build.sh demo   build, then generate, compile and run a kernel
+#   ./build.sh report check and time the attached GPU, and print a report that you can send us
 #   ./build.sh test   build, then run the tests; further arguments go to pytest
 set -euo pipefail
 cd "$(dirname "$0")"
@@ -17,17 +18,17 @@ build() {
 }
 
 demo() {
-  local flashkiln=build/bin/flashkiln spec=specs/demo.lua folder=build/demo
+  local flashkiln=build/bin/flashkiln spec=specs/demo.lua folder=build/demo target=native emulate=${FLASHKILN_EMULATE:-}
   local problem=(--dtype bf16 --head-dim 128 --mask causal)
   if ! $flashkiln explain --target native "${problem[@]}" >/dev/null 2>build/demo.log; then
     say "no GPU will be used: $(sed 's/^flashkiln: //' build/demo.log)"
-    local emulate=sm_90a
+    emulate=sm_90a target=sm_90a
   fi
   say "the spec is $spec; its kernels are generated as:"
-  $flashkiln generate $spec -o $folder --force
+  $flashkiln generate $spec -o $folder --target $target --force
   say "compiling them"
   FLASHKILN_EMULATE='' $flashkiln build $folder -o $folder/demo.fkb
-  if [[ -n ${emulate:=${FLASHKILN_EMULATE:-}} ]]; then
+  if [[ -n $emulate ]]; then
     say "running the same source in the CPU emulator"
     FLASHKILN_EMULATE=$emulate $flashkiln bench $folder "${problem[@]}" --batch 1 --heads 2 --q-len 512
   else
@@ -36,9 +37,25 @@ demo() {
   fi
 }
 
+report() {
+  local flashkiln=build/bin/flashkiln spec=specs/hopper.lua status=0 size=() head_dim mask
+  [[ -z ${FLASHKILN_EMULATE:-} ]] || size=(--batch 1 --heads 1 --q-len 256)
+  say "$($flashkiln --version) on $(uname -srm)"
+  nvidia-smi --query-gpu=name,driver_version,power.limit --format=csv,noheader 2>/dev/null || true
+  $flashkiln build $spec --target native -o build/report.fkb
+  $flashkiln check build/report.fkb || status=1
+  for head_dim in 64 128 256; do
+    for mask in none causal; do
+      $flashkiln bench build/report.fkb --dtype fp16 --head-dim $head_dim --mask $mask "${size[@]}" || status=1
+    done
+  done
+  say "this report is also in build/report.txt"
+  return $status
+}
+
 run_tests() {
   (cd build && ctest --output-on-failure --no-tests=error)
-  install_python_packages "$TORCH" numpy pytest pytest-xdist
+  install_python_packages "$TORCH" numpy pytest pytest-xdist nvidia-cuda-nvdisasm
   "$VENV/bin/python" -m pytest -q --numprocesses "$(($(nproc) < 8 ? $(nproc) : 8))" "$@"
 }
 
@@ -48,10 +65,14 @@ case "${1:-build}" in
     build
     demo
     ;;
+  report)
+    build
+    report 2>&1 | tee build/report.txt
+    ;;
   test)
     install_test_tools
     build
     run_tests "${@:2}"
     ;;
-  *) echo "usage: ./build.sh [demo | test]" >&2 && exit 2 ;;
+  *) echo "usage: ./build.sh [demo | test | report]" >&2 && exit 2 ;;
 esac

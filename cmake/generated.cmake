@@ -1,6 +1,6 @@
 # generated/ holds the kernels of specs/exemplars.lua, for reading and for review.
 #   regenerate          writes them again
-#   compile_generated   compiles them with nvcc, as they are
+#   compile_generated   compiles them with nvcc, as they are, for the targets that it knows
 set(generated "${PROJECT_SOURCE_DIR}/generated")
 add_custom_target(regenerate COMMAND command generate "${PROJECT_SOURCE_DIR}/specs/exemplars.lua" -o "${generated}" --force
                   VERBATIM)
@@ -12,9 +12,14 @@ endif()
 file(GLOB kernels CONFIGURE_DEPENDS RELATIVE "${generated}" "${generated}/*.cu")
 file(GLOB_RECURSE headers "${generated}/*.cuh")
 file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/cubins")
+execute_process(COMMAND "${NVCC}" --list-gpu-code OUTPUT_VARIABLE known_targets)
 set(cubins "")
 foreach(kernel IN LISTS kernels)
   string(REGEX REPLACE "^[^.]*\\.sm([^.]*)\\..*" "sm_\\1" target "${kernel}")
+  string(REGEX REPLACE "a$" "" plain_target "${target}")
+  if(NOT known_targets MATCHES "${plain_target}\n")
+    continue()
+  endif()
   set(cubin "${PROJECT_BINARY_DIR}/cubins/${kernel}bin")
   add_custom_command(
     OUTPUT "${cubin}"

@@ -5,7 +5,7 @@
 DEPS=$PWD/build/deps
 VENV=$DEPS/venv
 export TORCH=torch==2.11.0 # what the tests get if no PyTorch is installed
-export PATH=$PATH:$DEPS/usr/bin:$DEPS/wheels/cmake/data/bin
+export PATH=$PATH:$DEPS/usr/bin:$DEPS/wheels/cmake/cmake/data/bin
 
 say() { echo "==> $*"; }
 fail() { echo "build.sh: $*" >&2 && exit 1; }
@@ -23,6 +23,10 @@ apt_install() {
 apt_unpack() {
   say "unpacking into build/deps: $*"
   local options=(-qq -o "Dir::State::Lists=$DEPS/apt/lists" -o "Dir::Cache=$DEPS/apt") package
+  if [[ -n ${ARCHITECTURE:-} ]]; then
+    options+=(-o "APT::Architecture=$ARCHITECTURE" -o "APT::Architectures=$ARCHITECTURE" -o Dir::State::Status=/dev/null)
+  fi
+  if may_use_apt; then options+=(-o APT::Sandbox::User=root); fi
   [[ -d $DEPS/apt/lists ]] || { mkdir -p "$DEPS/apt/lists/partial" && apt-get "${options[@]}" update; }
   (cd "$DEPS/apt" && apt-get "${options[@]}" download "$@")
   for package in "$DEPS"/apt/*.deb; do dpkg -x "$package" "$DEPS" && rm "$package"; done
@@ -75,10 +79,11 @@ need_library() {
   fi
 }
 
+# install_wheel WHEEL FOLDER
 install_wheel() {
   python3 -m pip --version >/dev/null 2>&1 || apt_install python3-pip
   say "installing into build/deps: $1"
-  python3 -m pip install -q --no-deps --upgrade --target "$DEPS/wheels" "$1" 2>"$DEPS/pip.log" ||
+  python3 -m pip install -q --no-deps --upgrade --target "$DEPS/wheels/$2" "$1" 2>"$DEPS/pip.log" ||
     fail "$(cat "$DEPS/pip.log")"
 }
 
@@ -88,21 +93,27 @@ has_nvrtc() {
   for folder in "${folders[@]}"; do
     if compgen -G "$folder/libnvrtc.so.$1" >/dev/null; then return; fi
   done
-  [[ -n ${FLASHKILN_NVRTC:-} || $(PATH=$PATH:/sbin ldconfig -p) == *libnvrtc.so.$1* ]]
+  [[ $(PATH=$PATH:/sbin ldconfig -p) == *libnvrtc.so.$1* ]]
+}
+
+# install_nvrtc WHEEL ITS-FOLDER
+install_nvrtc() {
+  install_wheel "$1" "$2"
+  mkdir -p "$DEPS/nvrtc"
+  (cd "$DEPS/nvrtc" && ln -sf "../wheels/$2/nvidia/$2"/lib/libnvrtc* .)
 }
 
 install_build_tools() {
   mkdir -p "$DEPS"
   { has cc && has c++ && has make; } || apt_install build-essential
   if ! has cmake; then
-    if may_use_apt; then apt_install cmake; else install_wheel cmake; fi
+    if may_use_apt; then apt_install cmake; else install_wheel cmake cmake; fi
   fi
   need_library 'liblua5.4.a' build_lua liblua5.4-dev
   need_library xxhash.h build_xxhash libxxhash-dev
-  if ! has_nvrtc '1[23]'; then
-    install_wheel nvidia-cuda-nvrtc-cu12==12.9.86
-    ln -sfn wheels/nvidia/cuda_nvrtc/lib "$DEPS/nvrtc"
-  fi
+  # Only 12 compiles for Volta and Pascal, or for a driver before 580. Only 13 knows the latest GPUs.
+  has_nvrtc 12 || install_nvrtc nvidia-cuda-nvrtc-cu12==12.9.86 cuda_nvrtc
+  has_nvrtc 13 || install_nvrtc nvidia-cuda-nvrtc==13.0.88 cu13
 }
 
 install_test_tools() {

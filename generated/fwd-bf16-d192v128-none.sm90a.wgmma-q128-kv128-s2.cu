@@ -26,17 +26,17 @@ constexpr int O_STAGES = 1;  // one for each consumer, or one that they pass rou
 constexpr int WARPGROUPS = TILE_Q / 64;
 constexpr int THREADS = 128 * (1 + WARPGROUPS);
 constexpr int REFERENCE_LOG2 = -32;
-constexpr int HEADROOM_LOG2 = 24;
+constexpr int HEADROOM_LOG2 = 8;
 
 struct Arguments {
   u32 section_heads;
-  u32* counter;
   int q_lead;
   u32 tiles;
   u32 q_tiles;
   u32 batch_heads;
   u32 heads;
   u32 group;
+  u32* counter;
   TensorMap q;
   TensorMap k;
   TensorMap v;
@@ -52,10 +52,10 @@ struct Arguments {
 
 struct NoKeysArguments {
   u16* o;
-  float* lse;
   i64 o_batch_stride;
   i64 o_token_stride;
   i64 o_head_stride;
+  float* lse;
   i64 lse_batch_stride;
   i64 lse_token_stride;
   i64 lse_head_stride;
@@ -202,7 +202,7 @@ class Consumer {
   Scores scores;
   PackedFragment<Element, TILE_KV> weights;
   Outputs outputs;
-  Softmax<Element, Scores> softmax;
+  Softmax<Scores> softmax;
 
   DEVICE bool has_work(u32 n) { return uniform(shared.queue.take(n).blocks) > 0; }
 
@@ -218,7 +218,7 @@ class Consumer {
   DEVICE void step(int block) {
     multiply_both(block, block > 1);
     if (MIXED) adjust_scores(block);
-    softmax.next_block(scores, weights, outputs);
+    softmax.next_block_blind(scores, weights, outputs);
   }
 
   DEVICE void adjust_scores(int block) {

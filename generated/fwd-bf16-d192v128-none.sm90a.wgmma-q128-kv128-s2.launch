@@ -3,6 +3,7 @@
 format 1
 variant fwd-bf16-d192v128-none.sm90a.wgmma-q128-kv128-s2
 target sm_90a
+toolkits 12, 13
 
 match device.capability = 90
 match pass = forward
@@ -14,7 +15,7 @@ match mask = none
 accept deterministic
 require device.shared_bytes, device.shared_bytes >= 230400, "it must be at least 230400"
 
-# TMA's limits: 32-bit coordinates, and addresses and strides in steps of 16 bytes.
+# Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
 require tokens, tokens <= 2147482624, "q_len + kv_len must be at most 2^31 - 1024"
 require args.q.data, args.q.data % 16 == 0, "it must be a multiple of 16 bytes"
@@ -49,16 +50,18 @@ step fwd_bf16_d192v128_none_sm90a_wgmma_q128_kv128_s2
   let tiles = batch_heads * q_tiles
   let group = heads / kv_heads
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 128 queries must be below 2^31"
-  let uneven = q_len > 128 and ceil_div(q_len, 128) * 128 - q_len >= 64
   u32 section_heads = 1
-  region counter zeroed = select(uneven, 4, 0)
-  u32* counter = select(uneven and tiles > ctas, counter, 0)
   int q_lead = (q_tiles * 128 - args.q_len) / 64 * 64
   u32 tiles = tiles
   u32 q_tiles = q_tiles
   u32 batch_heads = batch_heads
   u32 heads = heads
   u32 group = group
+
+  # Tiles of unequal cost are dealt by a counter.
+  let uneven = q_len > 128 and within(q_len % 128, 1, 64)
+  region counter zeroed = select(uneven, 4, 0)
+  u32* counter = select(uneven and tiles > ctas, counter, 0)
 
   when keys > 0
   grid min(tiles, ctas)
@@ -98,10 +101,10 @@ step no_keys
   grid min(ceil_div(rows, 256), 8 * device.sm_count)
   threads 256
   u16* o = args.o.data
-  float* lse = args.lse.data
   i64 o_batch_stride = args.o.batch_stride
   i64 o_token_stride = args.o.token_stride
   i64 o_head_stride = args.o.head_stride
+  float* lse = args.lse.data
   i64 lse_batch_stride = args.lse.batch_stride
   i64 lse_token_stride = args.lse.token_stride
   i64 lse_head_stride = args.lse.head_stride

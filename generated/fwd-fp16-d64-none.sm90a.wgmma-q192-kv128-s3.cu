@@ -27,17 +27,17 @@ constexpr int O_STAGES = 3;  // one for each consumer, or one that they pass rou
 constexpr int WARPGROUPS = TILE_Q / 64;
 constexpr int THREADS = 128 * (1 + WARPGROUPS);
 constexpr int REFERENCE_LOG2 = 0;
-constexpr int HEADROOM_LOG2 = 15;
+constexpr int HEADROOM_LOG2 = 11;
 
 struct Arguments {
   u32 section_heads;
-  u32* counter;
   int q_lead;
   u32 tiles;
   u32 q_tiles;
   u32 batch_heads;
   u32 heads;
   u32 group;
+  u32* counter;
   TensorMap q;
   TensorMap k;
   TensorMap v;
@@ -53,10 +53,10 @@ struct Arguments {
 
 struct NoKeysArguments {
   u16* o;
-  float* lse;
   i64 o_batch_stride;
   i64 o_token_stride;
   i64 o_head_stride;
+  float* lse;
   i64 lse_batch_stride;
   i64 lse_token_stride;
   i64 lse_head_stride;
@@ -203,7 +203,7 @@ class Consumer {
   Scores scores;
   PackedFragment<Element, TILE_KV> weights;
   Outputs outputs;
-  Softmax<Element, Scores> softmax;
+  Softmax<Scores> softmax;
 
   DEVICE bool has_work(u32 n) { return uniform(shared.queue.take(n).blocks) > 0; }
 
@@ -219,7 +219,7 @@ class Consumer {
   DEVICE void step(int block) {
     multiply_both(block, block > 1);
     if (MIXED) adjust_scores(block);
-    softmax.next_block(scores, weights, outputs);
+    softmax.next_block_blind(scores, weights, outputs);
   }
 
   DEVICE void adjust_scores(int block) {

@@ -32,13 +32,13 @@ constexpr int HEADROOM_LOG2 = 0;
 struct Arguments {
   int diagonal;
   u32 section_heads;
-  u32* counter;
   int q_lead;
   u32 tiles;
   u32 q_tiles;
   u32 batch_heads;
   u32 heads;
   u32 group;
+  u32* counter;
   TensorMap q;
   TensorMap k;
   TensorMap v;
@@ -54,10 +54,10 @@ struct Arguments {
 
 struct NoKeysArguments {
   u16* o;
-  float* lse;
   i64 o_batch_stride;
   i64 o_token_stride;
   i64 o_head_stride;
+  float* lse;
   i64 lse_batch_stride;
   i64 lse_token_stride;
   i64 lse_head_stride;
@@ -204,7 +204,7 @@ class Consumer {
   Scores scores;
   PackedFragment<Element, TILE_KV> weights;
   Outputs outputs;
-  Softmax<Element, Scores> softmax;
+  Softmax<Scores> softmax;
 
   DEVICE bool has_work(u32 n) { return uniform(shared.queue.take(n).blocks) > 0; }
 
@@ -220,7 +220,7 @@ class Consumer {
   DEVICE void step(int block) {
     multiply_both(block, block > 1);
     if (MIXED) adjust_scores(block);
-    softmax.next_block(scores, weights, outputs);
+    softmax.next_block_blind(scores, weights, outputs);
   }
 
   DEVICE void adjust_scores(int block) {

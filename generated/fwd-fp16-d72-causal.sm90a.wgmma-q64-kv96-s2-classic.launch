@@ -3,6 +3,7 @@
 format 1
 variant fwd-fp16-d72-causal.sm90a.wgmma-q64-kv96-s2-classic
 target sm_90a
+toolkits 12, 13
 
 match device.capability = 90
 match pass = forward
@@ -14,7 +15,7 @@ match mask = causal
 accept deterministic
 require device.shared_bytes, device.shared_bytes >= 148480, "it must be at least 148480"
 
-# TMA's limits: 32-bit coordinates, and addresses and strides in steps of 16 bytes.
+# Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
 require tokens, tokens <= 2147482624, "q_len + kv_len must be at most 2^31 - 1024"
 require args.q.data, args.q.data % 16 == 0, "it must be a multiple of 16 bytes"
@@ -53,17 +54,19 @@ step fwd_fp16_d72_causal_sm90a_wgmma_q64_kv96_s2_classic
   let tiles = batch_heads * q_tiles
   let group = heads / kv_heads
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 64 queries must be below 2^31"
-  let uneven = 1
   let fitting_kv_heads = max(1, device.l2_bytes / 6 / (keys * 288))
   u32 section_heads = group * ceil_div(batch_heads / group, ceil_div(batch_heads / group, fitting_kv_heads))
-  region counter zeroed = select(uneven, 4, 0)
-  u32* counter = select(uneven and tiles > ctas, counter, 0)
   int q_lead = (q_tiles * 64 - args.q_len) / 64 * 64
   u32 tiles = tiles
   u32 q_tiles = q_tiles
   u32 batch_heads = batch_heads
   u32 heads = heads
   u32 group = group
+
+  # Tiles of unequal cost are dealt by a counter.
+  let uneven = 1
+  region counter zeroed = select(uneven, 4, 0)
+  u32* counter = select(uneven and tiles > ctas, counter, 0)
 
   when keys > 0
   grid min(tiles, ctas)
@@ -103,10 +106,10 @@ step no_keys
   grid min(ceil_div(rows, 256), 8 * device.sm_count)
   threads 256
   u16* o = args.o.data
-  float* lse = args.lse.data
   i64 o_batch_stride = args.o.batch_stride
   i64 o_token_stride = args.o.token_stride
   i64 o_head_stride = args.o.head_stride
+  float* lse = args.lse.data
   i64 lse_batch_stride = args.lse.batch_stride
   i64 lse_token_stride = args.lse.token_stride
   i64 lse_head_stride = args.lse.head_stride

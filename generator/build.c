@@ -17,6 +17,7 @@ enum { MAX_THREADS = 256, STACK_BYTES = 16 << 20 };
 typedef struct job {
   const fk_entry* descriptor_file;
   const fk_descriptor* descriptor;
+  fk_compiler compiler;
   char source[FK_PATH_BYTES], cache_path[FK_PATH_BYTES];
   fk_bytes bundle;
 } job;
@@ -55,10 +56,11 @@ static fk_status pack(job* j, const fk_compilation* c, fk_section_kind code_kind
 }
 
 static fk_status compile(pool* p, job* j) {
-  const fk_compiler* compiler = p->options->compiler;
+  const fk_compiler* compiler = &j->compiler;
   const double start = fk_now();
   fk_files files = {0};
-  fk_compilation c = {.files = &files, .source = j->source, .target = j->descriptor->target};
+  fk_compilation c = {
+      .files = &files, .source = j->source, .descriptor = j->descriptor, .toolchain = p->options->toolchain};
   fk_status status = fk_files_gather(&files, j->source, fk_read_from_files, &p->sources->files);
   if (!status) status = compiler->compile(compiler, &c);
   if (status && c.log.data) fk_set_error("%s does not compile: %s:\n%s", j->source, fk_last_error(), c.log.data);
@@ -114,13 +116,13 @@ static fk_status compile_missing(pool* p, size_t missing) {
 
 static fk_status look_in_cache(pool* p, job* j) {
   const fk_build_options* options = p->options;
-  if (!options->cache_folder || !*options->cache_folder || !options->compiler->identity) return FK_OK;
+  if (!options->cache_folder || !*options->cache_folder || !j->compiler.identity) return FK_OK;
   const double start = fk_now();
   fk_files files = {0};
   fk_status status = fk_files_gather(&files, j->source, fk_read_from_files, &p->sources->files);
   if (!status) {
-    status = fk_cache_path(options->cache_folder, j->descriptor->name, j->descriptor_file, &files, options->compiler,
-                           j->cache_path);
+    status = fk_cache_path(options->cache_folder, j->descriptor->name, j->descriptor_file, &files, &j->compiler,
+                           options->toolchain->line_info, j->cache_path);
   }
   fk_files_free(&files);
   if (!status && fk_cache_read(j->cache_path, &j->bundle)) {
@@ -137,6 +139,7 @@ static fk_status run_jobs(pool* p, const fk_variants* variants, fk_bytes* bundle
     j->descriptor_file = &p->sources->files.entries[i];
     j->descriptor = &variants->items[p->job_count++]->descriptor;
     FK_TRY(fk_source_path(j->source, j->descriptor_file->path));
+    FK_TRY(p->options->toolchain->find(p->options->toolchain, j->descriptor, &j->compiler));
     FK_TRY(look_in_cache(p, j));
     missing += !j->bundle.data;
   }

@@ -13,7 +13,7 @@ typedef struct fk_build_event {
 } fk_build_event;
 
 typedef struct fk_build_options {
-  const fk_compiler* compiler;
+  const fk_toolchain* toolchain;
   const char* cache_folder;  // NULL or empty for none
   long threads;              // 0 for one on each core
   // Called from the building threads, one at a time. May be NULL.

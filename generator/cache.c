@@ -23,9 +23,9 @@ static void hash_entry(XXH3_state_t* state, const fk_entry* entry) {
 }
 
 fk_status fk_cache_path(const char* folder, const char* variant, const fk_entry* descriptor, const fk_files* files,
-                        const fk_compiler* compiler, char path[FK_PATH_BYTES]) {
+                        const fk_compiler* compiler, bool line_info, char path[FK_PATH_BYTES]) {
   // Our version stands for the compiler's options, but for line info; the descriptor names the target.
-  const uint64_t settings[] = {compiler->identity, compiler->line_info, compiler->code_kind};
+  const uint64_t settings[] = {compiler->identity, line_info, compiler->code_kind};
   XXH3_state_t state;
   XXH3_128bits_reset(&state);
   XXH3_128bits_update(&state, FK_VERSION, sizeof FK_VERSION);

@@ -8,7 +8,7 @@
 fk_status fk_cache_folder(const char* given, char folder[FK_PATH_BYTES]);
 
 fk_status fk_cache_path(const char* folder, const char* variant, const fk_entry* descriptor, const fk_files* files,
-                        const fk_compiler* compiler, char path[FK_PATH_BYTES]);
+                        const fk_compiler* compiler, bool line_info, char path[FK_PATH_BYTES]);
 
 // False if the entry is missing or damaged.
 bool fk_cache_read(const char* path, fk_bytes* bundle);

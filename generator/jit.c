@@ -26,9 +26,8 @@ static void log_event(void* user, const fk_build_event* event) {
 }
 
 static fk_status build_and_load(jit* j, const fk_sources* sources, bool are_defaults) {
-  fk_compiler compiler;
-  FK_TRY(fk_nvrtc_find(j->nvrtc_folder, &compiler));
-  const fk_build_options options = {&compiler, j->cache_folder, .notify = log_event, .user = j};
+  const fk_toolchain toolchain = {fk_nvrtc_find, j->nvrtc_folder, .driver_version = fk_driver_version()};
+  const fk_build_options options = {&toolchain, j->cache_folder, .notify = log_event, .user = j};
   fk_bytes bundle;
   fk_variants variants;
   FK_TRY(fk_build(sources, &options, &bundle));

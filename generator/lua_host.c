@@ -158,6 +158,8 @@ static void open_libraries(lua_State* lua) {
                                        {"native_capability", host_native_capability},
                                        {NULL, NULL}};
   luaL_newlib(lua, functions);
+  lua_pushstring(lua, fk_environment("FLASHKILN_TARGET"));
+  lua_setfield(lua, -2, "forced_target");
   lua_setglobal(lua, "host");
   lua_register(lua, "require", host_require);
 }

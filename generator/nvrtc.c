@@ -22,6 +22,8 @@ typedef struct nvrtc_program_* nvrtc_program;
   X(nvrtcGetProgramLog, (nvrtc_program program, char* log)) \
   X(nvrtcGetCUBINSize, (nvrtc_program program, size_t* size)) \
   X(nvrtcGetCUBIN, (nvrtc_program program, char* cubin)) \
+  X(nvrtcGetPTXSize, (nvrtc_program program, size_t* size)) \
+  X(nvrtcGetPTX, (nvrtc_program program, char* ptx)) \
   X(nvrtcDestroyProgram, (nvrtc_program* program))
 // clang-format on
 
@@ -91,17 +93,55 @@ static fk_status create_program(const nvrtc* api, const fk_compilation* c, nvrtc
   return status;
 }
 
+typedef struct versions {
+  int64_t first, last;
+} versions;
+
+static versions usable_versions(const fk_toolchain* toolchain, const fk_descriptor* descriptor) {
+  enum { OLDEST = 12, NEWEST = 13 };
+  versions usable = {descriptor->first_toolkit ? descriptor->first_toolkit : OLDEST,
+                     descriptor->last_toolkit ? descriptor->last_toolkit : NEWEST};
+  const int driver = toolchain->driver_version / 1000;
+  if (driver && driver < usable.last) usable.last = driver;
+  return usable;
+}
+
+// `problem` says what is wrong with the NVRTC at hand.
+static fk_status lack_nvrtc(const fk_toolchain* toolchain, const fk_descriptor* descriptor, const char* problem) {
+  const versions usable = usable_versions(toolchain, descriptor);
+  char driver[64] = "";
+  if (toolchain->driver_version) {
+    snprintf(driver, sizeof driver, " with a driver for CUDA %d.%d", toolchain->driver_version / 1000,
+             toolchain->driver_version % 1000 / 10);
+  }
+  if (usable.first > usable.last) {
+    return FK_FAIL(FK_UNAVAILABLE, "%s needs CUDA %d, and so cannot run%s; update the driver", descriptor->target,
+                   (int)usable.first, driver);
+  }
+  return FK_FAIL(FK_UNAVAILABLE,
+                 "%s%s needs NVRTC %d%s, but %s; install NVIDIA's package nvidia-cuda-nvrtc%s, or set FLASHKILN_NVRTC "
+                 "to the path of libnvrtc.so.%d",
+                 descriptor->target, driver, (int)usable.last, usable.first < usable.last ? " or 12" : "", problem,
+                 usable.last == 12 ? "-cu12" : "", (int)usable.last);
+}
+
 static fk_status compile(const fk_compiler* self, fk_compilation* c) {
   nvrtc api;
   FK_TRY(load(self->path, &api));
   const bool emulated = self->code_kind == FK_SECTION_EMULATOR_CODE;
   snprintf(c->compiler, sizeof c->compiler, emulated ? "the emulator" : "NVRTC %d.%d", api.major, api.minor);
+  const versions usable = usable_versions(c->toolchain, c->descriptor);
+  if (!emulated && (api.major < usable.first || api.major > usable.last)) {
+    char problem[FK_PATH_BYTES + FK_NAME_BYTES + 8];
+    snprintf(problem, sizeof problem, "%s is %s", self->path, c->compiler);
+    return lack_nvrtc(c->toolchain, c->descriptor, problem);
+  }
 
   char architecture[FK_NAME_BYTES + 8];
-  snprintf(architecture, sizeof architecture, "-arch=%s", c->target);
+  snprintf(architecture, sizeof architecture, "-arch=%s", c->descriptor->target);
   const char* options[5] = {architecture, "-std=c++17", "--ptxas-options=-v"};
   int option_count = 3;
-  if (self->line_info) options[option_count++] = "-lineinfo";
+  if (c->toolchain->line_info) options[option_count++] = "-lineinfo";
   // From 12.9 NVRTC has a cache of its own, for which it starts the driver, and which drops ptxas's report.
   if (api.major * 100 + api.minor >= 1209) options[option_count++] = "--no-cache";
 
@@ -110,14 +150,15 @@ static fk_status compile(const fk_compiler* self, fk_compilation* c) {
   const int result = api.nvrtcCompileProgram(program, option_count, options);
   fk_status status = fetch(program, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog, &c->log);
   if (!status && result) status = FK_FAIL(FK_COMPILE_FAILED, "%s gave error %d", c->compiler, result);
-  if (!status) status = fetch(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN, &c->code);
+  if (!status) {
+    status = fk_is_portable(c->descriptor->target) ? fetch(program, api.nvrtcGetPTXSize, api.nvrtcGetPTX, &c->code)
+                                                   : fetch(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN, &c->code);
+  }
   api.nvrtcDestroyProgram(&program);
   return status;
 }
 
 // ---- Finding the library
-
-static const char* const SONAMES[] = {"libnvrtc.so.13", "libnvrtc.so.12"};
 
 // The library's size and its first bytes, which hold its build id. A version number would miss patch releases.
 static fk_status identify(fk_compiler* compiler) {
@@ -131,12 +172,11 @@ static fk_status identify(fk_compiler* compiler) {
   return FK_OK;
 }
 
-static bool find_in_folders(const char* folders, const char* below, char path[FK_PATH_BYTES]) {
+static bool find_in_folders(const char* folders, const char* below, const char* name, char path[FK_PATH_BYTES]) {
   for (size_t length; folders && *folders; folders += length + (folders[length] == ':')) {
     length = strcspn(folders, ":");
-    for (size_t i = 0; length && i < FK_COUNT(SONAMES); i++) {
-      if (!fk_path(path, "%.*s%s/%s", (int)length, folders, below, SONAMES[i]) && access(path, R_OK) == 0) return true;
-    }
+    if (length && !fk_path(path, "%.*s%s/%s", (int)length, folders, below, name) && access(path, R_OK) == 0)
+      return true;
   }
   return false;
 }
@@ -148,33 +188,42 @@ static bool find_by_loader(const char* name, char path[FK_PATH_BYTES]) {
   return function && dladdr(function, &found) && !fk_path(path, "%s", found.dli_fname);
 }
 
-static fk_status locate(const char* folder, char path[FK_PATH_BYTES]) {
+static bool find_version(const char* folders, int64_t major, char path[FK_PATH_BYTES]) {
+  char name[40], root[FK_PATH_BYTES];
+  snprintf(name, sizeof name, "libnvrtc.so.%d", (int)major);
+  return find_in_folders(folders, "", name, path) || find_in_folders(getenv("LD_LIBRARY_PATH"), "", name, path) ||
+         find_in_folders(getenv("CUDA_HOME"), "/lib64", name, path) ||
+         find_in_folders("/usr/local/cuda", "/lib64", name, path) ||
+         (fk_install_root(root, sizeof root) && find_in_folders(root, "/deps/nvrtc", name, path)) ||
+         find_by_loader(name, path);
+}
+
+static fk_status locate(const fk_toolchain* toolchain, const fk_descriptor* descriptor, char path[FK_PATH_BYTES]) {
   if (fk_emulating()) return fk_emulator_path(path, FK_PATH_BYTES);
   const char* chosen = fk_environment("FLASHKILN_NVRTC");
   if (chosen) {
-    if (strchr(chosen, '/') ? access(chosen, R_OK) == 0 && !fk_path(path, "%s", chosen)
-                            : find_by_loader(chosen, path)) {
-      return FK_OK;
-    }
-    return FK_FAIL(FK_UNAVAILABLE, "FLASHKILN_NVRTC is '%s', but there is no NVRTC library there", chosen);
+    const bool found =
+        strchr(chosen, '/') ? !access(chosen, R_OK) && !fk_path(path, "%s", chosen) : find_by_loader(chosen, path);
+    return found ? FK_OK
+                 : FK_FAIL(FK_UNAVAILABLE, "FLASHKILN_NVRTC is '%s', but there is no NVRTC library there", chosen);
   }
-  char build[FK_PATH_BYTES];
-  if (find_in_folders(folder, "", path) || find_in_folders(getenv("LD_LIBRARY_PATH"), "", path) ||
-      find_in_folders(getenv("CUDA_HOME"), "/lib64", path) || find_in_folders("/usr/local/cuda", "/lib64", path) ||
-      (fk_install_root(build, sizeof build) && find_in_folders(build, "/deps/nvrtc", path))) {
-    return FK_OK;
+  const versions usable = usable_versions(toolchain, descriptor);
+  for (int64_t major = usable.last; major >= usable.first && major > usable.last - 8; major--) {
+    if (find_version(toolchain->nvrtc_folder, major, path)) return FK_OK;
   }
-  for (size_t i = 0; i < FK_COUNT(SONAMES); i++) {
-    if (find_by_loader(SONAMES[i], path)) return FK_OK;
-  }
-  return FK_FAIL(FK_UNAVAILABLE,
-                 "NVRTC (libnvrtc.so.13 or .12) was not found; install the CUDA toolkit or NVIDIA's "
-                 "nvidia-cuda-nvrtc package, or set FLASHKILN_NVRTC to the library's path");
+  return lack_nvrtc(toolchain, descriptor, "none was found");
 }
 
-fk_status fk_nvrtc_find(const char* folder, fk_compiler* compiler) {
+fk_status fk_nvrtc_find(const fk_toolchain* toolchain, const fk_descriptor* descriptor, fk_compiler* compiler) {
   *compiler =
       (fk_compiler){.compile = compile, .code_kind = fk_emulating() ? FK_SECTION_EMULATOR_CODE : FK_SECTION_CUBIN};
-  FK_TRY(locate(folder, compiler->path));
+  FK_TRY(locate(toolchain, descriptor, compiler->path));
   return identify(compiler);
+}
+
+int fk_driver_version(void) {
+  const fk_driver* driver = NULL;
+  int version = 0;
+  if (fk_driver_open(&driver) == FK_OK) driver->cuDriverGetVersion(&version);
+  return version;
 }

@@ -1,6 +1,7 @@
 // The bundle format, and its reader. docs/formats.md has the layout.
 #pragma once
 
+#include <stdatomic.h>
 #include <stdbool.h>
 
 #include "descriptor.h"
@@ -20,7 +21,7 @@ enum {
 // A descriptor begins a variant, and its code follows.
 typedef enum fk_section_kind {
   FK_SECTION_DESCRIPTOR = 1,
-  FK_SECTION_CUBIN = 2,
+  FK_SECTION_CUBIN = 2,  // or PTX with its NUL, for a portable target
   FK_SECTION_EMULATOR_CODE = 3,
 } fk_section_kind;
 
@@ -31,6 +32,7 @@ typedef struct fk_variant {
   size_t code_bytes;
   cu_library library;  // loaded by the first plan
   bool jit_default;    // so the JIT has nothing better
+  atomic_bool warned;
 } fk_variant;
 
 typedef struct fk_variants {

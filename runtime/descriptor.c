@@ -94,6 +94,14 @@ static fk_status parse_variant(parser* p) { return read_name(p, p->descriptor->n
 static fk_status parse_target(parser* p) { return read_name(p, p->descriptor->target); }
 static fk_status parse_cost(parser* p) { return read_plan_expression(p, &p->descriptor->cost); }
 
+static fk_status parse_notice(parser* p) { return read_quoted(p, &p->descriptor->notice); }
+
+static fk_status parse_toolkits(parser* p) {
+  FK_TRY(read_constant(p, &p->descriptor->first_toolkit));
+  FK_TRY(expect(p, ","));
+  return read_constant(p, &p->descriptor->last_toolkit);
+}
+
 static fk_status parse_accept(parser* p) {
   int fact = 0;
   return read_plan_fact(p, &fact);
@@ -227,7 +235,8 @@ static const struct {
   {"format", parse_format, false}, {"variant", parse_variant, false}, {"target", parse_target, false},
   {"match", parse_match, false},   {"accept", parse_accept, false},   {"require", parse_require, false},
   {"let", parse_let, false},       {"region", parse_region, false},   {"cost", parse_cost, false},
-  {"report", parse_report, false}, {"step", parse_step, false},
+  {"report", parse_report, false}, {"notice", parse_notice, false},   {"toolkits", parse_toolkits, false},
+  {"step", parse_step, false},
 
   {"when", parse_when, true},      {"grid", parse_grid, true},        {"threads", parse_threads, true},
   {"shared", parse_shared, true},  {"axis", parse_axis, true},        {"TensorMap", parse_tensor_map, true},
@@ -304,4 +313,12 @@ fk_status fk_descriptor_require(const fk_descriptor* descriptor, fk_stage stage,
                    slots[r->subject], fk_text_length(r->rule), r->rule.at);
   }
   return FK_OK;
+}
+
+fk_text fk_descriptor_flaw(const fk_descriptor* descriptor) {
+  const fk_report* report = &descriptor->report;
+  const char* flaw = report->serialised    ? "its wgmma is serialised"
+                     : report->spill_bytes ? "it spills registers"
+                                           : NULL;
+  return flaw && !descriptor->notice.at ? (fk_text){flaw, flaw + strlen(flaw)} : descriptor->notice;
 }

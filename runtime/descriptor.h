@@ -11,6 +11,7 @@ enum {
   FK_MAX_ARGUMENT_BYTES = 4096,
   FK_TENSOR_MAP_BYTES = 128,
   FK_NAME_BYTES = 160,
+  FK_HARMLESS_SPILL_BYTES = 64,
 };
 
 typedef struct fk_match {
@@ -61,7 +62,9 @@ typedef struct fk_descriptor {
   fk_match matches[FK_MAX_MATCHES];
   size_t match_count;
   char name[FK_NAME_BYTES], target[FK_NAME_BYTES];
-  char* text;  // our copy, which requirements point into
+  char* text;                           // our copy, which the notice and requirements point into
+  int64_t first_toolkit, last_toolkit;  // the major versions of CUDA that know the target; 0 if unsaid
+  fk_text notice;                       // why it is slower than it might be, if it is
   fk_program program;
   fk_slot cost;
   fk_requirement* requirements;
@@ -81,5 +84,5 @@ void fk_descriptor_free(fk_descriptor* descriptor);
 fk_status fk_descriptor_require(const fk_descriptor* descriptor, fk_stage stage, const int64_t* slots,
                                 fk_status status);
 
-// Spills and serialised wgmma leave the results right, but slow.
-static inline bool fk_report_is_flawed(const fk_report* report) { return report->spill_bytes || report->serialised; }
+// Why a variant is right but slow, or an empty text. Such a variant is ranked last.
+fk_text fk_descriptor_flaw(const fk_descriptor* descriptor);

@@ -46,8 +46,11 @@ static fk_status load_library(const fk_driver* driver, fk_variant* variant) {
   if (FK_DRIVER(driver, cuLibraryLoadData, &library, variant->code, NULL, NULL, 0, NULL, NULL, 0)) {
     int version = 0;
     driver->cuDriverGetVersion(&version);
-    return FK_FAIL(FK_DRIVER_FAILED, "cannot load %s, compiled by %s, with a driver for CUDA %d.%d: %s",
-                   descriptor->name, descriptor->report.compiler, version / 1000, version % 1000 / 10, fk_last_error());
+    return FK_FAIL(
+        FK_DRIVER_FAILED,
+        "cannot load %s, compiled by %s, with a driver for CUDA %d.%d; if that is older, update it or build with "
+        "an NVRTC as old: %s",
+        descriptor->name, descriptor->report.compiler, version / 1000, version % 1000 / 10, fk_last_error());
   }
   variant->library = library;
   return FK_OK;
@@ -65,7 +68,7 @@ static fk_status load_functions(fk_plan* plan, fk_variant* variant) {
     }
     FK_TRY(FK_DRIVER(plan->driver, cuKernelGetFunction, &plan->functions[i], kernel));
     const int shared_bytes = (int)plan->slots[step->shared_bytes];
-    if (!shared_bytes) continue;
+    if (shared_bytes <= 48 << 10) continue;  // which every GPU grants unasked
     FK_TRY(FK_DRIVER(plan->driver, cuFuncSetAttribute, plan->functions[i], CU_FUNCTION_DYNAMIC_SHARED_BYTES,
                      shared_bytes));
   }
@@ -105,12 +108,14 @@ fk_status fk_plan_create(fk_runtime* runtime, const fk_problem* problem, fk_plan
     fk_plan_destroy(made);
     return status;
   }
-  if (fk_report_is_flawed(&descriptor->report)) {
-    fk_log(runtime, FK_LOG_WARNING, "planned %s, which is slow: %s", descriptor->name,
-           descriptor->report.serialised ? "its wgmma is serialised" : "it spills registers");
-  } else {
-    fk_log(runtime, FK_LOG_INFO, "planned %s", descriptor->name);
+  // An application may plan for every new length, so a variant warns once.
+  const fk_text flaw = fk_descriptor_flaw(descriptor);
+  const bool matters = descriptor->notice.at || descriptor->report.serialised ||
+                       descriptor->report.spill_bytes > FK_HARMLESS_SPILL_BYTES;
+  if (matters && !atomic_exchange(&variant->warned, true)) {
+    fk_log(runtime, FK_LOG_WARNING, "%s is slow: %.*s", descriptor->name, fk_text_length(flaw), flaw.at);
   }
+  fk_log(runtime, FK_LOG_INFO, "planned %s", descriptor->name);
   *plan = made;
   return FK_OK;
 }

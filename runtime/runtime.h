@@ -28,7 +28,7 @@ fk_status fk_runtime_adopt(fk_runtime* runtime, fk_variants* variants);
 
 // Whether a chosen variant stands without asking the JIT. A slow one must not hide a fast one that it could build.
 static inline bool fk_is_settled(const fk_variant* variant, const fk_facts* facts) {
-  return facts->variant || variant->jit_default || !fk_report_is_flawed(&variant->descriptor.report);
+  return facts->variant || variant->jit_default || !fk_descriptor_flaw(&variant->descriptor).at;
 }
 
 // fk_select on the loaded variants.

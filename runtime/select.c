@@ -53,10 +53,10 @@ fk_status fk_judge(const fk_descriptor* descriptor, const fk_facts* facts, int64
   return FK_OK;
 }
 
-// Serialised wgmma costs more than spills do.
+// A kernel with a notice is slower by design, and serialised wgmma costs more than spills do.
 static int flaw_rank(const fk_variant* variant) {
-  const fk_report* report = &variant->descriptor.report;
-  return report->serialised ? 2 : fk_report_is_flawed(report);
+  const fk_descriptor* d = &variant->descriptor;
+  return 4 * (d->notice.at != NULL) + 2 * (d->report.serialised != 0) + (d->report.spill_bytes != 0);
 }
 
 fk_status fk_select(const fk_variants* variants, const fk_facts* facts, fk_variant** chosen) {

@@ -10,3 +10,9 @@ hopper { dtype = "fp16", head_dim = 64, tile = { q = 192, kv = 128 } }
 hopper { dtype = "bf16", head_dim = 256, mask = "causal", tile = { q = 128, kv = 64 } } -- one O buffer, passed round
 hopper { dtype = "bf16", head_dim = 192, v_head_dim = 128, tile = { q = 128, kv = 128 } }
 hopper { dtype = "fp16", head_dim = 72, mask = "causal", warps = 4, softmax = "classic" } -- one consumer, no turns
+
+attention { target = "sm_61", dtype = "bf16", head_dim = 64, mask = "causal" }
+attention { target = "sm_70", dtype = "fp16", head_dim = 128, mask = "causal" }
+attention { target = "sm_75", dtype = "fp16", head_dim = 64 }
+attention { target = "sm_80", dtype = "bf16", head_dim = 128, mask = "causal" }
+attention { target = "sm_120", dtype = "fp16", head_dim = 128, loader = "tma" }

@@ -1,4 +1,6 @@
--- Kernel families, the preferred first. Each names the pass that it serves and the features that it needs.
+-- Kernel families, the preferred first. A problem gets the first whose needs its target meets.
 return {
   require "templates/wgmma/forward",
+  require "templates/warp/forward",
+  require "templates/fma/forward",
 }

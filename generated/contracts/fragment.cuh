@@ -1,21 +1,24 @@
-// Fragment: one thread's share of a warp's 16 x COLUMNS matrix, as the tensor cores lay it out.
-// A thread holds two rows, 8 apart, and two adjacent columns of every 8. Four lanes share a row.
+// Fragment: one thread's share of a warp's 16 BANDS x COLUMNS matrix, as the tensor cores lay it out from Turing on.
+// In each band a thread holds two rows, 8 apart, and two adjacent columns of every 8. Four lanes share a row.
 #pragma once
 
 #include "../ptx/math.cuh"
 
-template <int COLUMNS>
+template <int COLUMNS, int BANDS = 1>
 struct Fragment {
-  static constexpr int ROWS = 2;
-  static constexpr int COUNT = COLUMNS / 2;
+  static constexpr int ROWS = 2 * BANDS;
+  static constexpr int COUNT = BANDS * COLUMNS / 2;
 
   float value[COUNT];
 
   // value[i] lies in row(row_of(i)), at first_column() + column_of(i). Values 2i and 2i + 1 share a row.
-  DEVICE static constexpr int row_of(int i) { return i / 2 % 2; }
-  DEVICE static constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+  DEVICE static constexpr int row_of(int i) { return i / (COLUMNS / 2) * 2 + i / 2 % 2; }
+  DEVICE static constexpr int column_of(int i) { return i % (COLUMNS / 2) / 4 * 8 + i % 2; }
   DEVICE static int row(int r) { return lane_index() / 4 + 8 * r; }
   DEVICE static int first_column() { return lane_index() % 4 * 2; }
+
+  // The four values of a band's 16 x 8 product that begins at this column.
+  DEVICE float* columns(int band, int column) { return &value[(band * COLUMNS + column) / 2]; }
 
   DEVICE static float max_across_row(float x) {
     x = fmaxf(x, shuffle_xor(x, 1));
@@ -29,9 +32,9 @@ struct Fragment {
 };
 
 // A fragment rounded to Element. Pairs 4k to 4k + 3 are the A operand of the next product's step k.
-template <class Element, int COLUMNS>
+template <class Element, int COLUMNS, int BANDS = 1>
 struct PackedFragment {
-  u32 pair[COLUMNS / 4];
+  u32 pair[BANDS * COLUMNS / 4];
 
   DEVICE void set_pair(int i, float low, float high) { pair[i] = Element::pack(low, high); }
 };

@@ -5,7 +5,7 @@
 
 constexpr int NO_KEYS_THREADS = 256;
 
-extern "C" __global__ void no_keys(const __grid_constant__ NoKeysArguments args) {
+extern "C" __global__ void no_keys(const NoKeysArguments args) {
   const i64 threads = i64{cta_count()} * NO_KEYS_THREADS;
   NO_UNROLL
   for (i64 row = i64{cta_index()} * NO_KEYS_THREADS + thread_index(); row < args.rows; row += threads) {

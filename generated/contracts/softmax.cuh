@@ -2,7 +2,7 @@
 //
 // A row's weights are 2^(REFERENCE_LOG2 + (x - reference) * factor). The reference starts as the first
 // block's maximum, and moves only to a maximum that lies over 2^HEADROOM_LOG2 above it. That is rare, so a
-// block is normally weighed blind, and its sums show whether it must be done again with a look at the
+// block can be weighed blind, and its sums show whether it must be done again with a look at the
 // maximum. After a move the warp looks first for a while, which bounds the cost of rising scores.
 //
 // Either way gives the same bits, so a row's result never depends on the rows or tiles around it.
@@ -11,7 +11,7 @@
 
 #include "fragment.cuh"
 
-template <class Element, class Scores>
+template <class Scores>
 class Softmax {
  public:
   static constexpr int ROWS = Scores::ROWS;
@@ -24,42 +24,60 @@ class Softmax {
 
   DEVICE explicit Softmax(float unit) : unit(unit), factor(fminf(unit * LOG2_E, LARGEST)) {}
 
-  template <class Weights>
-  DEVICE void first_block(Scores& scores, Weights& weights) {
-    find_maxima(scores, reference);
-    settle_shifts(scores);
-    weigh(scores, weights, sum);
+  // A tile starts with `begin`, or with `first_block`, which needs no outputs and so is quicker but is more code.
+  template <class Outputs>
+  DEVICE void begin(Outputs& outputs) {
     UNROLL
-    for (int r = 0; r < ROWS; r++) excess[r] = 0.f;
+    for (int r = 0; r < ROWS; r++) reference[r] = -LARGEST, sum[r] = 0.f;
+    UNROLL
+    for (float& output : outputs.value) output = 0.f;
+    is_far = true;
   }
 
+  template <class Weights>
+  DEVICE void first_block(Scores& scores, Weights& weights) {
+    find_own_maxima(scores, reference);
+    UNROLL
+    for (int r = 0; r < ROWS; r++) reference[r] = Scores::max_across_row(reference[r]);
+    subtract_far_references(scores);
+    set_shifts();
+    weigh(scores, weights, sum);
+  }
+
+  // For a schedule that is short of instructions.
+  template <class Weights, class Outputs>
+  DEVICE void next_block_blind(Scores& scores, Weights& weights, Outputs& outputs) {
+    if (HEADROOM_LOG2 == 0) return next_block(scores, weights, outputs);
+    float part[ROWS];
+    NO_UNROLL
+    for (bool looks = wary_blocks > 0;; looks = true) {
+      if (__builtin_expect(looks, 0)) {
+        look(scores, outputs);
+        set_shifts();
+      }
+      weigh(scores, weights, part);
+      if (looks || __builtin_expect(!any_row_exceeds(part, LIMIT), 1)) break;
+    }
+    add(part);
+  }
+
+  // For one that is short of registers: each score is dead once it is weighed.
   template <class Weights, class Outputs>
   DEVICE void next_block(Scores& scores, Weights& weights, Outputs& outputs) {
     float part[ROWS];
-    NO_UNROLL
-    for (bool looks = HEADROOM_LOG2 == 0 || wary_blocks > 0;; looks = true) {
-      if (__builtin_expect(looks, HEADROOM_LOG2 == 0)) {
-        move_references(scores, outputs);
-        settle_shifts(scores);
-      }
-      weigh(scores, weights, part);
-      if (HEADROOM_LOG2 == 0 || __builtin_expect(!any_row_exceeds(part, PEAK), 1)) break;
-      if (looks || !any_row_exceeds(part, LIMIT)) {
-        add_excess(part);
-        break;
-      }
-    }
-    UNROLL
-    for (int r = 0; r < ROWS; r++) sum[r] += part[r];
+    look(scores, outputs);
+    set_shifts();  // anew, so that they need no registers from block to block
+    weigh(scores, weights, part);
+    add(part);
   }
 
   DEVICE Result finish() const {
     Result result;
     UNROLL
     for (int r = 0; r < ROWS; r++) {
-      const float total = Scores::sum_across_row(sum[r]), divisor = Scores::sum_across_row(sum[r] + excess[r]);
+      const float total = Scores::sum_across_row(sum[r]);
       result.empty[r] = total == 0.f;
-      result.gain[r] = fast_reciprocal(divisor);
+      result.gain[r] = fast_reciprocal(total);
       result.lse[r] = fmaf(reference[r], unit, fast_log2(total * (1.f / UNIT_WEIGHT)) * (1.f / LOG2_E));
     }
     return result;
@@ -70,7 +88,6 @@ class Softmax {
   static constexpr float LARGEST = 0x1.fffffep127f;
   static constexpr float UNIT_WEIGHT = 1.f / (u64{1} << -REFERENCE_LOG2);
   static constexpr float LIMIT = UNIT_WEIGHT * (u64{1} << HEADROOM_LOG2);
-  static constexpr float PEAK = UNIT_WEIGHT * 256.f;
   static constexpr float FAR_EXPONENT = 1024.f;
   static constexpr int WARY_BLOCKS = 32;
   // Half a binade keeps the look at a maximum from moving a reference that the sums would have let stand.
@@ -78,10 +95,10 @@ class Softmax {
 
   const float unit, factor;
   float reference[ROWS];
-  float shift[ROWS];   // the exponent is x * factor + shift
-  float sum[ROWS];     // of this thread's weights
-  float excess[ROWS];  // what rounding added to them, where that matters
+  float shift[ROWS];  // the exponent is x * factor + shift
+  float sum[ROWS];    // of this thread's weights
   int wary_blocks = 0;
+  bool is_far = false;  // some row's reference is far from 0
 
   DEVICE static bool any_row_exceeds(const float (&part)[ROWS], float bound) {
     float most = part[0];
@@ -91,54 +108,60 @@ class Softmax {
   }
 
   // A row with no visible score gets -LARGEST, so that no later step subtracts infinities.
-  DEVICE static void find_maxima(const Scores& scores, float (&maximum)[ROWS]) {
+  DEVICE static void find_own_maxima(const Scores& scores, float (&maximum)[ROWS]) {
     UNROLL
     for (int r = 0; r < ROWS; r++) maximum[r] = -LARGEST;
     UNROLL
     for (int i = 0; i < Scores::COUNT; i++) {
       maximum[Scores::row_of(i)] = fmaxf(maximum[Scores::row_of(i)], scores.value[i]);
     }
-    UNROLL
-    for (int r = 0; r < ROWS; r++) maximum[r] = Scores::max_across_row(maximum[r]);
   }
 
   template <class Outputs>
-  DEVICE void move_references(const Scores& scores, Outputs& outputs) {
+  DEVICE void look(Scores& scores, Outputs& outputs) {
     float maximum[ROWS], rise[ROWS];
-    find_maxima(scores, maximum);
+    find_own_maxima(scores, maximum);
     UNROLL
     for (int r = 0; r < ROWS; r++) rise[r] = (maximum[r] - reference[r]) * factor;
-    wary_blocks = max(wary_blocks - 1, 0);
-    if (!any_row_exceeds(rise, MOVE_LOG2)) return;
+    const bool moves = any_row_exceeds(rise, MOVE_LOG2);
+    wary_blocks = moves ? WARY_BLOCKS : wary_blocks - 1;
+    if (!moves && !is_far) return;
+    move_references(maximum, outputs);
+    subtract_far_references(scores);
+  }
 
-    wary_blocks = WARY_BLOCKS;
+  template <class Outputs>
+  DEVICE void move_references(const float (&own_maximum)[ROWS], Outputs& outputs) {
     float gain[ROWS];
     UNROLL
     for (int r = 0; r < ROWS; r++) {
-      const bool moves = rise[r] > MOVE_LOG2;
-      gain[r] = moves ? fast_exp2(-rise[r]) : 1.f;
-      reference[r] = moves ? maximum[r] : reference[r];
+      const float maximum = Scores::max_across_row(own_maximum[r]), rise = (maximum - reference[r]) * factor;
+      gain[r] = rise > MOVE_LOG2 ? fast_exp2(-rise) : 1.f;
+      reference[r] = rise > MOVE_LOG2 ? maximum : reference[r];
       sum[r] *= gain[r];
-      excess[r] *= gain[r];
     }
     UNROLL
     for (int i = 0; i < Outputs::COUNT; i++) outputs.value[i] *= gain[Outputs::row_of(i)];
   }
 
   // Far from 0, the rounding of a shift would swamp the exponent. Such a row subtracts its reference from its
-  // scores instead, and so must come here for every block.
-  DEVICE void settle_shifts(Scores& scores) {
-    float distance[ROWS], subtracted[ROWS];
+  // scores instead, and so must be looked at in every block.
+  DEVICE float subtracted(int r) const { return fabsf(reference[r]) * factor > FAR_EXPONENT ? reference[r] : 0.f; }
+
+  DEVICE void subtract_far_references(Scores& scores) {
+    float distance[ROWS];
     UNROLL
-    for (int r = 0; r < ROWS; r++) {
-      distance[r] = fabsf(reference[r]) * factor;
-      subtracted[r] = distance[r] > FAR_EXPONENT ? reference[r] : 0.f;
-      shift[r] = fmaf(subtracted[r] - reference[r], factor, REFERENCE_LOG2);
-    }
-    if (__builtin_expect(!any_row_exceeds(distance, FAR_EXPONENT), 1)) return;
+    for (int r = 0; r < ROWS; r++) distance[r] = fabsf(reference[r]) * factor;
+    is_far = any_row_exceeds(distance, FAR_EXPONENT);
+    if (__builtin_expect(!is_far, 1)) return;
     wary_blocks = max(wary_blocks, 1);
     UNROLL
-    for (int i = 0; i < Scores::COUNT; i++) scores.value[i] -= subtracted[Scores::row_of(i)];
+    for (int i = 0; i < Scores::COUNT; i++) scores.value[i] -= subtracted(Scores::row_of(i));
+  }
+
+  DEVICE void set_shifts() {
+    UNROLL
+    for (int r = 0; r < ROWS; r++) shift[r] = fmaf(subtracted(r) - reference[r], factor, REFERENCE_LOG2);
   }
 
   // One FFMA and one MUFU a score. Leaves the scores intact, so that it can be done again.
@@ -156,13 +179,8 @@ class Softmax {
     }
   }
 
-  // A key that dwarfs the reference enters O with its weight rounded, so it must divide O rounded too.
-  // Its weight is all of its thread's part, or nearly.
-  DEVICE void add_excess(const float (&part)[ROWS]) {
+  DEVICE void add(const float (&part)[ROWS]) {
     UNROLL
-    for (int r = 0; r < ROWS; r++) {
-      const float scaled = part[r] * (1.f / PEAK);  // in range for either dtype
-      excess[r] = fmaf(scaled > 1.f ? Element::round(scaled) - scaled : 0.f, PEAK, excess[r]);
-    }
+    for (int r = 0; r < ROWS; r++) sum[r] += part[r];
   }
 };

@@ -29,6 +29,8 @@ DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_
 DEVICE void sync_cta() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE bool any_lane(bool holds) { return __any_sync(ALL_LANES, holds); }
+DEVICE float shuffle(float x, int lane) { return __shfl_sync(ALL_LANES, x, lane); }
+DEVICE u32 shuffle_bits_xor(u32 x, int lanes) { return __shfl_xor_sync(ALL_LANES, x, lanes); }
 DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(ALL_LANES, x, lanes); }
 
 // Lane 0's value. It also tells the compiler that branches on the result do not diverge.

@@ -1,6 +1,7 @@
 #include "cases.h"
 
 #include "hash.h"
+#include "select.h"
 
 #define TOP FK_DIAGONAL_TOP_LEFT
 #define BOTTOM FK_DIAGONAL_BOTTOM_RIGHT
@@ -44,6 +45,14 @@ static fk_problem problem_of(const fk_descriptor* descriptor) {
     if (field) *field = descriptor->matches[i].value;
   }
   return problem;
+}
+
+fk_status fk_variant_suits(const fk_descriptor* descriptor, const fk_device* device) {
+  fk_problem problem = problem_of(descriptor);
+  problem.batch = problem.heads = problem.kv_heads = problem.q_len = problem.kv_len = 1;
+  const fk_facts facts = fk_facts_of(&problem, device);
+  int64_t cost = 0;
+  return fk_judge(descriptor, &facts, &cost);
 }
 
 bool fk_case_applies(const fk_case* c, const fk_descriptor* descriptor) {

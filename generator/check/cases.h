@@ -25,6 +25,9 @@ enum {
 extern const fk_case fk_cases[];
 extern const size_t fk_case_count;
 
+// Fails, with the reason, if the variant is for another GPU.
+fk_status fk_variant_suits(const fk_descriptor* descriptor, const fk_device* device);
+
 bool fk_case_applies(const fk_case* c, const fk_descriptor* descriptor);
 
 // Runs the case twice, without state and with it. Both runs must be right, and equal in every bit.

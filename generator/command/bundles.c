@@ -7,8 +7,6 @@
 #include "command.h"
 #include "write.h"
 
-enum { MOST_SPILL_BYTES = 64 };
-
 static int64_t most_shared_bytes(const fk_descriptor* descriptor) {
   int64_t slots[FK_MAX_SLOTS], most = 0;
   fk_program_plan(&descriptor->program, &(fk_facts){0}, slots);
@@ -44,9 +42,9 @@ static fk_status require_fast(const fk_variants* variants) {
   for (size_t i = 0; i < variants->count; i++) {
     const fk_descriptor* d = &variants->items[i]->descriptor;
     if (d->report.serialised) return FK_FAIL(FK_COMPILE_FAILED, "--strict: the wgmma of %s is serialised", d->name);
-    if (d->report.spill_bytes <= MOST_SPILL_BYTES) continue;
+    if (d->report.spill_bytes <= FK_HARMLESS_SPILL_BYTES) continue;
     return FK_FAIL(FK_COMPILE_FAILED, "--strict: %s spills %" PRId64 " bytes; the limit is %d", d->name,
-                   d->report.spill_bytes, MOST_SPILL_BYTES);
+                   d->report.spill_bytes, FK_HARMLESS_SPILL_BYTES);
   }
   return FK_OK;
 }

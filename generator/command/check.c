@@ -11,14 +11,6 @@ typedef struct tally {
   int passed, failed, skipped;
 } tally;
 
-static bool runs_on(const fk_descriptor* descriptor, const fk_device* device) {
-  for (size_t i = 0; i < descriptor->match_count; i++) {
-    const fk_match* match = &descriptor->matches[i];
-    if (match->fact == FK_FACT_device_capability && match->value != device->capability) return false;
-  }
-  return true;
-}
-
 // Stops at the first case that fails, and prints how to run it again.
 static bool check_variant(const fk_options* options, fk_runtime* runtime, const fk_device* device,
                           const fk_descriptor* descriptor) {
@@ -61,8 +53,8 @@ static fk_status check_variants(const fk_options* options, fk_runtime* runtime) 
   for (size_t i = 0; i < runtime->variants.count; i++) {
     const fk_descriptor* descriptor = &runtime->variants.items[i]->descriptor;
     if (options->problem.variant && strcmp(options->problem.variant, descriptor->name) != 0) continue;
-    if (!runs_on(descriptor, &device)) {
-      printf("skipped %s: it is for another GPU\n", descriptor->name);
+    if (fk_variant_suits(descriptor, &device)) {
+      printf("skipped %s: %s\n", descriptor->name, fk_last_error());
       t.skipped++;
     } else if (check_variant(options, runtime, &device, descriptor)) {
       t.passed++;

@@ -49,7 +49,8 @@ bool fk_input_is_bundle(const fk_options* options);
 // Generates a spec, or reads a folder, and says what was skipped. The caller frees the sources whatever the result.
 fk_status fk_input_sources(const fk_options* options, fk_sources* sources);
 
-fk_status fk_input_compile(const fk_options* options, const fk_sources* sources, bool use_cache, fk_bytes* bundle);
+// Code that is to run here goes through the cache, and suits this machine's driver.
+fk_status fk_input_compile(const fk_options* options, const fk_sources* sources, bool to_run, fk_bytes* bundle);
 
 // The input's variants, compiled if need be, in a new runtime. Under the emulator a GPU's bundle is generated again
 // from its names. Without an input, the default variants for `facts`. The caller destroys the runtime.
@@ -57,7 +58,7 @@ fk_status fk_input_load(const fk_options* options, const fk_facts* facts, fk_run
 
 // ---- The rest
 
-fk_status fk_nvcc_find(fk_compiler* compiler);
+fk_status fk_nvcc_find(const fk_toolchain* toolchain, const fk_descriptor* descriptor, fk_compiler* compiler);
 
 // A record of specs/targets/.
 typedef struct fk_target {

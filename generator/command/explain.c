@@ -30,7 +30,8 @@ static void print_verdict(const fk_descriptor* d, const fk_facts* facts, const f
   } else if (!chosen || d == &chosen->descriptor) {
     printf("chosen: estimated %" PRId64 " cycles\n", cost);
   } else if (fk_judge(&chosen->descriptor, facts, &least) == FK_OK && cost < least) {
-    printf("ranked last: %s\n", d->report.serialised ? "its wgmma is serialised" : "it spills registers");
+    const fk_text flaw = fk_descriptor_flaw(d);
+    printf("ranked last: %.*s\n", fk_text_length(flaw), flaw.at);
   } else {
     printf("no faster: estimated %" PRId64 " cycles\n", cost);
   }

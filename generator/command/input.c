@@ -51,15 +51,14 @@ static void show_progress(void* user, const fk_build_event* event) {
   }
 }
 
-fk_status fk_input_compile(const fk_options* options, const fk_sources* sources, bool use_cache, fk_bytes* bundle) {
-  fk_compiler compiler;
+fk_status fk_input_compile(const fk_options* options, const fk_sources* sources, bool to_run, fk_bytes* bundle) {
+  const fk_toolchain toolchain = {options->nvcc ? fk_nvcc_find : fk_nvrtc_find, NULL, to_run ? fk_driver_version() : 0,
+                                  options->line_info};
   char cache[FK_PATH_BYTES] = "";
-  FK_TRY(options->nvcc ? fk_nvcc_find(&compiler) : fk_nvrtc_find(NULL, &compiler));
-  compiler.line_info = options->line_info;
-  if (use_cache) FK_TRY(fk_cache_folder(NULL, cache));
+  if (to_run) FK_TRY(fk_cache_folder(NULL, cache));
   progress p = {0};
   for (size_t i = 0; i < sources->files.count; i++) p.total += fk_is_descriptor(&sources->files.entries[i]);
-  return fk_build(sources, &(fk_build_options){&compiler, cache, options->jobs, show_progress, &p}, bundle);
+  return fk_build(sources, &(fk_build_options){&toolchain, cache, options->jobs, show_progress, &p}, bundle);
 }
 
 // Leaves `sources` empty if the bundle's own code can run here.

@@ -63,6 +63,9 @@ static fk_status run(const subcommand* command, int count, char** arguments) {
     return FK_FAIL(FK_INVALID, "usage: flashkiln %s %s", command->name, command->arguments);
   }
   FK_TRY(fk_resource_overrides(NULL, &options.overrides));
+  // Kernels that are to run take their source from FLASHKILN_TARGET, as `native` does.
+  if ((command->flags & FK_FLAGS_DEVICE) && !options.target && fk_environment("FLASHKILN_TARGET"))
+    options.target = "native";
   return command->run(&options);
 }
 

@@ -46,12 +46,15 @@ static fk_status compile_in(const fk_compiler* self, const char* folder, fk_comp
   FK_TRY(fk_write_files(folder, c->files));
   FK_TRY(fk_path(source, "%s/%s", folder, c->source));
   FK_TRY(fk_path(cubin, "%s.cubin", source));
-  FK_TRY(fk_path(target, "-arch=%s", c->target));
-  const char* line_info = self->line_info ? "-lineinfo" : NULL;
-  FK_TRY(run(
-      (const char*[]){self->path, "-cubin", target, "-std=c++17", "-Xptxas=-v", "-o", cubin, source, line_info, NULL},
-      folder, &c->log));
-  return fk_file_read(cubin, &c->code);
+  FK_TRY(fk_path(target, "-arch=%s", c->descriptor->target));
+  const bool portable = fk_is_portable(c->descriptor->target);
+  const char* line_info = c->toolchain->line_info ? "-lineinfo" : NULL;
+  FK_TRY(run((const char*[]){self->path, portable ? "-ptx" : "-cubin", target, "-std=c++17", "-Xptxas=-v", "-o", cubin,
+                             source, line_info, NULL},
+             folder, &c->log));
+  FK_TRY(fk_file_read(cubin, &c->code));
+  c->code.size += portable;  // the driver reads PTX up to its NUL
+  return FK_OK;
 }
 
 static fk_status compile(const fk_compiler* self, fk_compilation* c) {
@@ -64,7 +67,8 @@ static fk_status compile(const fk_compiler* self, fk_compilation* c) {
   return status;
 }
 
-fk_status fk_nvcc_find(fk_compiler* compiler) {
+fk_status fk_nvcc_find(const fk_toolchain* toolchain, const fk_descriptor* descriptor, fk_compiler* compiler) {
+  (void)toolchain, (void)descriptor;
   if (fk_emulating()) return FK_FAIL(FK_INVALID, "--nvcc makes cubins, which FLASHKILN_EMULATE cannot run");
   *compiler = (fk_compiler){.compile = compile, .path = "nvcc", .code_kind = FK_SECTION_CUBIN};
   return FK_OK;

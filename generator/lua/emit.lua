@@ -13,8 +13,8 @@ local function scope(values)
 end
 
 local function render(path, values)
-  local function render_part(part)
-    return (render(part, values):gsub("\n$", ""))
+  local function render_part(part, more)
+    return (render(part, util.merge(values, more)):gsub("\n$", ""))
   end
   return host.render("templates/" .. path, scope(util.merge(values, { render = render_part })))
 end
@@ -34,6 +34,9 @@ end
 
 return function(v, files)
   local values = util.merge(v, v.family.derive(v), { symbol = v.name:gsub("%W", "_"), template = v.family.template })
+  values.headroom_log2 = v.softmax == "classic" and 0 or v.dtype.headroom_log2
+  values.machine = v.target.machine or v.target
+  values.notice = values.notice or values.machine.notice or false
   local launch = render("header.launch.in", values) .. render(values.template .. ".launch.in", values)
 
   function values.arguments_struct(struct, step)

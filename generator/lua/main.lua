@@ -20,7 +20,7 @@ local function find_target(name)
 end
 
 function main.from_spec(text, file, target)
-  local variants, skipped = require("generator/lua/spec").expand(text, file, target and find_target(target).name)
+  local variants, skipped = require("generator/lua/spec").expand(text, file, target and find_target(target) and target)
   if #variants == 0 then
     return nil, "no variant is left:\n" .. table.concat(skipped, "\n", 1, math.min(#skipped, 12))
   end
@@ -45,8 +45,11 @@ function main.from_problem(facts)
   return sources(variants)
 end
 
+-- Under FLASHKILN_TARGET, that target's variants are compiled for the attached GPU.
 function main.from_name(name)
-  local v, refusal = variant.from_name(name)
+  local v, refusal = variant.from_name(name, function(target)
+    return target.name == host.forced_target and find_target "native" or target
+  end)
   return sources { v or error(refusal, 0) }
 end
 

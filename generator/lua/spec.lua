@@ -50,6 +50,8 @@ local FIELDS = {
   },
   { name = "stages", read = count "stages" },
   { name = "warps", read = count "warps" },
+  { name = "family", read = one_of("family", { "wgmma", "warp", "fma" }) },
+  { name = "loader", read = one_of("loader", variant.LOADERS) },
   { name = "softmax", read = one_of("softmax", { "lazy", "classic" }) },
 }
 
@@ -140,7 +142,7 @@ end
 
 local function split_tuning(combination)
   local tuning = {}
-  for _, field in ipairs { "tile_q", "tile_kv", "stages", "warps", "softmax" } do
+  for _, field in ipairs { "tile_q", "tile_kv", "stages", "warps", "family", "loader", "softmax" } do
     tuning[field], combination[field] = combination[field], nil
   end
   return combination, tuning

@@ -13,14 +13,38 @@ for i, target in ipairs(targets.all) do
   targets.names[i] = target.name
 end
 
-function targets.for_capability(capability)
+local function named(name)
   for _, target in ipairs(targets.all) do
-    if target.capability == capability then
+    if target.name == name then
+      return target
+    end
+  end
+  return nil, util.unknown("target", name, targets.names)
+end
+
+-- The GPU's own record, or else the latest portable one that it can run.
+local function machine_of(capability)
+  local portable
+  for _, target in ipairs(targets.all) do
+    if target.portable and target.capability <= capability then
+      portable = target
+    elseif target.capability == capability then
       return target
     end
   end
   local message = "no target describes this GPU, of compute capability %d.%d; known: %s"
-  return nil, message:format(capability // 10, capability % 10, table.concat(targets.names, ", "))
+  return portable, message:format(capability // 10, capability % 10, table.concat(targets.names, ", "))
+end
+
+-- The target for a GPU, or nil and why there is none. Under FLASHKILN_TARGET that is the named one, with the
+-- GPU's own record as the `machine` to compile for.
+function targets.for_capability(capability)
+  local machine, refusal = machine_of(capability)
+  if not machine or not host.forced_target then
+    return machine, not machine and refusal or nil
+  end
+  local forced, unknown = named(host.forced_target)
+  return util.merge(forced or error("FLASHKILN_TARGET: " .. unknown, 0), { machine = machine })
 end
 
 -- Returns the record, or nil and why there is none.
@@ -28,12 +52,7 @@ function targets.find(name)
   if name == "native" then
     return targets.for_capability(host.native_capability())
   end
-  for _, target in ipairs(targets.all) do
-    if target.name == name then
-      return target
-    end
-  end
-  return nil, util.unknown("target", name, targets.names)
+  return named(name)
 end
 
 return targets

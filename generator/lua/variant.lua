@@ -1,13 +1,14 @@
 -- A variant is one kernel: problem fields (target, pass, dtype, head_dim, v_head_dim, mask), a family, and
--- tuning fields (tile_q, tile_kv, stages, warps, softmax). Its name holds all of them.
+-- tuning fields (tile_q, tile_kv, stages, warps, loader, softmax). Its name holds all of them.
 local dtypes = require "specs/dtypes"
 local families = require "templates/families"
 local targets = require "generator/lua/targets"
 local util = require "generator/lua/util"
 
-local variant = {}
+local variant = { LOADERS = { "registers", "cp_async", "tma" } }
 
 local PASS_TAGS = { forward = "fwd" }
+local TAGS = { tile_q = "q", tile_kv = "kv", stages = "s", warps = "w" }
 local MASKS = { "none", "causal" }
 
 local function problem_name(v)
@@ -17,21 +18,24 @@ local function problem_name(v)
 end
 
 local function full_name(v)
-  local softmax = v.softmax == "classic" and "-classic" or ""
-  return ("%s.%s-q%d-kv%d-s%d%s"):format(problem_name(v), v.family.name, v.tile_q, v.tile_kv, v.stages, softmax)
+  local parts = { v.family.name }
+  for _, field in ipairs(v.family.tags) do
+    parts[#parts + 1] = TAGS[field] .. v[field]
+  end
+  parts[#parts + 1] = v.loader ~= v.usual_loader and v.loader or nil
+  parts[#parts + 1] = v.softmax == "classic" and v.softmax or nil
+  return problem_name(v) .. "." .. table.concat(parts, "-")
 end
 
-local function serves(family, v)
-  for _, feature in ipairs(family.needs) do
-    if not util.contains(v.target.features, feature) then
-      return false
+local function missing_feature(family, v, target)
+  for _, feature in ipairs(family.needs(v)) do
+    if not util.contains(target.features, feature) then
+      return feature
     end
   end
-  return family.pass == v.pass
 end
 
--- Sets the family, or returns why none can serve the problem.
-local function choose_family(v)
+local function check_problem(v)
   if not PASS_TAGS[v.pass] then
     return ("pass '%s' is not supported yet"):format(v.pass)
   elseif not dtypes[v.dtype.name] then
@@ -39,13 +43,33 @@ local function choose_family(v)
   elseif not util.contains(MASKS, v.mask) then
     return ("mask '%s' is not supported yet"):format(v.mask)
   end
-  for _, family in ipairs(families) do
-    if serves(family, v) then
-      v.family = family
-      return family.check(v)
+  for _, field in ipairs { "head_dim", "v_head_dim" } do
+    if v[field] % 8 ~= 0 or v[field] > 256 then
+      return ("%s is %d; it must be a multiple of 8, at most 256"):format(field, v[field])
     end
   end
-  return ("no kernel family runs on %s (%s) yet"):format(v.target.name, v.target.gpus)
+end
+
+-- Sets the family, or returns why there is none. The last needs nothing, so only a named one can be refused.
+local function choose_family(v, wanted)
+  for _, family in ipairs(families) do
+    local missing = missing_feature(family, v, v.target)
+    if family.pass == v.pass and (wanted == family.name or not wanted and not missing) then
+      v.family = family
+      return missing and ("family '%s' needs %s for %s, which %s lacks"):format(wanted, missing, v.dtype.name, v.target.name)
+    end
+  end
+  return ("there is no family '%s'"):format(wanted)
+end
+
+local function check_variant(v)
+  for _, target in ipairs { v.target, v.target.machine } do
+    local missing = missing_feature(v.family, v, target)
+    if missing then
+      return ("this kernel uses %s, which %s lacks"):format(missing, target.name)
+    end
+  end
+  return v.family.check(v)
 end
 
 -- Returns the variants for a problem, whose dtype is a name, and for the tuning fields that were asked for;
@@ -53,16 +77,17 @@ end
 function variant.resolve(problem, tuning)
   local base = util.merge(problem, { dtype = dtypes[problem.dtype] or { name = problem.dtype } })
   base.v_head_dim = base.v_head_dim or base.head_dim
-  local refusal = choose_family(base)
+  local refusal = check_problem(base) or choose_family(base, tuning.family)
   if refusal then
     return nil, refusal, problem_name(base)
   end
+  base.loader = tuning.loader
   local tiled = tuning.tile_q or tuning.tile_kv or tuning.warps or tuning.stages
   local variants = {}
   for i, default in ipairs(tiled and { {} } or base.family.default(base)) do
-    local v = util.merge(base, { softmax = "lazy" }, default, tuning)
+    local v = util.merge({ softmax = "lazy" }, default, tuning, base)
     v.family.complete(v)
-    refusal = v.family.check(v)
+    refusal = check_variant(v)
     if refusal then
       return nil, refusal, problem_name(base)
     end
@@ -77,26 +102,46 @@ local function positive(digits)
   return number ~= 0 and number or nil
 end
 
--- Returns the variant that a name spells, or nil and why not.
-function variant.from_name(name)
-  local tag, dtype, dim, v_dim, mask, sm, q, kv, stages, softmax =
-    name:match "^(%l+)%-(%w+)%-d(%d+)v?(%d*)%-(%l+)%.sm(%w+)%.%l+%-q(%d+)%-kv(%d+)%-s(%d+)%-?(%l*)$"
+local function key_of(map, wanted)
+  for key, value in util.sorted_pairs(map) do
+    if value == wanted then
+      return key
+    end
+  end
+end
+
+-- "warp-q128-kv64-w4-tma"
+local function read_tuning(text)
+  local tuning = { family = text:match "^%l+" }
+  for word in text:gmatch "%-([%w_]+)" do
+    local tag, digits = word:match "^(%l+)(%d+)$"
+    if key_of(TAGS, tag) then
+      tuning[key_of(TAGS, tag)] = positive(digits)
+    elseif word == "classic" then
+      tuning.softmax = word
+    elseif util.contains(variant.LOADERS, word) then
+      tuning.loader = word
+    end
+  end
+  return tuning
+end
+
+-- Returns the variant that a name spells, or nil and why not. `place` may put its target on another machine.
+function variant.from_name(name, place)
+  local tag, dtype, dim, v_dim, mask, kind, number, tuning =
+    name:match "^(%l+)%-(%w+)%-d(%d+)v?(%d*)%-(%l+)%.(%l+)(%d%w*)%.([%w_-]+)$"
   local malformed = ("'%s' is not a variant's name, like fwd-bf16-d128-causal.sm90a.wgmma-q128-kv128-s2"):format(name)
-  if not (positive(dim) and positive(q) and positive(kv) and positive(stages)) then
+  if not positive(dim) then
     return nil, malformed
   end
-  local problem = { pass = tag, dtype = dtype, head_dim = positive(dim), v_head_dim = positive(v_dim), mask = mask }
-  for pass, pass_tag in util.sorted_pairs(PASS_TAGS) do
-    problem.pass = pass_tag == tag and pass or problem.pass
-  end
-  local refusal
-  problem.target, refusal = targets.find("sm_" .. sm)
-  if refusal then
+  local target, refusal = targets.find(kind .. "_" .. number)
+  if not target then
     return nil, refusal
   end
-  local tuning = { tile_q = positive(q), tile_kv = positive(kv), stages = positive(stages), softmax = softmax }
+  local problem = { pass = key_of(PASS_TAGS, tag) or tag, dtype = dtype, mask = mask, target = place(target) }
+  problem.head_dim, problem.v_head_dim = positive(dim), positive(v_dim)
   local variants
-  variants, refusal = variant.resolve(problem, tuning)
+  variants, refusal = variant.resolve(problem, read_tuning(tuning))
   if not variants or variants[1].name ~= name then
     return nil, refusal or malformed
   end

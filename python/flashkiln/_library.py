@@ -75,14 +75,10 @@ def _log(_user: int, level: int, message: bytes) -> None:
     _logger.log(logging.WARNING if level == 1 else logging.INFO, "%s", message.decode(errors="replace"))
 
 
-def _nvrtc_folder() -> bytes | None:
-    """Where NVIDIA's wheels, which PyTorch depends on, put NVRTC."""
-    for root in sys.path:
-        for package in ("cu13", "cuda_nvrtc"):
-            folder = Path(root, "nvidia", package, "lib")
-            if any(folder.glob("libnvrtc.so.*")):
-                return bytes(folder)
-    return None
+def _nvrtc_folders() -> bytes:
+    """Where NVIDIA's wheels, which PyTorch depends on, put NVRTC 13 and 12."""
+    folders = (Path(root, "nvidia", package, "lib") for root in sys.path for package in ("cu13", "cuda_nvrtc"))
+    return b":".join(bytes(folder) for folder in folders if folder.is_dir())
 
 
 # Never destroyed: a CUDA graph may launch its kernels until the process ends.
@@ -90,7 +86,7 @@ runtime = c_void_p()
 _log_callback = LogCallback(_log)
 check(library.fk_runtime_create(byref(runtime)))
 library.fk_set_log(runtime, _log_callback, None)
-check(library.fk_jit_enable(runtime, JitOptions(ctypes.sizeof(JitOptions), nvrtc_dir=_nvrtc_folder())))
+check(library.fk_jit_enable(runtime, JitOptions(ctypes.sizeof(JitOptions), nvrtc_dir=_nvrtc_folders())))
 
 
 class Plan:

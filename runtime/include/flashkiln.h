@@ -153,7 +153,7 @@ typedef struct fk_jit_options {
   size_t size;
   const char* cache_dir; /* NULL means FLASHKILN_CACHE_DIR or the user's cache folder; "" means no cache */
   const char* overrides; /* a folder whose templates/ and specs/ files replace the built-in ones */
-  const char* nvrtc_dir; /* where to look for NVRTC first, unless FLASHKILN_NVRTC names it */
+  const char* nvrtc_dir; /* where to look for NVRTC first, as a list with ':', unless FLASHKILN_NVRTC names it */
 } fk_jit_options;
 
 /* Lets plans compile what no loaded variant serves. Options may be NULL. Call it before the runtime is shared. */

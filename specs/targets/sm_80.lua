@@ -1,11 +1,13 @@
 return {
   name = "sm_80",
-  gpus = "A100",
+  gpus = "A100, A30",
   capability = 80,
-  features = { "mma", "ldmatrix", "cp_async" },
+  features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "cp_async" },
+  toolkits = { 12, 13 },
   shared_bytes = 163 * 1024,
+  sm_shared_bytes = 164 * 1024,
   flops_per_cycle = 2048,
   sm_count = 108,
   l2_bytes = 40 * 1024 * 1024,
-  evidence = "no kernels yet",
+  evidence = "compiled; emulated",
 }

@@ -2,10 +2,12 @@ return {
   name = "sm_90a",
   gpus = "H100, H200",
   capability = 90,
-  features = { "mma", "ldmatrix", "cp_async", "tma", "wgmma" },
-  shared_bytes = 227 * 1024, -- the most that one CTA may have
-  flops_per_cycle = 4096, -- of one SM, on 16-bit operands with FP32 sums
-  sm_count = 132, -- with l2_bytes, what `explain` assumes
+  features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "cp_async", "tma", "wgmma" },
+  toolkits = { 12, 13 },
+  shared_bytes = 227 * 1024,
+  sm_shared_bytes = 228 * 1024,
+  flops_per_cycle = 4096,
+  sm_count = 132,
   l2_bytes = 50 * 1024 * 1024,
-  evidence = "run on an H100",
+  evidence = "run on its own GPU (H100)",
 }

@@ -29,9 +29,3 @@ DEVICE Work work_at(const Arguments& args, u32 index) {
   work.kv_head = work.head / args.group;
   return work;
 }
-
-// A CTA's first index is its own. Tiles of unequal cost are then dealt by a counter. Every tile draws from it
-// once, so it is back at 0 when the kernel ends.
-DEVICE u32 next_work_index(const Arguments& args, u32 index) {
-  return cta_count() + (args.counter ? count_up_to(args.counter, args.tiles - 1) : index);
-}

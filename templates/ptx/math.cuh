@@ -4,6 +4,19 @@
 #include "base.cuh"
 
 DEVICE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
+DEVICE u32 bits_from_float(float x) { return __float_as_uint(x); }
+
+DEVICE u16 half_from_float(float x) {
+  u16 half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
+  return half;
+}
+
+DEVICE float float_from_half(u16 half) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));
+  return x;
+}
 
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -33,8 +46,6 @@ struct Bf16 {
     asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
   }
-
-  DEVICE static float round(float x) { return float_from_bits(pack(0.f, x)); }
 };
 
 struct Fp16 {
@@ -48,10 +59,5 @@ struct Fp16 {
     u32 pair;
     asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
-  }
-
-  DEVICE static float round(float x) {
-    asm("{ .reg .f16 half; cvt.rn.f16.f32 half, %0; cvt.f32.f16 %0, half; }" : "+f"(x));
-    return x;
   }
 };

@@ -1,5 +1,10 @@
 -- The wgmma forward: which tilings are possible, what follows from one, and which to take by default.
-local family = { name = "wgmma", pass = "forward", needs = { "wgmma", "tma" }, template = "wgmma/forward" }
+local family = {
+  name = "wgmma",
+  pass = "forward",
+  template = "wgmma/forward",
+  tags = { "tile_q", "tile_kv", "stages" }, -- the tuning fields that its variants' names always show
+}
 
 local BARRIER_BYTES = 1024 -- with the work queue
 local BOOKKEEPING_REGISTERS = 16 -- the least that a consumer needs beside its fragments
@@ -27,15 +32,15 @@ local function buffers(v)
   end
 end
 
+-- The features that the target must have.
+function family.needs()
+  return { "wgmma", "tma" }
+end
+
 -- Returns why the variant is impossible, or nothing.
 function family.check(v)
-  for _, field in ipairs { "head_dim", "v_head_dim" } do
-    if v[field] % 8 ~= 0 or v[field] > 256 then
-      return ("%s is %d; it must be a multiple of 8, at most 256"):format(field, v[field])
-    end
-  end
-  if not v.tile_q then
-    return
+  if v.loader ~= "tma" then
+    return ("loader is '%s'; the wgmma family has only 'tma'"):format(v.loader)
   end
   if v.tile_q % 64 ~= 0 or v.tile_q > 192 then
     return ("tile.q is %d; it must be 64, 128 or 192"):format(v.tile_q)
@@ -82,6 +87,7 @@ function family.complete(v)
   v.tile_q = v.tile_q or v.warps and 16 * v.warps or default.tile_q
   v.tile_kv = v.tile_kv or default.tile_kv
   v.warps = v.warps or v.tile_q // 16
+  v.loader, v.usual_loader = v.loader or "tma", "tma"
   if not v.stages then
     v.stages = default.stages
     while v.stages > 2 and not buffers(v) do
@@ -112,7 +118,6 @@ function family.derive(v)
     o_stages = o_stages,
     shared_bytes = shared_bytes(v, q_stages, o_stages),
     widths = v.tile_kv == v.v_head_dim and { v.tile_kv } or { v.tile_kv, v.v_head_dim },
-    headroom_log2 = v.softmax == "classic" and 0 or v.dtype.headroom_log2,
     block_cycles = block_cycles(v),
     tile_cycles = 1500,
   }

@@ -34,6 +34,12 @@ struct Cursor {
   }
 };
 
+// A CTA's first index is its own. Tiles of unequal cost are then dealt by a counter. Every tile draws from it
+// once, so it is back at 0 when the kernel ends.
+DEVICE u32 next_work_index(const Arguments& args, u32 index) {
+  return cta_count() + (args.counter ? count_up_to(args.counter, args.tiles - 1) : index);
+}
+
 // This CTA's tiles, in order. No reader frees a slot: the Q and O buffers keep all warps within
 // Q_STAGES + 4 tiles of each other.
 struct WorkQueue {

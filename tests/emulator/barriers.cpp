@@ -31,6 +31,7 @@ void named_barrier(int name, int threads, bool waits) {
     const u64 warp = u64{1} << thread_index() / LANES;
     if (barrier.warps & warp) fault("the warp arrived twice at named barrier %d before it opened", name);
     for (int lane = 0; lane < LANES; lane++) operand_of<u32>(lane) = barrier.generation;
+    count_chunk_accesses(*machine.thread->warp);
     barrier.warps |= warp;
     if (__builtin_popcountll(barrier.warps) * LANES == threads) barrier = {0, barrier.generation + 1};
     disperse();

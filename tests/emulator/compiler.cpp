@@ -127,6 +127,8 @@ Result nvrtcGetProgramLogSize(Program* program, size_t* size) { return *size = p
 Result nvrtcGetProgramLog(Program* program, char* log) { return program->log.copy(log, std::string::npos), SUCCESS; }
 Result nvrtcGetCUBINSize(Program* program, size_t* size) { return *size = program->code.size(), SUCCESS; }
 Result nvrtcGetCUBIN(Program* program, char* code) { return program->code.copy(code, std::string::npos), SUCCESS; }
+Result nvrtcGetPTXSize(Program* program, size_t* size) { return nvrtcGetCUBINSize(program, size); }
+Result nvrtcGetPTX(Program* program, char* code) { return nvrtcGetCUBIN(program, code); }
 
 Result nvrtcDestroyProgram(Program** program) {
   delete *program;

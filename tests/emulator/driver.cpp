@@ -2,6 +2,7 @@
 //
 // FLASHKILN_EMULATE lists its GPUs, each a target with an optional count of SMs: "sm_90a", or "sm_90a:7,sm_80".
 // A kernel's launches complete late and early by turns, in an order seeded by FLASHKILN_EMULATE_SEED.
+// With FLASHKILN_EMULATE_DRIVER="12040 sm_86" instead, it stands in for libcuda of that version, and loads nothing.
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -11,6 +12,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
+#include <regex>
 #include <sstream>
 
 #include "machine.h"
@@ -58,21 +60,28 @@ struct Library {
   std::map<std::string, Kernel> kernels;
 };
 
+int driver_version = 13000;
 std::vector<Device> devices;
 std::mutex libraries_mutex;
 thread_local std::vector<Device*> contexts;
 
 Device* current() { return contexts.empty() ? nullptr : contexts.back(); }
 
+// Any "sm_" and number is a GPU, so that unknown ones can be played too. The limits are NVIDIA's, not the records'.
 bool add_device(const std::string& description) {
-  const size_t colon = description.find(':');
-  const int sm_count = colon == std::string::npos ? 3 : static_cast<int>(strtol(&description[colon + 1], nullptr, 10));
-  for (const Device& known : {Device{"sm_80", 80, 163 << 10, sm_count}, Device{"sm_90a", 90, 227 << 10, sm_count}}) {
-    if (known.target != description.substr(0, colon) || sm_count < 1) continue;
-    devices.push_back(known);
-    return true;
-  }
-  return false;
+  static const std::map<int, int> shared_kib = {{60, 48},  {61, 48},  {70, 96},   {75, 64},   {80, 163},
+                                                {87, 163}, {90, 227}, {100, 227}, {103, 227}, {110, 227}};
+  std::smatch found;
+  if (!std::regex_match(description, found, std::regex(R"((sm_(\d{2,3})a?)(?::([1-9]\d{0,3}))?)"))) return false;
+  const int capability = std::stoi(found[2]);
+  const int kib = shared_kib.count(capability) ? shared_kib.at(capability) : 99;
+  devices.push_back({found[1], capability, kib << 10, found[3].matched ? std::stoi(found[3]) : 3});
+  return true;
+}
+
+bool can_run(const Device& device, const std::string& target) {
+  return target == device.target ||
+         (target.rfind("compute_", 0) == 0 && std::stoi(target.substr(8)) <= device.capability);
 }
 
 Result fail(Result result, const std::string& why) {
@@ -88,7 +97,9 @@ extern "C" {
 Result cuInit(unsigned /*flags*/) {
   static const bool known = [] {
     const char* setting = getenv("FLASHKILN_EMULATE");
-    std::istringstream list(setting ? setting : "");
+    const char* stand_in = getenv("FLASHKILN_EMULATE_DRIVER");
+    std::istringstream list(stand_in ? stand_in : setting ? setting : "");
+    if (stand_in) list >> driver_version >> std::ws;
     bool all = true;
     for (std::string description; std::getline(list, description, ',');) all &= add_device(description);
     return all && !devices.empty();
@@ -110,7 +121,7 @@ Result cuGetErrorName(Result result, const char** name) {
   return *name ? SUCCESS : INVALID_VALUE;
 }
 
-Result cuDriverGetVersion(int* version) { return *version = 13000, SUCCESS; }
+Result cuDriverGetVersion(int* version) { return *version = driver_version, SUCCESS; }
 
 // ---- Devices and contexts
 
@@ -145,6 +156,7 @@ Result cuCtxPopCurrent_v2(Device** context) {
 // ---- Code: the size of a shared object, and then its bytes
 
 Result cuLibraryLoadData(Library** library, const char* code, void*, void*, unsigned, void*, void*, unsigned) {
+  if (getenv("FLASHKILN_EMULATE_DRIVER")) return INVALID_IMAGE;
   u64 size = 0;
   memcpy(&size, code, sizeof size);
   // The file stays open, or the next library would get its name, and dlopen would hand this one out again.
@@ -178,7 +190,7 @@ Result cuLibraryGetKernel(Kernel** kernel, Library* library, const char* name) {
 Result cuKernelGetFunction(Function** function, Kernel* kernel) {
   const std::lock_guard<std::mutex> lock(libraries_mutex);
   if (!current()) return INVALID_CONTEXT;
-  if (kernel->target != current()->target) return NO_BINARY_FOR_GPU;
+  if (!can_run(*current(), kernel->target)) return NO_BINARY_FOR_GPU;
   const bool is_new = !kernel->functions.count(current());
   *function = &kernel->functions[current()];
   if (is_new) (*function)->entry = kernel->entry, (*function)->context = current();
@@ -203,7 +215,8 @@ Result cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsi
       emulator::run({function->entry, arguments[0], static_cast<int>(grid_x), static_cast<int>(threads_x),
                      std::min(current()->sm_count, 4), shared_bytes,
                      launch % 2 ? emulator::Completion::EARLY : emulator::Completion::LATE,
-                     launch + (seed ? static_cast<u32>(strtoul(seed, nullptr, 10)) << 16 : 0)});
+                     launch + (seed ? static_cast<u32>(strtoul(seed, nullptr, 10)) << 16 : 0),
+                     getenv("FLASHKILN_EMULATE_BANKS") != nullptr});
   return failure.empty() ? SUCCESS : fail(LAUNCH_FAILED, failure);
 }
 

@@ -27,6 +27,7 @@ void thread_main() {
   machine.launch.kernel(machine.launch.argument);
   Thread& thread = *machine.thread;
   if (!thread.pending_stores.empty()) fault("the thread ended without waiting for its TMA stores");
+  if (!thread.pending_copies.empty()) fault("the thread ended without waiting for its cp.async");
   if (!thread.warp->open_products.empty() || !thread.warp->committed_products.empty()) {
     fault("the thread ended without waiting for its wgmma");
   }
@@ -62,6 +63,8 @@ void start_cta(Cta& cta, int index) {
       thread.done = false;
       thread.wait = {};
       thread.pending_stores.clear();
+      thread.pending_copies.clear();
+      thread.chunk_accesses.clear();
     }
   }
 }
@@ -142,6 +145,7 @@ std::string run(const Launch& launch) {
   machine.launch = launch;
   machine.random.seed(launch.seed);
   machine.pending_loads.clear();
+  machine.wavefronts = machine.conflicts = 0;
   failure.clear();
   ctas.resize(launch.resident_ctas);
   for (Cta& cta : ctas) cta.running_threads = 0;
@@ -150,6 +154,8 @@ std::string run(const Launch& launch) {
   } catch (const std::exception& error) {
     failure = error.what();
   }
+  if (launch.counts_conflicts)
+    fprintf(stderr, "emulator: %llu bank conflicts in %llu wavefronts\n", machine.conflicts, machine.wavefronts);
   return failure;
 }
 

@@ -28,6 +28,7 @@ struct Launch {
   u32 shared_bytes;
   Completion completion;
   u32 seed;
+  bool counts_conflicts;
 };
 
 // Returns what went wrong, or nothing. One launch runs at a time.
@@ -51,7 +52,8 @@ struct Thread {
   Cta* cta = nullptr;
   bool done = false;
   Wait wait;
-  std::vector<std::function<void()>> pending_stores;
+  std::vector<std::function<void()>> pending_stores, pending_copies;
+  std::vector<u32> chunk_accesses;  // since the last barrier, while bank conflicts are counted
 };
 
 struct Warp {
@@ -101,6 +103,7 @@ struct Machine {
   Thread* thread = nullptr;  // the running one
   std::vector<std::function<void()>> pending_loads;
   bool preempted = false;
+  u64 wavefronts = 0, conflicts = 0;
 };
 
 extern Machine machine;
@@ -132,6 +135,12 @@ inline u32 swizzled(u32 address, u32 width) {
 
 // Faults if TMA or wgmma would read what a thread wrote but has not fenced.
 void check_fenced(const Cta& cta, u32 address, u32 bytes);
+
+// Shared memory serves 16-byte accesses eight lanes at a time, in one wavefront unless two differ but share banks.
+void count_wavefront(const std::array<u32, 8>& addresses);
+
+// Counts the warp's loads and stores of chunks since the last call. Each lane's n-th makes one instruction.
+void count_chunk_accesses(Warp& warp);
 
 void barrier_complete_bytes(Cta& cta, u32 address, u32 bytes);
 

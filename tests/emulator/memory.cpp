@@ -1,4 +1,5 @@
 // Shared memory, and the dtypes in it.
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -55,6 +56,69 @@ u32 shared_address(const void* pointer) {
   const auto address = reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(shared.data());
   if (address >= shared.size()) fault("a pointer that should be to shared memory is not");
   return static_cast<u32>(address);
+}
+
+namespace {
+
+char* chunk_at(u32 address) {
+  if (machine.launch.counts_conflicts) machine.thread->chunk_accesses.push_back(address);
+  return shared_bytes(*machine.thread->cta, address, 16, 16);
+}
+
+void check_aligned(const void* pointer) {
+  if (reinterpret_cast<uintptr_t>(pointer) % 16) fault("the address %p is not a multiple of 16", pointer);
+}
+
+}  // namespace
+
+void load_shared(u32 address, void* to) { memcpy(to, chunk_at(address), 16); }
+void store_shared(u32 address, const void* from) { memcpy(chunk_at(address), from, 16); }
+
+void copy_global(void* to, const void* from) {
+  check_aligned(to);
+  check_aligned(from);
+  memcpy(to, from, 16);
+}
+
+void copy_async(u32 to, const void* from, bool reads) {
+  check_aligned(from);
+  char* const chunk = chunk_at(to);
+  const auto complete = [chunk, source = reads ? from : nullptr] {
+    source ? memcpy(chunk, source, 16) : memset(chunk, 0, 16);
+  };
+  if (machine.launch.completion == Completion::EARLY) return complete();
+  memset(chunk, POISON, 16);
+  machine.thread->pending_copies.emplace_back(complete);
+}
+
+void wait_copies() {
+  for (const auto& complete : machine.thread->pending_copies) complete();
+  machine.thread->pending_copies.clear();
+}
+
+void count_wavefront(const std::array<u32, 8>& addresses) {
+  std::array<u32, 8> sorted = addresses, in_banks = {};
+  std::sort(sorted.begin(), sorted.end());
+  std::for_each(sorted.begin(), std::unique(sorted.begin(), sorted.end()),
+                [&](u32 address) { in_banks[address / 16 % 8]++; });
+  const u32 wavefronts = *std::max_element(in_banks.begin(), in_banks.end());
+  machine.wavefronts += wavefronts;
+  machine.conflicts += wavefronts - 1;
+}
+
+void count_chunk_accesses(Warp& warp) {
+  for (int first = 0; first < LANES; first += 8) {
+    const std::vector<u32>& leader = warp.lanes[first].chunk_accesses;
+    for (size_t n = 0; n < leader.size(); n++) {
+      std::array<u32, 8> addresses = {};
+      for (int i = 0; i < 8; i++) {
+        const std::vector<u32>& own = warp.lanes[first + i].chunk_accesses;
+        addresses[i] = own.size() == leader.size() ? own[n] : leader[n];  // a lane that sat some out cannot be matched
+      }
+      count_wavefront(addresses);
+    }
+  }
+  for (Thread& thread : warp.lanes) thread.chunk_accesses.clear();
 }
 
 void fence_shared_for_async() {

@@ -50,6 +50,30 @@ void store_matrices(u32 row_address, const u32* registers, int count) {
   disperse();
 }
 
+// As store_matrices, of four. Transposed, lane 4r + c gets element r of rows 2c and 2c + 1.
+void load_matrices(u32 row_address, u32* registers, bool transposed) {
+  struct Operand {
+    u32 row_address;
+    u32* registers;
+  } own = {row_address, registers};
+  if (!gather("ldmatrix", &own)) return;
+  for (int m = 0; m < 4; m++) {
+    unsigned short matrix[8][8];
+    std::array<u32, 8> addresses = {};
+    for (int row = 0; row < 8; row++) {
+      addresses[row] = operand_of<Operand>(8 * m + row).row_address;
+      memcpy(matrix[row], shared_bytes(*machine.thread->cta, addresses[row], 16, 16), 16);
+    }
+    if (machine.launch.counts_conflicts) count_wavefront(addresses);
+    for (int lane = 0; lane < LANES; lane++) {
+      const int r = lane / 4, c = lane % 4 * 2;
+      operand_of<Operand>(lane).registers[m] =
+          transposed ? matrix[c][r] | u32{matrix[c + 1][r]} << 16 : matrix[r][c] | u32{matrix[r][c + 1]} << 16;
+    }
+  }
+  disperse();
+}
+
 void set_registers(int count) {
   if (count % 8 || count < 24 || count > 256) fault("setmaxnreg takes a multiple of 8 from 24 to 256, not %d", count);
   if (!gather("setmaxnreg", nullptr)) return;

@@ -1,6 +1,9 @@
 // One instruction at a time, on exact data, so that the emulator can be held to what an H100 did.
 // CTA i runs probe i, and writes its result to the i-th 64 KiB of O.
+#include "contracts/soft_dtypes.cuh"
 #include "ptx/matrix.cuh"
+#include "ptx/memory.cuh"
+#include "ptx/mma.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma_bf16_n128.cuh"
 #include "ptx/wgmma_fp16_n72.cuh"
@@ -9,6 +12,7 @@ constexpr int THREADS = 128, WORDS = 8192;
 
 struct Arguments {
   TensorMap from, to;
+  u16* in;
   u32* out;
 };
 
@@ -98,7 +102,7 @@ DEVICE void probe_cvt(u32* out) {
   for (u32 i = thread_index(); i < WORDS; i += THREADS) {
     const float x = float_from_bits(scramble(i) & 0xfffff000), y = float_from_bits(i << 19 | (i % 2 ? 0x7f000 : 0));
     out[2 * i] = Element::pack(x, y);
-    out[2 * i + 1] = Element::pack_finite(Element::round(x), y);
+    out[2 * i + 1] = Element::pack_finite(float_from_half(half_from_float(x)), y);
   }
 }
 
@@ -113,6 +117,36 @@ DEVICE void probe_lanes(u32* out) {
   for (int i = 1; i < 8; i++) counter[i] = count_up_to(counter, 2);
 }
 
+DEVICE void probe_ldmatrix(Shared& shared, u32* out) {
+  fill<Bf16>(shared);
+  u32 plain[4], transposed[4];
+  load_matrices(plain, &shared.word[thread_index() * 37 % THREADS * 4]);
+  load_matrices_transposed(transposed, &shared.word[thread_index() * 37 % THREADS * 4]);
+  for (int i = 0; i < 4; i++) out[8 * thread_index() + i] = plain[i], out[8 * thread_index() + 4 + i] = transposed[i];
+}
+
+DEVICE void probe_mma(u32* out) {
+  u32 halves[6], bf16s[6];
+  for (int i = 0; i < 6; i++) {
+    halves[i] = small_integers<Fp16>(6 * thread_index() + i), bf16s[i] = small_integers<Bf16>(6 * thread_index() + i);
+  }
+  float d[28];
+  for (int i = 0; i < 28; i++) d[i] = i;
+  MmaM16N8K16<Fp16>::add(d, halves, halves + 4);
+  MmaM16N8K16<Bf16>::add(d + 4, bf16s, bf16s + 4);
+  mma_m16n8k8(d + 8, halves, halves[4]);
+  mma_m8n8k4_by_columns(d + 12, halves, halves + 4);
+  mma_m8n8k4_by_rows(d + 20, halves, halves + 4);
+  for (int i = 0; i < 28; i++) out[28 * thread_index() + i] = static_cast<int>(d[i]);
+}
+
+DEVICE void probe_cp_async(const Arguments& args, Shared& shared, u32* out) {
+  fill<Bf16>(shared);
+  copy_async(&shared.word[8 * thread_index()], args.in + 24 * thread_index(), thread_index() % 3);
+  wait_copies();
+  dump(shared, out);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1) probes(const __grid_constant__ Arguments args) {
   Shared& shared = shared_memory<Shared>();
   u32* const out = args.out + cta_index() * 2 * WORDS;
@@ -125,4 +159,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) probes(const __grid_con
   if (probe == 7) probe_cvt<Bf16>(out);
   if (probe == 8) probe_cvt<Fp16>(out);
   if (probe == 9) probe_lanes(out);
+  if (probe == 10) probe_ldmatrix(shared, out);
+  if (probe == 11) probe_mma(out);
+  if (probe == 12) probe_cp_async(args, shared, out);
+  if (probe == 13) probe_cvt<SoftBf16>(out);
+  if (probe == 14) probe_cvt<SoftFp16>(out);
 }

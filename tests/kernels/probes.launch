@@ -5,7 +5,7 @@ target sm_90a
 match head_dim = 1024
 
 step probes
-  grid 10
+  grid 15
   threads 128
   shared 33792
   TensorMap from = args.q.data, 2, 128
@@ -18,4 +18,5 @@ step probes
     axis 50, 256, 64
     axis 1, 0, 1
     axis 1, 0, 1
+  u16* in = args.q.data
   u32* out = args.o.data

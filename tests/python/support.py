@@ -48,7 +48,8 @@ def build_test_kernel(folder, name):
     """Compile tests/kernels/NAME, beside the headers that generated kernels use."""
     generated, bundle = Path(folder, "generated"), Path(folder, f"{name}.fkb")
     fields = 'dtype = { "fp16", "bf16" }, head_dim = 72, tile = { q = 64, kv = 128 }'
-    command("generate", write_spec(folder, fields), "-o", generated)
+    spec = write_spec(folder, fields + ', family = { "wgmma", "warp", "fma" }')
+    command("generate", spec, "-o", generated)
     for descriptor in generated.glob("*.launch"):
         descriptor.unlink()
     for file in (ROOT / "tests" / "kernels").glob(f"{name}.*"):

@@ -146,7 +146,7 @@ def test_bench_reports_the_error_and_on_a_gpu_the_share_of_peak(spec):
 
 
 def test_targets_say_how_far_they_were_verified():
-    assert re.search(r"sm_90a +H100.*wgmma.*run on an H100", command("targets"))
+    assert re.search(r"sm_90a +H100.*wgmma.*run on its own GPU", command("targets"))
 
 
 @pytest.mark.parametrize(

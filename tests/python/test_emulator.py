@@ -54,6 +54,21 @@ def test_a_kernel_fails_without(statement, complaint, generated, tmp_path):
     assert re.search(complaint, output), output
 
 
+@pytest.mark.parametrize("target", ["sm_70", "sm_80"])
+@pytest.mark.parametrize(
+    "statement", ["K is full", "V is full", "every warp has finished", "k_loader.finish()", "v_loader.finish()"]
+)
+def test_a_warp_kernel_fails_without(statement, target, tmp_path):
+    spec = write_spec(tmp_path, 'dtype = "fp16", head_dim = 32, tile = { q = 64, kv = 32 }')
+    command("generate", spec, "-o", tmp_path / "mutant", "--target", target)
+    (source,) = (tmp_path / "mutant").glob("*.cu")
+    lines = source.read_text().splitlines()
+    kept = [line for line in lines if statement not in line]
+    assert len(kept) == len(lines) - 1
+    source.write_text("\n".join(kept))
+    assert "FAILED" in command("check", tmp_path / "mutant", status=1, env={"FLASHKILN_EMULATE": target})
+
+
 @pytest.mark.parametrize("seed", [1, 2, 3])
 def test_a_sound_kernel_passes_in_other_orders(seed, generated):
     assert "1 passed" in command("check", generated, env=EMULATOR | {"FLASHKILN_EMULATE_SEED": str(seed)})
@@ -70,6 +85,11 @@ PROBES = [
     "cvt_bf16",
     "cvt_fp16",
     "lanes",
+    "ldmatrix",
+    "mma",
+    "cp_async",
+    "soft_cvt_bf16",
+    "soft_cvt_fp16",
 ]
 
 
@@ -80,6 +100,7 @@ def test_single_instructions_give_what_an_h100_gave(tmp_path, request):
     out = flashkiln.attention(q, q, q, out=torch.zeros_like(q), variant="probes")
     results = out.view(torch.uint8).view(len(PROBES), -1).cpu()
     assert results.any(dim=1).all()
+    assert torch.equal(results[-2:], results[PROBES.index("cvt_bf16") :][:2])
     lines = [
         f"{name} {hashlib.sha256(bytes(row.tolist())).hexdigest()}" for name, row in zip(PROBES, results, strict=True)
     ]

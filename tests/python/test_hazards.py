@@ -211,10 +211,9 @@ def test_each_kernel_gets_its_own_limit_on_shared_memory(tiles):
 @pytest.mark.skipif(DEVICE == "cuda", reason="needs the emulator's three GPUs")
 def test_the_kernel_follows_the_problems_device():
     q, k, v = random_qkv(70, 70, heads=8)
-    calls = [CRun(q, k, v, device=device, mask=c.MASK_CAUSAL) for device in (0, 1)]
+    calls = [CRun(q, k, v, device=device, mask=c.MASK_CAUSAL) for device in (0, 1, 2)]
+    assert [call.plan.variant.split(".")[1] for call in calls] == ["sm90a", "sm90a", "sm80"]
     for call in reversed(calls):
         assert_accurate(call(), q, k, v, offset=0)
-    with pytest.raises(NotImplementedError, match="sm_80"):
-        CRun(q, k, v, device=2)
     with pytest.raises(ValueError, match="device is 3; this process sees 3"):
         CRun(q, k, v, device=3)

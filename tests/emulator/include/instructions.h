@@ -25,6 +25,17 @@ u32 shuffle(u32 value, int source_lane);
 u32 ballot(bool holds);
 void store_matrices(u32 row_address, const u32* registers, int count);
 
+void load_matrices(u32 row_address, u32* registers, bool transposed);
+void mma_m16n8(Dtype dtype, int depth, float* d, const u32* a, const u32* b);
+void mma_m8n8k4(float* d, const u32* a, const u32* b, bool b_by_rows);
+
+// 16 bytes at a time.
+void load_shared(u32 address, void* to);
+void store_shared(u32 address, const void* from);
+void copy_global(void* to, const void* from);
+void copy_async(u32 to, const void* from, bool reads);
+void wait_copies();
+
 void sync_cta();
 void named_barrier(int name, int threads, bool waits);
 

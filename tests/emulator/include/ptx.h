@@ -52,6 +52,9 @@ inline void sync_warp() { emulator::ballot(true); }
 inline bool any_lane(bool holds) { return emulator::ballot(holds) != 0; }
 inline int uniform(int x) { return same_bits<int>(emulator::shuffle(same_bits<u32>(x), 0)); }
 
+inline float shuffle(float x, int lane) { return same_bits<float>(emulator::shuffle(same_bits<u32>(x), lane)); }
+inline u32 shuffle_bits_xor(u32 x, int lanes) { return emulator::shuffle(x, lane_index() ^ lanes); }
+
 inline float shuffle_xor(float x, int lanes) {
   return same_bits<float>(emulator::shuffle(same_bits<u32>(x), lane_index() ^ lanes));
 }
@@ -76,6 +79,9 @@ void named_arrive(int name) {
 
 inline float flush_subnormal(float x) { return fabsf(x) < 0x1p-126f ? x * 0.f : x; }
 inline float float_from_bits(u32 bits) { return same_bits<float>(bits); }
+inline u32 bits_from_float(float x) { return same_bits<u32>(x); }
+inline u16 half_from_float(float x) { return static_cast<u16>(emulator::encode(emulator::Dtype::FP16, x, false)); }
+inline float float_from_half(u16 half) { return emulator::decode(emulator::Dtype::FP16, half); }
 inline float fast_exp2(float x) { return flush_subnormal(__builtin_exp2f(x)); }
 inline float fast_log2(float x) { return __builtin_log2f(flush_subnormal(x)); }
 inline float fast_reciprocal(float x) { return flush_subnormal(1.f / flush_subnormal(x)); }
@@ -88,7 +94,6 @@ struct Half {
     return emulator::encode(DTYPE, high, clamp) << 16 | emulator::encode(DTYPE, low, clamp);
   }
   static u32 pack_finite(float low, float high) { return pack(low, high, true); }
-  static float round(float x) { return emulator::decode(DTYPE, emulator::encode(DTYPE, x, false)); }
 };
 
 using Bf16 = Half<emulator::Dtype::BF16>;
@@ -137,6 +142,52 @@ void store_matrices(void* row, Registers... registers) {
   const u32 all[] = {registers...};
   emulator::store_matrices(shared_address(row), all, sizeof...(registers));
 }
+
+inline void load_matrices(u32 (&to)[4], const void* row) { emulator::load_matrices(shared_address(row), to, false); }
+
+inline void load_matrices_transposed(u32 (&to)[4], const void* row) {
+  emulator::load_matrices(shared_address(row), to, true);
+}
+
+// ---- memory.cuh
+
+struct alignas(16) Chunk {
+  u32 word[4];
+};
+
+using emulator::wait_copies;
+
+inline const u16* opaque(const u16* pointer) { return pointer; }
+
+inline Chunk load_global(const void* from) {
+  Chunk chunk;
+  emulator::copy_global(&chunk, from);
+  return chunk;
+}
+
+inline Chunk load_shared(const void* from) {
+  Chunk chunk;
+  emulator::load_shared(shared_address(from), &chunk);
+  return chunk;
+}
+
+inline void store_global(void* to, const Chunk& chunk) { emulator::copy_global(to, &chunk); }
+inline void store_shared(void* to, const Chunk& chunk) { emulator::store_shared(shared_address(to), &chunk); }
+inline void store_shared(void* to, u32 word) { __builtin_memcpy(to, &word, sizeof word); }
+inline void copy_async(void* to, const void* from, bool reads) {
+  emulator::copy_async(shared_address(to), from, reads);
+}
+
+// ---- mma.cuh
+
+template <class Element>
+struct MmaM16N8K16 {
+  static void add(float* d, const u32* a, const u32* b) { emulator::mma_m16n8(Element::DTYPE, 16, d, a, b); }
+};
+
+inline void mma_m16n8k8(float* d, const u32* a, u32 b) { emulator::mma_m16n8(emulator::Dtype::FP16, 8, d, a, &b); }
+inline void mma_m8n8k4_by_columns(float* d, const u32* a, const u32* b) { emulator::mma_m8n8k4(d, a, b, false); }
+inline void mma_m8n8k4_by_rows(float* d, const u32* a, const u32* b) { emulator::mma_m8n8k4(d, a, b, true); }
 
 // ---- wgmma.cuh, and the headers for each shape
 

@@ -1,0 +1,41 @@
+// Loads and stores of 16 bytes, and cp.async.
+#pragma once
+
+#include "base.cuh"
+
+struct alignas(16) Chunk {
+  u32 word[4];
+};
+
+// The same pointer, but the compiler no longer knows how it was made. It then keeps this one, instead of hoisting a
+// pointer for every chunk out of a loop.
+DEVICE const u16* opaque(const u16* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
+DEVICE Chunk load_global(const void* from) {
+  Chunk c;
+  asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(c.word[0]), "=r"(c.word[1]), "=r"(c.word[2]), "=r"(c.word[3])
+               : "l"(from));
+  return c;
+}
+
+DEVICE void store_global(void* to, const Chunk& chunk) { *static_cast<Chunk*>(to) = chunk; }
+DEVICE Chunk load_shared(const void* from) { return *static_cast<const Chunk*>(from); }
+DEVICE void store_shared(void* to, const Chunk& chunk) { *static_cast<Chunk*>(to) = chunk; }
+
+DEVICE void store_shared(void* to, u32 word) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(shared_address(to)), "r"(word) : "memory");
+}
+
+// Copies a chunk from global to shared memory, or writes zeros and reads nothing.
+DEVICE void copy_async(void* to, const void* from, bool reads) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(reads ? 16 : 0)
+               : "memory");
+}
+
+// Returns once this thread's copies are complete.
+DEVICE void wait_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

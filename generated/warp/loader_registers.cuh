@@ -1,0 +1,31 @@
+// Loader for GPUs without cp.async: a tile waits in registers while the products before it run.
+#pragma once
+
+#include "source.cuh"
+
+template <class Buffer, int CHANNELS>
+class Loader {
+ public:
+  DEVICE explicit Loader(Buffer& buffer) : buffer(buffer) {}
+
+  // It does not branch on `wanted`, or the last tile would stay live in these registers.
+  DEVICE void fetch(const Source& source, int first_token, bool wanted = true) {
+    Own::each(source, first_token,
+              [&](int i, const u16* from, bool reads) { waiting[i] = wanted && reads ? load_global(from) : Chunk{}; });
+  }
+
+  DEVICE void finish() {
+    UNROLL
+    for (int i = 0; i < Own::COUNT; i++) {
+      if (Own::has(i)) store_shared(Own::place(i, buffer), waiting[i]);
+    }
+  }
+
+  DEVICE static void prepare_reuse() {}
+
+ private:
+  using Own = Share<Buffer, CHANNELS>;
+
+  Buffer& buffer;
+  Chunk waiting[Own::COUNT];
+};

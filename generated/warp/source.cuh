@@ -1,0 +1,69 @@
+// One head's rows of Q, K or V in global memory, and each thread's share of copying a tile of them.
+#pragma once
+
+#include "../contracts/work.cuh"
+#include "tile.cuh"
+
+// Eight lanes copy one row of a panel.
+DEVICE int own_row() { return static_cast<u32>(thread_index()) / 8; }
+DEVICE int own_chunk() { return static_cast<u32>(thread_index()) % 8; }
+
+struct Source {
+  const u16* first;  // this thread's chunk of token 0
+  i64 token_stride;
+  u32 tokens;
+
+  DEVICE Source(const u16* data, i64 token_stride, int tokens)
+      : first(opaque(data + own_row() * token_stride + own_chunk() * 8)), token_stride(token_stride), tokens(tokens) {}
+};
+
+DEVICE Source query_source(const Arguments& args, const Work& work) {
+  return {args.q + work.batch * args.q_batch_stride + work.head * args.q_head_stride, args.q_token_stride, args.q_len};
+}
+
+DEVICE Source key_source(const Arguments& args, const Work& work) {
+  return {args.k + work.batch * args.k_batch_stride + work.kv_head * args.k_head_stride, args.k_token_stride,
+          args.kv_len};
+}
+
+DEVICE Source value_source(const Arguments& args, const Work& work) {
+  return {args.v + work.batch * args.v_batch_stride + work.kv_head * args.v_head_stride, args.v_token_stride,
+          args.kv_len};
+}
+
+// This thread's chunks of a tile. Channels are padded with zeros to a multiple of 16, and so are rows outside the
+// sequence, whose memory is never read.
+template <class Buffer, int CHANNELS>
+struct Share {
+  static constexpr int ROWS_AT_ONCE = THREADS / 8;
+  static constexpr int PANELS = (CHANNELS + 63) / 64;
+  static constexpr int COUNT = (Buffer::ROWS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE * PANELS;
+
+  DEVICE static bool has(int i) {
+    const int end = (i / PANELS + 1) * ROWS_AT_ONCE;
+    return (end <= Buffer::ROWS || end - ROWS_AT_ONCE + own_row() < Buffer::ROWS) &&
+           lies_before(i, (CHANNELS + 15) / 16 * 16);
+  }
+
+  DEVICE static char* place(int i, Buffer& buffer) {
+    return buffer.chunk(own_row(), own_chunk(), i / PANELS * ROWS_AT_ONCE, i % PANELS * 8);
+  }
+
+  // Calls visit(i, its address, whether to read it).
+  template <class Visit>
+  DEVICE static void each(const Source& source, int first_token, Visit visit) {
+    const u16* row = opaque(source.first + first_token * source.token_stride);
+    UNROLL
+    for (int i = 0; i < COUNT; i++) {
+      if (i > 0 && i % PANELS == 0) row = opaque(row + ROWS_AT_ONCE * source.token_stride);
+      const u32 token = first_token + own_row() + i / PANELS * ROWS_AT_ONCE;
+      visit(i, row + i % PANELS * 64, has(i) && token < source.tokens && lies_before(i, CHANNELS));
+    }
+  }
+
+ private:
+  DEVICE static bool lies_before(int i, int channel) {
+    const int first = i % PANELS * 64;
+    return first + 64 <= channel || first + own_chunk() * 8 < channel;
+  }
+};

@@ -1,0 +1,9 @@
+-- Pascal has no tensor cores, so these kernels use FP32 multiply-adds. They need NVRTC 12.
+--
+--   flashkiln build specs/pascal.lua -o pascal.fkb
+attention {
+  target = { "sm_60", "sm_61" },
+  dtype = { "fp16", "bf16" },
+  head_dim = { 64, 128, 256 },
+  mask = { "none", "causal" },
+}

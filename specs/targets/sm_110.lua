@@ -1,0 +1,13 @@
+return {
+  name = "sm_110",
+  gpus = "Jetson Thor",
+  capability = 110,
+  features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "cp_async", "tma" },
+  toolkits = { 13, 13 },
+  shared_bytes = 227 * 1024,
+  sm_shared_bytes = 228 * 1024,
+  flops_per_cycle = 8192,
+  sm_count = 20,
+  l2_bytes = 32 * 1024 * 1024,
+  evidence = "compiled; emulated",
+}

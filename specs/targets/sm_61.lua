@@ -1,0 +1,13 @@
+return {
+  name = "sm_61",
+  gpus = "GTX 10 series, P40",
+  capability = 61,
+  features = {},
+  toolkits = { 12, 12 },
+  shared_bytes = 48 * 1024,
+  sm_shared_bytes = 96 * 1024,
+  flops_per_cycle = 256,
+  sm_count = 28,
+  l2_bytes = 2816 * 1024,
+  evidence = "compiled; emulated",
+}

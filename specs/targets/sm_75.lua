@@ -1,0 +1,13 @@
+return {
+  name = "sm_75",
+  gpus = "T4, RTX 20 series",
+  capability = 75,
+  features = { "m8n8k4", "m16n8k8", "ldmatrix" },
+  toolkits = { 12, 13 },
+  shared_bytes = 64 * 1024,
+  sm_shared_bytes = 64 * 1024,
+  flops_per_cycle = 1024,
+  sm_count = 40,
+  l2_bytes = 4 * 1024 * 1024,
+  evidence = "compiled; emulated",
+}

@@ -1,0 +1,13 @@
+return {
+  name = "sm_87",
+  gpus = "Jetson Orin",
+  capability = 87,
+  features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "cp_async" },
+  toolkits = { 12, 13 },
+  shared_bytes = 163 * 1024,
+  sm_shared_bytes = 164 * 1024,
+  flops_per_cycle = 2048,
+  sm_count = 16,
+  l2_bytes = 4 * 1024 * 1024,
+  evidence = "compiled; emulated",
+}

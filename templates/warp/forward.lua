@@ -1,0 +1,69 @@
+-- The warp forward: mma.sync, from Volta on.
+local util = require "generator/lua/util"
+
+local family = { name = "warp" }
+
+local function has(v, feature)
+  return util.contains(v.target.features, feature)
+end
+
+-- Scores and outputs, and the softmax's two values for each row.
+local function fragment_registers(v, v_head_dim)
+  return v.tile_q // v.warps * (v.tile_kv + v_head_dim + 8) // 32
+end
+
+local function query_registers(v)
+  return v.tile_q // v.warps * ((v.head_dim + 15) // 16) // 4
+end
+
+local function m16n8(mma, needs)
+  return {
+    header = "warp/atom_m16n8.cuh",
+    needs = needs,
+    warp_rows = { 16, 32 },
+    kv_step = 16,
+    reads_tma_tiles = true,
+    registers = function(v)
+      return fragment_registers(v, v.v_head_dim)
+    end,
+    type = function(v, other_registers)
+      local holds_queries = other_registers + query_registers(v) <= 240
+      return ("M16N8Atom<%s, /*HOLDS_QUERIES=*/%s>"):format(mma, holds_queries)
+    end,
+  }
+end
+
+local AMPERE = m16n8("MmaM16N8K16<Element>", { "m16n8k16", "ldmatrix" })
+local TURING = m16n8("MmaM16N8K8", { "m16n8k8", "ldmatrix" })
+local VOLTA = {
+  header = "warp/atom_m8n8k4.cuh",
+  needs = { "m8n8k4" },
+  warp_rows = { 16 },
+  kv_step = 32,
+  registers = function(v)
+    return fragment_registers(v, (v.v_head_dim + 31) // 32 * 32)
+  end,
+  type = function()
+    return "M8N8K4Atom"
+  end,
+}
+
+-- Only Ampere's instruction takes BF16.
+function family.atom(v)
+  local older = v.dtype.name == "fp16" and not has(v, "m16n8k16") and (has(v, "m16n8k8") and TURING or VOLTA)
+  local element = older and { header = "contracts/soft_dtypes.cuh", type = "Soft" .. v.dtype.cuda }
+    or { header = "ptx/math.cuh", type = v.dtype.cuda }
+  return util.merge(older or AMPERE, { element = element, flops_per_cycle = v.target.flops_per_cycle * 2 // 3 })
+end
+
+function family.tilings(v)
+  local widest = math.max(v.head_dim, v.v_head_dim)
+  if widest <= 96 then
+    return { { 128, 64, 4 }, { 128, 32, 4 }, { 128, 64, 8 }, { 64, 32, 4 } }
+  elseif widest <= 128 then
+    return { { 128, 48, 4 }, { 128, 32, 4 }, { 128, 64, 8 }, { 64, 32, 4 } }
+  end
+  return { { 64, 64, 4 }, { 64, 48, 4 }, { 128, 32, 8 }, { 64, 32, 4 }, { 64, 16, 4 }, { 32, 16, 2 } }
+end
+
+return require "templates/warp/schedule"(family)

@@ -1,0 +1,113 @@
+-- What the families that use warp/forward.cu.in share: limits, default tiles, and the template's values.
+--
+-- A family gives:
+--   atom(v)        the instruction that it would use, as its header, type, needs and limits
+--   tilings(v)     { tile_q, tile_kv, warps } triples, the best first; the default is the first that suits the target
+local util = require "generator/lua/util"
+
+local BOOKKEEPING_REGISTERS = 32 -- the least that a thread needs beside its fragments
+local COMFORT_REGISTERS = 24 -- and what keeps it from spilling
+
+local function tile_bytes(rows, columns)
+  return rows * 128 * ((columns + 63) // 64)
+end
+
+local function shared_bytes(v)
+  local q = tile_bytes(v.tile_q, math.max(v.head_dim, v.v_head_dim))
+  local barriers = v.loader == "tma" and 24 or 0
+  return q + tile_bytes(v.tile_kv, v.head_dim) + tile_bytes(v.tile_kv, v.v_head_dim) + barriers
+end
+
+-- GPUs whose limit for a CTA is 1 KiB short of the SM's reserve that much for each CTA.
+local function ctas_by_memory(v)
+  local reserved = v.target.sm_shared_bytes - v.target.shared_bytes == 1024 and 1024 or 0
+  return v.target.sm_shared_bytes // (shared_bytes(v) + reserved)
+end
+
+local function default_loader(v)
+  return util.contains(v.target.features, "cp_async") and "cp_async" or "registers"
+end
+
+return function(family)
+  family.pass, family.template, family.tags = "forward", "warp/forward", { "tile_q", "tile_kv", "warps" }
+
+  local function registers(v)
+    local waiting = tile_bytes(v.tile_kv, math.max(v.head_dim, v.v_head_dim)) // (128 * v.warps)
+    -- A waiting tile weighs double: its loads need addresses while the products are at their widest.
+    return family.atom(v).registers(v) + (v.loader == "registers" and 2 * waiting or 0) + BOOKKEEPING_REGISTERS
+  end
+
+  function family.needs(v)
+    local needs, loader = { table.unpack(family.atom(v).needs) }, v.loader or default_loader(v)
+    needs[#needs + 1] = loader ~= "registers" and loader or nil
+    return needs
+  end
+
+  function family.check(v)
+    local atom = family.atom(v)
+    if v.stages ~= 1 then
+      return ("stages is %d; the %s family has 1"):format(v.stages, family.name)
+    elseif not util.contains({ 1, 2, 4, 8 }, v.warps) then
+      return ("warps is %d; it must be 1, 2, 4 or 8"):format(v.warps)
+    elseif v.tile_q % v.warps ~= 0 or not util.contains(atom.warp_rows, v.tile_q // v.warps) then
+      return ("tile.q is %d; each of %d warps must get %s"):format(v.tile_q, v.warps, table.concat(atom.warp_rows, " or "))
+    elseif v.tile_kv % atom.kv_step ~= 0 or v.tile_kv > 256 then
+      return ("tile.kv is %d; it must be a multiple of %d, at most 256"):format(v.tile_kv, atom.kv_step)
+    elseif v.loader == "tma" and not atom.reads_tma_tiles then
+      return ("loader 'tma' does not suit the %s family on %s"):format(family.name, v.target.name)
+    end
+    local tile = ("tile %dx%d"):format(v.tile_q, v.tile_kv)
+    if shared_bytes(v) > v.target.shared_bytes then
+      local message = "%s needs %d bytes of shared memory; %s has %d"
+      return message:format(tile, shared_bytes(v), v.target.name, v.target.shared_bytes)
+    elseif registers(v) > 255 then
+      return ("%s needs %d registers a thread with %d warps; the limit is 255"):format(tile, registers(v), v.warps)
+    end
+  end
+
+  -- The first tiling that keeps eight warps on an SM, or else the first that fits at all.
+  function family.default(v)
+    local fitting, choice
+    for _, tiling in ipairs(family.tilings(v)) do
+      choice = { tile_q = tiling[1], tile_kv = tiling[2], warps = tiling[3], stages = 1 }
+      local tried = util.merge(v, choice, { loader = v.loader or default_loader(v) })
+      if not family.check(tried) and registers(tried) + COMFORT_REGISTERS <= 255 then
+        if ctas_by_memory(tried) * choice.warps >= 8 then
+          return { choice }
+        end
+        fitting = fitting or choice
+      end
+    end
+    return { fitting or choice }
+  end
+
+  function family.complete(v)
+    local default = family.default(v)[1]
+    local warp_rows = default.tile_q // default.warps
+    v.warps = v.warps or v.tile_q and math.max(v.tile_q // warp_rows, math.min(v.tile_q // 16, 4), 1) or default.warps
+    v.tile_q = v.tile_q or v.warps * warp_rows
+    v.tile_kv = v.tile_kv or default.tile_kv
+    v.stages = v.stages or 1
+    v.loader = v.loader or default_loader(v)
+    v.usual_loader = default_loader(v)
+  end
+
+  function family.derive(v)
+    local atom, threads = family.atom(v), 32 * v.warps
+    local by_registers = 65536 // (threads * (registers(v) + 2 * COMFORT_REGISTERS))
+    local flops = 2 * v.tile_q * v.tile_kv * (v.head_dim + v.v_head_dim)
+    local warp_rows = v.tile_q // v.warps
+    return {
+      atom = { header = atom.header, type = atom.type(v, registers(v) + 2 * COMFORT_REGISTERS) },
+      element = atom.element,
+      threads = threads,
+      shared_bytes = shared_bytes(v),
+      resident_ctas = math.max(1, math.min(by_registers, ctas_by_memory(v), 512 // threads)),
+      -- Short rows and blocks spend more of their time on loads and barriers.
+      block_cycles = flops * (warp_rows + 16) * (v.tile_kv + 16) // (warp_rows * v.tile_kv * atom.flops_per_cycle),
+      notice = atom.notice,
+    }
+  end
+
+  return family
+end

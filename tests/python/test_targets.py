@@ -1,0 +1,157 @@
+"""Every GPU: its records, its instructions, its compiler and its limits."""
+
+import re
+import sys
+
+import pytest
+from support import BUILD, DEVICE, NO_EMULATOR, ROOT, command, run
+
+TARGETS = [re.split(r"  +", line) for line in command("targets").splitlines()[1:]]
+RUNNING_MEANS = "gave 1 1.5 2 2.5 3 3.5 4 4.5\n"
+GENERATIONS = {
+    "sm_61": "pascal",
+    "sm_70": "volta",
+    "sm_75": "turing",
+    "sm_80": "ampere",
+    "sm_89": "ada",
+    "sm_120": "blackwell",
+}
+PRODUCTS = {"sm_60": "FFMA", "sm_61": "FFMA", "sm_70": "HMMA.884", "sm_75": "HMMA.1688", "sm_90a": "HGMMA.64x"}
+
+
+def write(folder, text):
+    (folder / "spec.lua").write_text(text)
+    return folder / "spec.lua"
+
+
+def from_jit(gpu, status=0, **env):
+    return run(BUILD / "bin" / "example_from_jit", status=status, env={"FLASHKILN_EMULATE": gpu, **env})
+
+
+@pytest.mark.parametrize("target", ["sm_61", "sm_70", "sm_75", "sm_80", "sm_90a", "sm_120"])
+def test_each_instruction_set_passes_in_the_emulator(target):
+    output = command("check", ROOT / "specs" / "exemplars.lua", env={"FLASHKILN_EMULATE": target})
+    assert re.search(rf"ok +\S+\.{target.replace('_', '')}\.", output)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("target", "spec"), GENERATIONS.items())
+def test_other_targets_source_passes_on_this_gpu(target, spec):
+    output = command("check", ROOT / "specs" / f"{spec}.lua", env={"FLASHKILN_TARGET": target})
+    assert output.count(f".{target.replace('_', '')}.") >= 12
+    assert " 0 failed, 0 skipped" in output
+
+
+@pytest.mark.parametrize("target", ["sm_61", "sm_70", "sm_75", "sm_120"])
+def test_awkward_head_sizes_and_tilings(target, tmp_path):
+    spec = write(
+        tmp_path,
+        """local function with(fields) fields.dtype, fields.mask = "fp16", "causal"; attention(fields) end
+        with { head_dim = { 8, 72, 200 } }
+        with { head_dim = 40, v_head_dim = 136, warps = 1 }
+        with { head_dim = 136, v_head_dim = 24, tile = { q = 128, kv = 32 }, warps = 8, softmax = "classic" }
+        with { head_dim = 72, v_head_dim = 136, loader = "tma" }""",
+    )
+    cases = [()] if DEVICE == "cuda" else [("--case", case) for case in ("tails", "empty rows")]
+    for case in cases:
+        assert command("check", spec, *case, env={"FLASHKILN_TARGET": target}).count("\nok ") >= 4
+
+
+@pytest.mark.parametrize("target", [row[0] for row in TARGETS if row[0].startswith("sm_")])
+def test_the_main_loop_has_the_targets_instruction_and_no_bank_conflict(target):
+    row = run(sys.executable, ROOT / "benchmarks" / "kernel_report.py", target, "--head-dim", 64).splitlines()[-1]
+    assert f"| {PRODUCTS.get(target, 'HMMA.16816')}" in row
+    assert target == "sm_90a" or re.search(r"\| 0 in [1-9]", row)
+
+
+def test_the_emulator_counts_bank_conflicts(tmp_path):
+    spec = write(tmp_path, 'attention { target = "sm_70", dtype = "fp16", head_dim = 64 }')
+    command("generate", spec, "-o", tmp_path / "plain")
+    atom = tmp_path / "plain" / "warp" / "atom_m8n8k4.cuh"
+    atom.write_text(atom.read_text().replace("(row & 3) | (row >> 2 & 4)", "row & 3"))
+    env = {"FLASHKILN_EMULATE": "sm_70", "FLASHKILN_EMULATE_BANKS": "1"}
+    assert re.search(r" [1-9]\d* bank conflicts", command("check", tmp_path / "plain", "--case", "one key", env=env))
+
+
+def test_the_readme_has_each_record():
+    readme = (ROOT / "README.md").read_text()
+    assert len(TARGETS) == len(list((ROOT / "specs" / "targets").iterdir()))
+    for name, gpus, *_, evidence in TARGETS:
+        assert f"| `{name}` | {gpus} | {evidence} |" in readme
+
+
+def test_bf16_without_tensor_cores_is_right_and_says_that_fp16_is_faster():
+    output = from_jit("sm_70")
+    assert "sm_70 has no tensor cores for bf16; fp16 is faster" in output
+    assert re.search(rf"fwd-bf16\S+fma\S+ {RUNNING_MEANS}", output)
+
+
+def test_an_unknown_later_gpu_gets_a_portable_kernel_and_a_notice():
+    output = from_jit("sm_130")
+    assert re.search(r"warning: \S+compute80\S+ is slow: this is a portable kernel", output)
+    assert output.endswith(RUNNING_MEANS)
+    assert "no target describes this GPU, of compute capability 5.2" in from_jit("sm_52", status=1)
+
+
+@pytest.mark.gpu
+def test_the_driver_compiles_the_portable_kernel(tmp_path):
+    spec = write(tmp_path, 'attention { target = "compute_80", dtype = "bf16", head_dim = 128, mask = "causal" }')
+    assert "1 passed" in command("check", spec)
+
+
+def test_one_bundle_serves_many_gpus(tmp_path):
+    targets = '{ "sm_61", "sm_86", "sm_90a", "compute_80" }'
+    spec = write(tmp_path, f'attention {{ target = {targets}, dtype = "bf16", head_dim = 128, mask = "causal" }}')
+    command("build", spec, "-o", tmp_path / "all.fkb", env={"FLASHKILN_EMULATE": "sm_61"})
+    for gpu, chosen in {"sm_61": "sm61", "sm_86": "sm86", "sm_90a": "sm90a", "sm_130": "compute80"}.items():
+        output = run(BUILD / "bin" / "example_from_bundle", tmp_path / "all.fkb", env={"FLASHKILN_EMULATE": gpu})
+        assert re.search(rf"\.{chosen}\.\S+ {RUNNING_MEANS}", output)
+
+
+def test_native_is_the_attached_gpu_and_a_forced_target_names_what_it_lacks(tmp_path):
+    arguments = "generate", ROOT / "specs" / "demo.lua", "-o", tmp_path, "--target", "native"
+    assert ".sm86.warp-" in command(*arguments, env={"FLASHKILN_EMULATE": "sm_86"})
+    forced = {"FLASHKILN_EMULATE": "sm_75", "FLASHKILN_TARGET": "sm_80"}
+    assert "this kernel uses m16n8k16, which sm_75 lacks" in command(*arguments, status=2, env=forced)
+
+
+@pytest.mark.parametrize(
+    ("target", "kib"), [("sm_86", 99), ("sm_89", 99), ("sm_120", 99), ("sm_70", 96), ("sm_75", 64), ("sm_61", 48)]
+)
+def test_default_tiles_fit_the_smaller_cards(target, kib, tmp_path):
+    sizes = ", ".join(map(str, range(8, 257, 8)))
+    spec = write(tmp_path, f'attention {{ dtype = {{ "fp16", "bf16" }}, head_dim = {{ {sizes} }} }}')
+    assert "skipped" not in command("generate", spec, "-o", tmp_path / "out", "--target", target)
+    needs = [int(re.search(r"\n  shared (\d+)", path.read_text())[1]) for path in (tmp_path / "out").glob("*.launch")]
+    assert len(needs) == 64
+    assert max(needs) <= kib * 1024
+
+
+needs_both_nvrtcs = pytest.mark.skipif(DEVICE == "cuda", reason="needs NVRTC 12 and 13, and no real driver")
+
+
+@needs_both_nvrtcs
+def test_each_target_gets_an_nvrtc_that_knows_it(tmp_path):
+    spec = write(tmp_path, 'attention { target = { "sm_70", "sm_110" }, dtype = "fp16", head_dim = 16 }')
+    output = command("build", spec, "-o", tmp_path / "a.fkb", env=NO_EMULATOR)
+    assert re.search(r"sm70\S+ .* NVRTC 12", output)
+    assert re.search(r"sm110\S+ .* NVRTC 13", output)
+
+
+@needs_both_nvrtcs
+def test_a_toolkit_that_is_too_new_for_the_driver_or_the_gpu(tmp_path):
+    (tmp_path / "libcuda.so.1").symlink_to(BUILD / "lib" / "libflashkiln_emulator.so")
+
+    def on(gpu, driver, **env):
+        stand_in = {"LD_LIBRARY_PATH": str(tmp_path), "FLASHKILN_EMULATE_DRIVER": f"{driver} {gpu}"}
+        return from_jit("", status=1, FLASHKILN_CACHE_DIR=str(tmp_path / f"{driver}"), **stand_in, **env)
+
+    # The stand-in driver loads no cubin, and that failure names the compiler that was chosen.
+    assert re.search(r"compiled by NVRTC 12\.\d, with a driver for CUDA 12\.4", on("sm_86", 12040))
+    assert "compiled by NVRTC 13" in on("sm_86", 13000)
+    assert "sm_110 needs CUDA 13, and so cannot run with a driver for CUDA 12.4" in on("sm_110", 12040)
+    newest = BUILD / "deps" / "nvrtc" / "libnvrtc.so.13"
+    newest = {"FLASHKILN_NVRTC": str(newest) if newest.exists() else "libnvrtc.so.13"}
+    for gpu, driver, version in (("sm_70", 13000, "13.0"), ("sm_86", 12040, "12.4")):
+        remedy = rf"{gpu} with a driver for CUDA {version} needs NVRTC 12, but \S+ is NVRTC 13.*nvidia-cuda-nvrtc-cu12"
+        assert re.search(remedy, on(gpu, driver, **newest))
