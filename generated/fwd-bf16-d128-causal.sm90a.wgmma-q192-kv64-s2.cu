@@ -26,8 +26,9 @@ constexpr int Q_STAGES = 2;
 constexpr int O_STAGES = 3;  // one for each consumer, or one that they pass round
 constexpr int WARPGROUPS = TILE_Q / 64;
 constexpr int THREADS = 128 * (1 + WARPGROUPS);
+constexpr int PRECISION_BITS = 8;
 constexpr int REFERENCE_LOG2 = -32;
-constexpr int HEADROOM_LOG2 = 8;
+constexpr int HEADROOM_LOG2 = 24;
 
 struct Arguments {
   int diagonal;
@@ -104,7 +105,8 @@ DEVICE void load_queries(const Arguments& args, Shared& shared) {
     const Work work = work_at(args, index);
     shared.queue.post(n, work);
     if (!work.blocks) return;
-    if (Q_STAGES == 1 && n > 0) {  // the buffer comes free just before it is needed, so come as near as L2
+    // One buffer comes free just before it is needed, so come as near as L2. Rows that split sectors lose by that.
+    if (Q_STAGES == 1 && HEAD_DIM % 16 == 0 && n > 0) {
       for (int w = 0; w < WARPGROUPS; w++) shared.q[w][0].prefetch(args.q, work.query + 64 * w, work.head, work.batch);
     }
     NO_UNROLL
@@ -181,6 +183,8 @@ class Consumer {
       if (scored) {
         begin_tile(n + 1);
         multiply_both(0, block > 1);
+        await_outputs();
+        v_cursor.advance();
       } else {
         finish_alone(unseen_blocks, block > 1);
       }
@@ -220,7 +224,8 @@ class Consumer {
   DEVICE void step(int block) {
     multiply_both(block, block > 1);
     if (MIXED) adjust_scores(block);
-    softmax.next_block_blind(scores, weights, outputs);
+    softmax.next_block_blind(scores, weights, outputs, [&](bool first_time) { await_outputs(first_time); });
+    v_cursor.advance();
   }
 
   DEVICE void adjust_scores(int block) {
@@ -228,6 +233,7 @@ class Consumer {
     hide_scores(args, scores, warp_query, block);
   }
 
+  // Returns with the scores ready, and P V still under way.
   DEVICE void multiply_both(int block, bool adds) {
     k_cursor.wait_full(shared.k_gates);
     turns.take();
@@ -235,7 +241,6 @@ class Consumer {
     issue_outputs(adds);
     turns.pass();
     await_scores<1>(block);
-    await_outputs();
   }
 
   DEVICE void multiply_scores_only() {
@@ -253,6 +258,7 @@ class Consumer {
     issue_outputs(adds);
     if (unseen_blocks) turns.pass();
     await_outputs();
+    v_cursor.advance();
     NO_UNROLL
     for (int i = 0; i < unseen_blocks; i++) {
       if (i > 0) turns.take(), turns.pass();
@@ -303,12 +309,11 @@ class Consumer {
     q_cursor.release(shared.q_gates[warpgroup], block == blocks.end - 1);
   }
 
-  DEVICE void await_outputs() {
+  DEVICE void await_outputs(bool releases = true) {
     wgmma_wait<0>();
     pin(outputs.value);
     pin(weights.pair);
-    v_cursor.release(shared.v_gates);
-    v_cursor.advance();
+    v_cursor.release(shared.v_gates, releases);
   }
 
   DEVICE void write_results(u32 n) {

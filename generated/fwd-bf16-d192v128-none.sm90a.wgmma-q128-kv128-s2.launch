@@ -116,7 +116,7 @@ step no_keys
 let most_blocks = ceil_div(planned_keys, 128)
 let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127), 128)
 let busy_warpgroups = ceil_div(q_len % 128, 64)
-let part_cycles = select(busy_warpgroups == 1, 2504, select(busy_warpgroups == 2, 2662, 3993))
+let part_cycles = select(busy_warpgroups == 1, 2120, select(busy_warpgroups == 2, 2662, 3993))
 let part_tile = select(busy_warpgroups, least_blocks * part_cycles + 1500, 0)
 let whole_tiles = batch * heads * (q_len / 128)
 let mean_tile = (most_blocks + least_blocks) * 2662 / 2 + 1500

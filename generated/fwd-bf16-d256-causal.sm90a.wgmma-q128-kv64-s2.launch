@@ -121,7 +121,7 @@ step no_keys
 let most_blocks = ceil_div(planned_keys, 64)
 let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127), 64)
 let busy_warpgroups = ceil_div(q_len % 128, 64)
-let part_cycles = select(busy_warpgroups == 1, 1736, select(busy_warpgroups == 2, 2128, 3192))
+let part_cycles = select(busy_warpgroups == 1, 1544, select(busy_warpgroups == 2, 2128, 3192))
 let part_tile = select(busy_warpgroups, least_blocks * part_cycles + 1500, 0)
 let whole_tiles = batch * heads * (q_len / 128)
 let mean_tile = (most_blocks + least_blocks) * 2128 / 2 + 1500

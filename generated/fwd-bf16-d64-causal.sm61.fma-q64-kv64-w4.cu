@@ -19,6 +19,7 @@ constexpr int TILE_KV = 64;
 constexpr int THREADS = 128;
 constexpr int WARP_ROWS = TILE_Q / (THREADS / 32);
 constexpr int RESIDENT_CTAS = 2;
+constexpr int PRECISION_BITS = 8;
 constexpr int REFERENCE_LOG2 = -32;
 constexpr int HEADROOM_LOG2 = 8;
 

@@ -19,6 +19,7 @@ constexpr int TILE_KV = 64;
 constexpr int THREADS = 256;
 constexpr int WARP_ROWS = TILE_Q / (THREADS / 32);
 constexpr int RESIDENT_CTAS = 1;
+constexpr int PRECISION_BITS = 11;
 constexpr int REFERENCE_LOG2 = 0;
 constexpr int HEADROOM_LOG2 = 11;
 

@@ -116,7 +116,7 @@ step no_keys
 let most_blocks = ceil_div(planned_keys, 128)
 let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 191), 128)
 let busy_warpgroups = ceil_div(q_len % 192, 64)
-let part_cycles = select(busy_warpgroups == 1, 1736, select(busy_warpgroups == 2, 1736, 1995))
+let part_cycles = select(busy_warpgroups == 1, 1352, select(busy_warpgroups == 2, 1736, 1995))
 let part_tile = select(busy_warpgroups, least_blocks * part_cycles + 1500, 0)
 let whole_tiles = batch * heads * (q_len / 192)
 let mean_tile = (most_blocks + least_blocks) * 1995 / 2 + 1500

@@ -121,10 +121,10 @@ step no_keys
 let most_blocks = ceil_div(planned_keys, 96)
 let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 63), 96)
 let busy_warpgroups = ceil_div(q_len % 64, 64)
-let part_cycles = select(busy_warpgroups == 1, 1424, select(busy_warpgroups == 2, 1424, 1497))
+let part_cycles = select(busy_warpgroups == 1, 1136, select(busy_warpgroups == 2, 1424, 1497))
 let part_tile = select(busy_warpgroups, least_blocks * part_cycles + 1500, 0)
 let whole_tiles = batch * heads * (q_len / 64)
-let mean_tile = (most_blocks + least_blocks) * 1424 / 2 + 1500
+let mean_tile = (most_blocks + least_blocks) * 1136 / 2 + 1500
 let even_share = (whole_tiles * mean_tile + batch * heads * part_tile) / ctas
-let longest_tile = most_blocks * select(q_len < 64, part_cycles, 1424) + 1500
-cost max(even_share + least_blocks * 1424 / 2, longest_tile)
+let longest_tile = most_blocks * select(q_len < 64, part_cycles, 1136) + 1500
+cost max(even_share + least_blocks * 1136 / 2, longest_tile)

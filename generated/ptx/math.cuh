@@ -46,6 +46,8 @@ struct Bf16 {
     asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
   }
+
+  DEVICE static float round(float x) { return float_from_bits(pack(0.f, x)); }
 };
 
 struct Fp16 {
@@ -60,4 +62,6 @@ struct Fp16 {
     asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
   }
+
+  DEVICE static float round(float x) { return float_from_half(half_from_float(x)); }
 };

@@ -34,7 +34,7 @@ end
 
 return function(v, files)
   local values = util.merge(v, v.family.derive(v), { symbol = v.name:gsub("%W", "_"), template = v.family.template })
-  values.headroom_log2 = v.softmax == "classic" and 0 or v.dtype.headroom_log2
+  values.headroom_log2 = v.softmax == "classic" and 0 or values.headroom_log2 or v.dtype.headroom_log2
   values.machine = v.target.machine or v.target
   values.notice = values.notice or values.machine.notice or false
   local launch = render("header.launch.in", values) .. render(values.template .. ".launch.in", values)

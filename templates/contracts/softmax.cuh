@@ -1,15 +1,15 @@
 // Online softmax without a running maximum.
 //
-// A row's weights are 2^(REFERENCE_LOG2 + (x - reference) * factor). The reference starts as the first
-// block's maximum, and moves only to a maximum that lies over 2^HEADROOM_LOG2 above it. That is rare, so a
-// block can be weighed blind, and its sums show whether it must be done again with a look at the
-// maximum. After a move the warp looks first for a while, which bounds the cost of rising scores.
+// A row's weights are 2^(REFERENCE_LOG2 + (x - reference) * factor). The reference starts as the first block's
+// maximum, and moves only to a maximum that lies over 2^HEADROOM_LOG2 above it. That is rare, so a block can be weighed
+// blind: its sums show whether it needs a look at the maximum after all. After a move the warp looks first for a
+// while, which bounds the cost of rising scores.
 //
 // Either way gives the same bits, so a row's result never depends on the rows or tiles around it.
 // With HEADROOM_LOG2 = 0 this is the classic update.
 #pragma once
 
-#include "fragment.cuh"
+#include "../ptx/math.cuh"
 
 template <class Scores>
 class Softmax {
@@ -28,7 +28,7 @@ class Softmax {
   template <class Outputs>
   DEVICE void begin(Outputs& outputs) {
     UNROLL
-    for (int r = 0; r < ROWS; r++) reference[r] = -LARGEST, sum[r] = 0.f;
+    for (int r = 0; r < ROWS; r++) reference[r] = -LARGEST, sum[r] = excess[r] = 0.f;
     UNROLL
     for (float& output : outputs.value) output = 0.f;
     is_far = true;
@@ -38,36 +38,43 @@ class Softmax {
   DEVICE void first_block(Scores& scores, Weights& weights) {
     find_own_maxima(scores, reference);
     UNROLL
-    for (int r = 0; r < ROWS; r++) reference[r] = Scores::max_across_row(reference[r]);
+    for (int r = 0; r < ROWS; r++) reference[r] = Scores::max_across_row(reference[r]), excess[r] = 0.f;
     subtract_far_references(scores);
     set_shifts();
     weigh(scores, weights, sum);
   }
 
-  // For a schedule that is short of instructions.
+  // For a schedule that is short of registers: each score is dead once it is weighed.
   template <class Weights, class Outputs>
-  DEVICE void next_block_blind(Scores& scores, Weights& weights, Outputs& outputs) {
-    if (HEADROOM_LOG2 == 0) return next_block(scores, weights, outputs);
-    float part[ROWS];
-    NO_UNROLL
-    for (bool looks = wary_blocks > 0;; looks = true) {
-      if (__builtin_expect(looks, 0)) {
-        look(scores, outputs);
-        set_shifts();
-      }
-      weigh(scores, weights, part);
-      if (looks || __builtin_expect(!any_row_exceeds(part, LIMIT), 1)) break;
-    }
+  DEVICE void next_block(Scores& scores, Weights& weights, Outputs& outputs) {
+    float gain[ROWS], part[ROWS];
+    if (look(scores, gain)) rescale(outputs, gain);
+    set_shifts();  // anew, so that they need no registers from block to block
+    weigh(scores, weights, part);
     add(part);
   }
 
-  // For one that is short of registers: each score is dead once it is weighed.
-  template <class Weights, class Outputs>
-  DEVICE void next_block(Scores& scores, Weights& weights, Outputs& outputs) {
-    float part[ROWS];
-    look(scores, outputs);
-    set_shifts();  // anew, so that they need no registers from block to block
-    weigh(scores, weights, part);
+  // For one that is short of instructions. The weights and outputs may still be in use by a product: they are left
+  // alone until await(true) returns, so a first look costs little. await(false) may follow.
+  template <class Weights, class Outputs, class Await>
+  DEVICE void next_block_blind(Scores& scores, Weights& weights, Outputs& outputs, Await await) {
+    float gain[ROWS] = {}, part[ROWS] = {};
+    bool looks = HEADROOM_LOG2 == 0 || wary_blocks > 0;
+    NO_UNROLL
+    for (bool first_try = true;; first_try = false, looks = true) {
+      bool moved = false;
+      if (__builtin_expect(looks, 0)) {
+        moved = look(scores, gain);
+        set_shifts();
+      }
+      await(first_try);
+      if (__builtin_expect(looks, 0)) {
+        if (moved) rescale(outputs, gain);
+        if (!moved && !first_try) break;
+      }
+      weigh(scores, weights, part);
+      if (looks || __builtin_expect(!any_row_exceeds(part, PEAK), 1)) break;
+    }
     add(part);
   }
 
@@ -77,7 +84,7 @@ class Softmax {
     for (int r = 0; r < ROWS; r++) {
       const float total = Scores::sum_across_row(sum[r]);
       result.empty[r] = total == 0.f;
-      result.gain[r] = fast_reciprocal(total);
+      result.gain[r] = fast_reciprocal(ALLOWS_PEAKS ? Scores::sum_across_row(sum[r] + excess[r]) : total);
       result.lse[r] = fmaf(reference[r], unit, fast_log2(total * (1.f / UNIT_WEIGHT)) * (1.f / LOG2_E));
     }
     return result;
@@ -87,23 +94,28 @@ class Softmax {
   static constexpr float LOG2_E = 1.4426950408889634f;
   static constexpr float LARGEST = 0x1.fffffep127f;
   static constexpr float UNIT_WEIGHT = 1.f / (u64{1} << -REFERENCE_LOG2);
-  static constexpr float LIMIT = UNIT_WEIGHT * (u64{1} << HEADROOM_LOG2);
-  static constexpr float FAR_EXPONENT = 1024.f;
+  static constexpr float FAR_EXPONENT = 1 << (22 - PRECISION_BITS);
   static constexpr int WARY_BLOCKS = 32;
-  // Half a binade keeps the look at a maximum from moving a reference that the sums would have let stand.
+
+  // A peak is a weight beside which the reference's own is lost to rounding.
+  static constexpr bool ALLOWS_PEAKS = HEADROOM_LOG2 > PRECISION_BITS;
+  static constexpr float PEAK = UNIT_WEIGHT * (1 << PRECISION_BITS);
+  // The extra half keeps a look from acting on a block whose sums would have passed.
+  static constexpr float PEAK_LOG2 = PRECISION_BITS + 0.5f;
   static constexpr float MOVE_LOG2 = HEADROOM_LOG2 > 0 ? HEADROOM_LOG2 + 0.5f : 0.f;
 
   const float unit, factor;
   float reference[ROWS];
-  float shift[ROWS];  // the exponent is x * factor + shift
-  float sum[ROWS];    // of this thread's weights
+  float shift[ROWS];   // the exponent is x * factor + shift
+  float sum[ROWS];     // of this thread's weights
+  float excess[ROWS];  // what rounding added to its peaks
   int wary_blocks = 0;
   bool is_far = false;  // some row's reference is far from 0
 
-  DEVICE static bool any_row_exceeds(const float (&part)[ROWS], float bound) {
-    float most = part[0];
+  DEVICE static bool any_row_exceeds(const float (&values)[ROWS], float bound) {
+    float most = values[0];
     UNROLL
-    for (int r = 1; r < ROWS; r++) most = fmaxf(most, part[r]);  // a NaN row must not speak for the others
+    for (int r = 1; r < ROWS; r++) most = fmaxf(most, values[r]);  // a NaN row must not speak for the others
     return any_lane(most > bound);
   }
 
@@ -117,36 +129,53 @@ class Softmax {
     }
   }
 
-  template <class Outputs>
-  DEVICE void look(Scores& scores, Outputs& outputs) {
+  // Returns whether a reference moved, and if so the gains that the outputs need.
+  DEVICE bool look(Scores& scores, float (&gain)[ROWS]) {
     float maximum[ROWS], rise[ROWS];
     find_own_maxima(scores, maximum);
     UNROLL
     for (int r = 0; r < ROWS; r++) rise[r] = (maximum[r] - reference[r]) * factor;
     const bool moves = any_row_exceeds(rise, MOVE_LOG2);
-    wary_blocks = moves ? WARY_BLOCKS : wary_blocks - 1;
-    if (!moves && !is_far) return;
-    move_references(maximum, outputs);
-    subtract_far_references(scores);
+    wary_blocks = moves ? WARY_BLOCKS : max(wary_blocks - 1, 0);
+    if (moves || is_far) {
+      move_references(maximum, gain);
+      subtract_far_references(scores);
+    }
+    if constexpr (ALLOWS_PEAKS) add_excess<Element>(maximum);
+    return moves;
   }
 
-  template <class Outputs>
-  DEVICE void move_references(const float (&own_maximum)[ROWS], Outputs& outputs) {
-    float gain[ROWS];
+  DEVICE void move_references(const float (&own_maximum)[ROWS], float (&gain)[ROWS]) {
     UNROLL
     for (int r = 0; r < ROWS; r++) {
       const float maximum = Scores::max_across_row(own_maximum[r]), rise = (maximum - reference[r]) * factor;
       gain[r] = rise > MOVE_LOG2 ? fast_exp2(-rise) : 1.f;
       reference[r] = rise > MOVE_LOG2 ? maximum : reference[r];
       sum[r] *= gain[r];
+      excess[r] *= gain[r];
     }
+  }
+
+  template <class Outputs>
+  DEVICE static void rescale(Outputs& outputs, const float (&gain)[ROWS]) {
     UNROLL
     for (int i = 0; i < Outputs::COUNT; i++) outputs.value[i] *= gain[Outputs::row_of(i)];
   }
 
-  // Far from 0, the rounding of a shift would swamp the exponent. Such a row subtracts its reference from its
+  // A peak may decide its row alone. It enters O with its weight rounded, so it must divide O rounded too.
+  template <class Dtype>
+  DEVICE void add_excess(const float (&own_maximum)[ROWS]) {
+    UNROLL
+    for (int r = 0; r < ROWS; r++) {
+      const float weight = fast_exp2(fmaf(own_maximum[r] - subtracted(r), factor, shift_of(r)));
+      excess[r] += (own_maximum[r] - reference[r]) * factor > PEAK_LOG2 ? Dtype::round(weight) - weight : 0.f;
+    }
+  }
+
+  // Far from 0, the rounding of a shift would show in the weights. Such a row subtracts its reference from its
   // scores instead, and so must be looked at in every block.
   DEVICE float subtracted(int r) const { return fabsf(reference[r]) * factor > FAR_EXPONENT ? reference[r] : 0.f; }
+  DEVICE float shift_of(int r) const { return fmaf(subtracted(r) - reference[r], factor, REFERENCE_LOG2); }
 
   DEVICE void subtract_far_references(Scores& scores) {
     float distance[ROWS];
@@ -161,7 +190,7 @@ class Softmax {
 
   DEVICE void set_shifts() {
     UNROLL
-    for (int r = 0; r < ROWS; r++) shift[r] = fmaf(subtracted(r) - reference[r], factor, REFERENCE_LOG2);
+    for (int r = 0; r < ROWS; r++) shift[r] = shift_of(r);
   }
 
   // One FFMA and one MUFU a score. Leaves the scores intact, so that it can be done again.

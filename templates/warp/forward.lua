@@ -58,12 +58,12 @@ end
 
 function family.tilings(v)
   local widest = math.max(v.head_dim, v.v_head_dim)
-  if widest <= 96 then
-    return { { 128, 64, 4 }, { 128, 32, 4 }, { 128, 64, 8 }, { 64, 32, 4 } }
+  if widest <= 64 then
+    return { { 128, 80, 4 }, { 128, 64, 4 }, { 128, 32, 4 }, { 128, 64, 8 } }
   elseif widest <= 128 then
-    return { { 128, 48, 4 }, { 128, 32, 4 }, { 128, 64, 8 }, { 64, 32, 4 } }
+    return { { 128, 64, 4 }, { 128, 32, 4 }, { 128, 64, 8 }, { 64, 32, 4 } }
   end
-  return { { 64, 64, 4 }, { 64, 48, 4 }, { 128, 32, 8 }, { 64, 32, 4 }, { 64, 16, 4 }, { 32, 16, 2 } }
+  return { { 64, 64, 4 }, { 128, 64, 8 }, { 128, 32, 8 }, { 64, 32, 4 }, { 64, 16, 4 }, { 32, 16, 2 } }
 end
 
 return require "templates/warp/schedule"(family)

@@ -6,7 +6,7 @@
 local util = require "generator/lua/util"
 
 local BOOKKEEPING_REGISTERS = 32 -- the least that a thread needs beside its fragments
-local COMFORT_REGISTERS = 24 -- and what keeps it from spilling
+local COMFORT_REGISTERS = 22 -- and what keeps it from spilling
 
 local function tile_bytes(rows, columns)
   return rows * 128 * ((columns + 63) // 64)
@@ -100,6 +100,7 @@ return function(family)
     return {
       atom = { header = atom.header, type = atom.type(v, registers(v) + 2 * COMFORT_REGISTERS) },
       element = atom.element,
+      headroom_log2 = v.dtype.precision_bits, -- it looks at every maximum, and gains nothing from more
       threads = threads,
       shared_bytes = shared_bytes(v),
       resident_ctas = math.max(1, math.min(by_registers, ctas_by_memory(v), 512 // threads)),

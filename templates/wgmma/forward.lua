@@ -74,9 +74,13 @@ function family.default(v)
   elseif widest <= 96 then
     return { { tile_q = 192, tile_kv = 96, stages = 2 } }
   elseif widest <= 128 then
-    return { { tile_q = 128, tile_kv = 128, stages = 2 }, { tile_q = 192, tile_kv = 64, stages = 2 } }
-  elseif widest <= 192 then
+    return { { tile_q = 128, tile_kv = 128, stages = 2 }, { tile_q = 192, tile_kv = 64, stages = 3 } }
+  elseif widest <= 192 and v.v_head_dim <= 128 then
+    return { { tile_q = 128, tile_kv = 128, stages = 2 } }
+  elseif widest <= 160 then
     return { { tile_q = 128, tile_kv = 96, stages = 2 } }
+  elseif widest <= 192 then
+    return { { tile_q = 128, tile_kv = 64, stages = 3 } }
   end
   return { { tile_q = 128, tile_kv = 64, stages = 2 } }
 end
@@ -102,8 +106,8 @@ local function block_cycles(v)
   local score_step = math.max(v.tile_kv // 2, v.tile_kv // 4 + 16)
   local products = (v.head_dim + 15) // 16 * score_step + v.tile_kv * v.v_head_dim // 32
   local shared_units = math.max(products * 104 // 100, v.tile_kv * 52 // 10)
-  local alone = products + 8 * v.tile_kv + 200
-  return { alone, math.max(alone, 2 * shared_units), math.max(alone, 3 * shared_units) }
+  local alone, in_company = products + 5 * v.tile_kv + 200, products + 8 * v.tile_kv + 200
+  return { alone, math.max(in_company, 2 * shared_units), math.max(in_company, 3 * shared_units) }
 end
 
 -- The values that the templates take, beside the variant's own fields.

@@ -29,7 +29,7 @@ MUTATIONS = {
     "fence before the store": (r"    fence_shared_for_async\(\);", "has not fenced"),
     "barrier after initialising": (r"sync_cta\(\);", "before it is initialised"),
     "taking a turn": (r"turns\.take\(\);\n(?=    issue_scores)", "named barrier"),
-    "releasing V": (r"v_cursor\.release\(shared\.v_gates\);", r"deadlock\n  CTA \d, warp \d+ waits at"),
+    "releasing V": (r"v_cursor\.release\(shared\.v_gates, releases\);", r"deadlock\n  CTA \d, warp \d+ waits at"),
 }
 
 

@@ -86,7 +86,7 @@ def test_accuracy_on_peaked_rows(deviation, dtype):
     assert_accurate(attention(deviation * q, k, v), deviation * q, k, v)
 
 
-@pytest.mark.parametrize("gap", [5, 5.5, 6, 7, 9, 18])
+@pytest.mark.parametrize("gap", [5, 5.5, 6, 7, 9, 12, 16, 18])
 def test_accuracy_when_one_late_key_outweighs_a_sink(gap):
     q, k, v = random_qkv(256, 600, heads=2)
     q[..., 0], k[..., 0], k[:, 0, :, 0], k[:, 500, :, 0] = 8, -20, 0, gap

@@ -94,6 +94,7 @@ struct Half {
     return emulator::encode(DTYPE, high, clamp) << 16 | emulator::encode(DTYPE, low, clamp);
   }
   static u32 pack_finite(float low, float high) { return pack(low, high, true); }
+  static float round(float x) { return emulator::decode(DTYPE, emulator::encode(DTYPE, x, false)); }
 };
 
 using Bf16 = Half<emulator::Dtype::BF16>;
