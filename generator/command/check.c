@@ -27,7 +27,8 @@ static bool check_variant(const fk_options* options, fk_runtime* runtime, const 
     cases++;
     worst = fmax(worst, accuracy.error / accuracy.tolerance);
   }
-  printf("ok     %s: %d cases, error at most %.0f%% of the tolerance\n", descriptor->name, cases, 100 * worst);
+  printf("ok     %s: %d case%s, error at most %.0f%% of the tolerance\n", descriptor->name, cases,
+         cases == 1 ? "" : "s", 100 * worst);
   return true;
 }
 

@@ -35,6 +35,11 @@ fk_status fk_input_sources(const fk_options* options, fk_sources* sources) {
   return status;
 }
 
+static bool logs(void) {
+  const char* setting = fk_environment("FLASHKILN_LOG");
+  return setting && strcmp(setting, "0") != 0;
+}
+
 typedef struct progress {
   size_t done, total;
 } progress;
@@ -42,7 +47,7 @@ typedef struct progress {
 static void show_progress(void* user, const fk_build_event* event) {
   progress* p = user;
   p->done++;
-  if (fk_environment("FLASHKILN_LOG")) {
+  if (logs()) {
     fprintf(stderr, "%s %s in %.2f s\n", event->cached ? "read from the cache" : "compiled", event->variant,
             event->seconds);
   } else if (isatty(STDERR_FILENO)) {
@@ -88,7 +93,7 @@ static fk_status find_sources(const fk_options* options, const fk_facts* facts, 
 
 fk_status fk_input_load(const fk_options* options, const fk_facts* facts, fk_runtime** runtime) {
   FK_TRY(fk_runtime_create(runtime));
-  if (fk_environment("FLASHKILN_LOG")) fk_set_log(*runtime, print_log, NULL);
+  if (logs()) fk_set_log(*runtime, print_log, NULL);
   fk_sources sources = {0};
   fk_bytes bundle = {0};
   fk_status status = find_sources(options, facts, *runtime, &sources);

@@ -11,5 +11,5 @@ return {
   flops_per_cycle = 1024,
   sm_count = 128,
   l2_bytes = 48 * 1024 * 1024,
-  evidence = "compiled; emulated",
+  evidence = "compiled; emulated; run on an H100",
 }

@@ -9,5 +9,5 @@ return {
   flops_per_cycle = 256,
   sm_count = 28,
   l2_bytes = 2816 * 1024,
-  evidence = "compiled; emulated",
+  evidence = "compiled; emulated; run on an H100",
 }

@@ -9,5 +9,5 @@ return {
   flops_per_cycle = 2048,
   sm_count = 108,
   l2_bytes = 40 * 1024 * 1024,
-  evidence = "compiled; emulated",
+  evidence = "compiled; emulated; run on an H100",
 }

@@ -48,7 +48,7 @@ def test_awkward_head_sizes_and_tilings(target, tmp_path):
         tmp_path,
         """local function with(fields) fields.dtype, fields.mask = "fp16", "causal"; attention(fields) end
         with { head_dim = { 8, 72, 200 } }
-        with { head_dim = 40, v_head_dim = 72, warps = 1, tile = { kv = 32 } }
+        with { head_dim = 40, v_head_dim = 72, warps = 2, tile = { kv = 32 } }
         with { head_dim = 136, v_head_dim = 24, tile = { q = 128, kv = 32 }, warps = 8, softmax = "classic" }
         with { head_dim = 72, v_head_dim = 136, loader = "tma" }""",
     )
