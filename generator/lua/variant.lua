@@ -56,7 +56,8 @@ local function choose_family(v, wanted)
     local missing = missing_feature(family, v, v.target)
     if family.pass == v.pass and (wanted == family.name or not wanted and not missing) then
       v.family = family
-      return missing and ("family '%s' needs %s for %s, which %s lacks"):format(wanted, missing, v.dtype.name, v.target.name)
+      local message = "family '%s' needs %s for %s, which %s lacks"
+      return missing and message:format(wanted, missing, v.dtype.name, v.target.name)
     end
   end
   return ("there is no family '%s'"):format(wanted)

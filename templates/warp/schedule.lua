@@ -50,7 +50,8 @@ return function(family)
     elseif not util.contains({ 1, 2, 4, 8 }, v.warps) then
       return ("warps is %d; it must be 1, 2, 4 or 8"):format(v.warps)
     elseif v.tile_q % v.warps ~= 0 or not util.contains(atom.warp_rows, v.tile_q // v.warps) then
-      return ("tile.q is %d; each of %d warps must get %s"):format(v.tile_q, v.warps, table.concat(atom.warp_rows, " or "))
+      local rows = table.concat(atom.warp_rows, " or ")
+      return ("tile.q is %d; each of %d warps must get %s queries"):format(v.tile_q, v.warps, rows)
     elseif v.tile_kv % atom.kv_step ~= 0 or v.tile_kv > 256 then
       return ("tile.kv is %d; it must be a multiple of %d, at most 256"):format(v.tile_kv, atom.kv_step)
     elseif v.loader == "tma" and not atom.reads_tma_tiles then
