@@ -30,7 +30,7 @@ target_link_libraries(runtime PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 file(GLOB generator_sources CONFIGURE_DEPENDS generator/*.c)
 add_library(generator OBJECT ${generator_sources})
 target_include_directories(generator PUBLIC generator)
-target_include_directories(generator SYSTEM PUBLIC "${LUA_INCLUDE_DIR}")
+target_include_directories(generator SYSTEM PUBLIC ${lua_include_dirs})
 target_link_libraries(generator PUBLIC runtime "${LUA_LIBRARY}" m)
 flashkiln_embed(generator embedded_resources.inc "${PROJECT_SOURCE_DIR}"
                 generator/lua/*.lua specs/dtypes.lua specs/targets/*.lua

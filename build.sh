@@ -13,7 +13,7 @@ source cmake/install.sh
 build() {
   install_build_tools
   cmake -S . -B build ${CI:+-DFLASHKILN_WERROR=ON} --log-level=WARNING >/dev/null
-  cmake --build build --parallel "$(nproc)" >build/build.log || { cat build/build.log && exit 1; }
+  cmake --build build --parallel "$(nproc)" >build/build.log || { grep -v '^\[' build/build.log; fail "the build failed"; }
   say "built build/bin/flashkiln, build/lib and build/python"
 }
 

@@ -11,3 +11,10 @@ if(NOT lua_is_54 OR NOT LUA_LIBRARY OR NOT XXHASH_INCLUDE_DIR)
   message(FATAL_ERROR "flashkiln needs Lua 5.4 with its static library, and xxhash.h. "
                       "Run ./build.sh, or install liblua5.4-dev and libxxhash-dev.")
 endif()
+
+# Debian's Lua keeps one header in a folder for each architecture.
+find_path(LUA_ARCHITECTURE_INCLUDE_DIR lua5.4-deb-multiarch.h)
+set(lua_include_dirs "${LUA_INCLUDE_DIR}")
+if(LUA_ARCHITECTURE_INCLUDE_DIR)
+  list(APPEND lua_include_dirs "${LUA_ARCHITECTURE_INCLUDE_DIR}")
+endif()

@@ -60,7 +60,7 @@ build_cmocka() {
   fetch_source https://cmocka.org/files/1.1/cmocka-1.1.5.tar.xz \
     f0ccd8242d55e2fd74b16ba518359151f6f8383ff8aef4976e48393f77bba8b6
   cmake -S "$DEPS/source/cmocka-1.1.5" -B "$DEPS/source/cmocka-build" -DCMAKE_INSTALL_PREFIX="$DEPS/usr" \
-    -DCMAKE_INSTALL_LIBDIR=lib -DWITH_EXAMPLES=OFF -DCMAKE_POLICY_VERSION_MINIMUM=3.5 -Wno-dev >/dev/null
+    -DCMAKE_INSTALL_LIBDIR=lib -DWITH_EXAMPLES=OFF -DCMAKE_POLICY_VERSION_MINIMUM=3.5 -Wno-dev --no-warn-unused-cli >/dev/null
   cmake --build "$DEPS/source/cmocka-build" --target install >/dev/null
 }
 
