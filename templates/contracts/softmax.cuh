@@ -48,7 +48,7 @@ class Softmax {
   template <class Weights, class Outputs>
   DEVICE void next_block(Scores& scores, Weights& weights, Outputs& outputs) {
     float gain[ROWS], part[ROWS];
-    if (look(scores, gain)) rescale(outputs, gain);
+    look(scores, gain, [&] { rescale(outputs, gain); });
     set_shifts();  // anew, so that they need no registers from block to block
     weigh(scores, weights, part);
     add(part);
@@ -64,7 +64,7 @@ class Softmax {
     for (bool first_try = true;; first_try = false, looks = true) {
       bool moved = false;
       if (__builtin_expect(looks, 0)) {
-        moved = look(scores, gain);
+        look(scores, gain, [&] { moved = true; });
         set_shifts();
       }
       await(first_try);
@@ -129,8 +129,9 @@ class Softmax {
     }
   }
 
-  // Returns whether a reference moved, and if so the gains that the outputs need.
-  DEVICE bool look(Scores& scores, float (&gain)[ROWS]) {
+  // If references may have moved, calls on_move once `gain` holds what the outputs need.
+  template <class OnMove>
+  DEVICE void look(Scores& scores, float (&gain)[ROWS], OnMove on_move) {
     float maximum[ROWS], rise[ROWS];
     find_own_maxima(scores, maximum);
     UNROLL
@@ -139,10 +140,10 @@ class Softmax {
     wary_blocks = moves ? WARY_BLOCKS : max(wary_blocks - 1, 0);
     if (moves || is_far) {
       move_references(maximum, gain);
+      on_move();
       subtract_far_references(scores);
     }
     if constexpr (ALLOWS_PEAKS) add_excess<Element>(maximum);
-    return moves;
   }
 
   DEVICE void move_references(const float (&own_maximum)[ROWS], float (&gain)[ROWS]) {
