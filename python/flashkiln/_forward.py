@@ -144,6 +144,8 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, options: Options, out: Tensor | No
     # fmt: on
     call = _prepared.get(key)
     if call is None:
+        if isinstance(options.scale, Tensor):  # its value may change, so it cannot be part of a key
+            return _forward(q, k, v, options._replace(scale=float(options.scale)), out)
         if len(_prepared) >= MAX_PREPARED:
             _prepared.clear()
         call = _prepared[key] = _Call(q, k, v, options)

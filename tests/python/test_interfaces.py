@@ -38,6 +38,13 @@ def test_head_sizes_are_padded_but_scaled_as_given(dim, v_dim):
     assert_accurate(flash_attn_func(q, k, v), q, k, v)
 
 
+def test_a_scale_in_a_tensor_is_read_at_each_call():
+    q, k, v = random_qkv(9, 9)
+    scale = torch.tensor(0.5)
+    for value in (0.5, 0.25):
+        assert_accurate(flash_attn_func(q, k, v, softmax_scale=scale.fill_(value)), q, k, v, scale=value)
+
+
 def test_any_strides():
     q, k, v = random_qkv(40, 40, batch=2, heads=3)
     packed = torch.stack([q, k, v], dim=2)
