@@ -222,7 +222,7 @@ class Consumer {
   DEVICE void step(int block) {
     multiply_both(block, block > 1);
     if (MIXED) adjust_scores(block);
-    softmax.next_block_blind(scores, weights, outputs, [&](bool first_time) { await_outputs(first_time); });
+    softmax.next_block_blind(scores, weights, [&](bool first_time) { await_outputs(first_time); });
     v_cursor.advance();
   }
 
@@ -287,6 +287,7 @@ class Consumer {
   DEVICE void issue_outputs(bool adds) {
     using Product = Wgmma<Element, V_HEAD_DIM>;
     const auto& v = shared.v[v_cursor.stage];
+    softmax.catch_up(outputs);  // beside Q K', if that is under way
     v_cursor.wait_full(shared.v_gates);
     pin(outputs.value);
     pin(weights.pair);

@@ -47,35 +47,38 @@ class Softmax {
   // For a schedule that is short of registers: each score is dead once it is weighed.
   template <class Weights, class Outputs>
   DEVICE void next_block(Scores& scores, Weights& weights, Outputs& outputs) {
-    float gain[ROWS], part[ROWS];
-    look(scores, gain, [&] { rescale(outputs, gain); });
+    float part[ROWS];
+    look(scores, [&] { rescale(outputs); });
     set_shifts();  // anew, so that they need no registers from block to block
     weigh(scores, weights, part);
     add(part);
   }
 
-  // For one that is short of instructions. The weights and outputs may still be in use by a product: they are left
-  // alone until await(true) returns, so a first look costs little. await(false) may follow.
-  template <class Weights, class Outputs, class Await>
-  DEVICE void next_block_blind(Scores& scores, Weights& weights, Outputs& outputs, Await await) {
-    float gain[ROWS] = {}, part[ROWS] = {};
+  // For one that is short of instructions, and whose products run on their own. The weights are left alone until
+  // await(true) returns, so a first look costs little; await(false) may follow. The outputs are left to `catch_up`.
+  template <class Weights, class Await>
+  DEVICE void next_block_blind(Scores& scores, Weights& weights, Await await) {
+    float part[ROWS] = {};
     bool looks = HEADROOM_LOG2 == 0 || wary_blocks > 0;
     NO_UNROLL
     for (bool first_try = true;; first_try = false, looks = true) {
-      bool moved = false;
       if (__builtin_expect(looks, 0)) {
-        look(scores, gain, [&] { moved = true; });
+        look(scores, [&] { outputs_lag = true; });
         set_shifts();
+        if (!first_try && !outputs_lag) break;
       }
       await(first_try);
-      if (__builtin_expect(looks, 0)) {
-        if (moved) rescale(outputs, gain);
-        if (!moved && !first_try) break;
-      }
       weigh(scores, weights, part);
       if (looks || __builtin_expect(!any_row_exceeds(part, PEAK), 1)) break;
     }
     add(part);
+  }
+
+  // Must come between next_block_blind and the product of its weights.
+  template <class Outputs>
+  DEVICE void catch_up(Outputs& outputs) {
+    if (__builtin_expect(outputs_lag, 0)) rescale(outputs);
+    outputs_lag = false;
   }
 
   DEVICE Result finish() const {
@@ -109,6 +112,8 @@ class Softmax {
   float shift[ROWS];   // the exponent is x * factor + shift
   float sum[ROWS];     // of this thread's weights
   float excess[ROWS];  // what rounding added to its peaks
+  float gain[ROWS];    // that the latest move of the references asks of the outputs
+  bool outputs_lag = false;
   int wary_blocks = 0;
   bool is_far = false;  // some row's reference is far from 0
 
@@ -121,17 +126,21 @@ class Softmax {
 
   // A row with no visible score gets -LARGEST, so that no later step subtracts infinities.
   DEVICE static void find_own_maxima(const Scores& scores, float (&maximum)[ROWS]) {
+    float chains[ROWS][2];  // one for each of two rows would be bound by latency
     UNROLL
-    for (int r = 0; r < ROWS; r++) maximum[r] = -LARGEST;
+    for (int r = 0; r < ROWS; r++) chains[r][0] = chains[r][1] = -LARGEST;
     UNROLL
     for (int i = 0; i < Scores::COUNT; i++) {
-      maximum[Scores::row_of(i)] = fmaxf(maximum[Scores::row_of(i)], scores.value[i]);
+      float& chain = chains[Scores::row_of(i)][ROWS <= 2 ? i % 2 : 0];
+      chain = fmaxf(chain, scores.value[i]);
     }
+    UNROLL
+    for (int r = 0; r < ROWS; r++) maximum[r] = ROWS <= 2 ? fmaxf(chains[r][0], chains[r][1]) : chains[r][0];
   }
 
   // If references may have moved, calls on_move once `gain` holds what the outputs need.
   template <class OnMove>
-  DEVICE void look(Scores& scores, float (&gain)[ROWS], OnMove on_move) {
+  DEVICE void look(Scores& scores, OnMove on_move) {
     float maximum[ROWS], rise[ROWS];
     find_own_maxima(scores, maximum);
     UNROLL
@@ -139,14 +148,14 @@ class Softmax {
     const bool moves = any_row_exceeds(rise, MOVE_LOG2);
     wary_blocks = moves ? WARY_BLOCKS : max(wary_blocks - 1, 0);
     if (moves || is_far) {
-      move_references(maximum, gain);
+      move_references(maximum);
       on_move();
       subtract_far_references(scores);
     }
     if constexpr (ALLOWS_PEAKS) add_excess<Element>(maximum);
   }
 
-  DEVICE void move_references(const float (&own_maximum)[ROWS], float (&gain)[ROWS]) {
+  DEVICE void move_references(const float (&own_maximum)[ROWS]) {
     UNROLL
     for (int r = 0; r < ROWS; r++) {
       const float maximum = Scores::max_across_row(own_maximum[r]), rise = (maximum - reference[r]) * factor;
@@ -158,7 +167,7 @@ class Softmax {
   }
 
   template <class Outputs>
-  DEVICE static void rescale(Outputs& outputs, const float (&gain)[ROWS]) {
+  DEVICE void rescale(Outputs& outputs) const {
     UNROLL
     for (int i = 0; i < Outputs::COUNT; i++) outputs.value[i] *= gain[Outputs::row_of(i)];
   }
