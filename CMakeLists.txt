@@ -33,13 +33,18 @@ target_include_directories(generator PUBLIC generator)
 target_include_directories(generator SYSTEM PUBLIC ${lua_include_dirs})
 target_link_libraries(generator PUBLIC runtime "${LUA_LIBRARY}" m)
 flashkiln_embed(generator embedded_resources.inc "${PROJECT_SOURCE_DIR}"
-                generator/lua/*.lua specs/dtypes.lua specs/targets/*.lua
+                generator/lua/*.lua specs/dtypes.lua specs/features.lua specs/targets/*.lua specs/tuning/*.tsv
                 templates/*.lua templates/*.cuh templates/*.in)
 
 file(GLOB check_sources CONFIGURE_DEPENDS generator/check/*.c)
 add_library(check OBJECT ${check_sources})
 target_include_directories(check PUBLIC generator/check)
-target_link_libraries(check PUBLIC runtime m)
+target_link_libraries(check PUBLIC runtime generator m)
+
+file(GLOB tune_sources CONFIGURE_DEPENDS generator/tune/*.c)
+add_library(tune OBJECT ${tune_sources})
+target_include_directories(tune PUBLIC generator/tune)
+target_link_libraries(tune PUBLIC runtime generator check)
 
 flashkiln_shared_library(flashkiln runtime)
 flashkiln_shared_library(flashkiln_jit runtime generator)
@@ -48,7 +53,7 @@ target_link_options(flashkiln_jit PRIVATE "LINKER:--wrap=stdin,--wrap=stdout,--w
 file(GLOB command_sources CONFIGURE_DEPENDS generator/command/*.c)
 add_executable(command ${command_sources})
 set_target_properties(command PROPERTIES OUTPUT_NAME flashkiln)
-target_link_libraries(command PRIVATE runtime generator check)
+target_link_libraries(command PRIVATE runtime generator check tune)
 
 add_subdirectory(python)
 include(cmake/generated.cmake)

@@ -2,7 +2,8 @@
 #   regenerate          writes them again
 #   compile_generated   compiles them with nvcc, as they are, for the targets that it knows
 set(generated "${PROJECT_SOURCE_DIR}/generated")
-add_custom_target(regenerate COMMAND command generate "${PROJECT_SOURCE_DIR}/specs/exemplars.lua" -o "${generated}" --force
+add_custom_target(regenerate COMMAND "${CMAKE_COMMAND}" -E env FLASHKILN_TUNING=0 $<TARGET_FILE:command>
+                  generate "${PROJECT_SOURCE_DIR}/specs/exemplars.lua" -o "${generated}" --force
                   VERBATIM)
 
 find_program(NVCC nvcc HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)

@@ -64,8 +64,3 @@ bool fk_ends_with(const char* text, const char* suffix) {
   const size_t length = strlen(text), tail = strlen(suffix);
   return length >= tail && strcmp(text + length - tail, suffix) == 0;
 }
-
-const char* fk_environment(const char* name) {
-  const char* value = getenv(name);
-  return value && *value ? value : NULL;
-}

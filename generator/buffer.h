@@ -4,6 +4,7 @@
 #include <stdbool.h>
 
 #include "file.h"
+#include "text.h"
 
 typedef struct fk_buffer {
   fk_bytes bytes;
@@ -25,6 +26,3 @@ enum { FK_PATH_BYTES = 4096 };
 fk_status fk_path(char path[FK_PATH_BYTES], const char* format, ...) FK_PRINTF(2);
 
 bool fk_ends_with(const char* text, const char* suffix);
-
-// An environment variable, or NULL if it is unset or empty.
-const char* fk_environment(const char* name);

@@ -7,7 +7,6 @@
 #include <stdlib.h>
 
 #include "bundle_writer.h"
-#include "cache.h"
 #include "clock.h"
 #include "report.h"
 #include "write.h"
@@ -17,6 +16,7 @@ enum { MAX_THREADS = 256, STACK_BYTES = 16 << 20 };
 typedef struct job {
   const fk_entry* descriptor_file;
   const fk_descriptor* descriptor;
+  double rank;
   fk_compiler compiler;
   char source[FK_PATH_BYTES], cache_path[FK_PATH_BYTES];
   fk_bytes bundle;
@@ -68,10 +68,14 @@ static fk_status compile(pool* p, job* j) {
   fk_files_free(&files);
   fk_bytes_free(&c.code);
   fk_bytes_free(&c.log);
+  if (status == FK_COMPILE_FAILED && p->options->lenient) {
+    notify(p, &(fk_build_event){j->descriptor->name, .failure = fk_last_error()});
+    return FK_OK;
+  }
   FK_TRY(status);
 
   const bool lost = *j->cache_path && fk_write_file(j->cache_path, &j->bundle);
-  notify(p, &(fk_build_event){j->descriptor->name, false, fk_now() - start, lost ? fk_last_error() : NULL});
+  notify(p, &(fk_build_event){j->descriptor->name, false, fk_now() - start, lost ? fk_last_error() : NULL, NULL});
   return FK_OK;
 }
 
@@ -83,6 +87,7 @@ static job* take_job(pool* p, fk_status last) {
   }
   while (p->next_job < p->job_count && p->jobs[p->next_job].bundle.data) p->next_job++;
   job* j = !p->status && p->next_job < p->job_count ? &p->jobs[p->next_job++] : NULL;
+  if (j && j->rank > 0 && p->options->deadline && fk_now() > p->options->deadline) j = NULL;
   pthread_mutex_unlock(&p->mutex);
   return j;
 }
@@ -109,56 +114,77 @@ static fk_status compile_missing(pool* p, size_t missing) {
     started++;
   }
   pthread_attr_destroy(&attributes);
-  if (!started) work(p);
+  if (!started && missing) work(p);
   for (size_t i = 0; i < started; i++) pthread_join(threads[i], NULL);
   return p->status ? FK_FAIL(p->status, "%s", p->message) : FK_OK;
 }
 
 static fk_status look_in_cache(pool* p, job* j) {
   const fk_build_options* options = p->options;
-  if (!options->cache_folder || !*options->cache_folder || !j->compiler.identity) return FK_OK;
+  if (!options->cache || !*options->cache->folder || !j->compiler.identity) return FK_OK;
   const double start = fk_now();
   fk_files files = {0};
   fk_status status = fk_files_gather(&files, j->source, fk_read_from_files, &p->sources->files);
   if (!status) {
-    status = fk_cache_path(options->cache_folder, j->descriptor->name, j->descriptor_file, &files, &j->compiler,
+    status = fk_cache_path(options->cache, j->descriptor->name, j->descriptor_file, &files, &j->compiler,
                            options->toolchain->line_info, j->cache_path);
   }
   fk_files_free(&files);
   if (!status && fk_cache_read(j->cache_path, &j->bundle)) {
-    notify(p, &(fk_build_event){j->descriptor->name, true, fk_now() - start, NULL});
+    notify(p, &(fk_build_event){j->descriptor->name, true, fk_now() - start, NULL, NULL});
   }
   return status;
 }
 
-static fk_status run_jobs(pool* p, const fk_variants* variants, fk_bytes* bundle) {
-  size_t missing = 0;
-  for (size_t i = 0; i < p->sources->files.count; i++) {
+static int compare_jobs(const void* first, const void* second) {
+  const job *a = first, *b = second;
+  return a->rank != b->rank ? (a->rank > b->rank) - (a->rank < b->rank) : strcmp(a->source, b->source);
+}
+
+static fk_status list_jobs(pool* p, const fk_variants* variants) {
+  for (size_t i = 0, described = 0; i < p->sources->files.count; i++) {
     if (!fk_is_descriptor(&p->sources->files.entries[i])) continue;
     job* j = &p->jobs[p->job_count];
     j->descriptor_file = &p->sources->files.entries[i];
-    j->descriptor = &variants->items[p->job_count++]->descriptor;
+    j->descriptor = &variants->items[described++]->descriptor;
+    j->rank = p->options->rank ? p->options->rank(p->options->user, j->descriptor) : 0;
     FK_TRY(fk_source_path(j->source, j->descriptor_file->path));
-    FK_TRY(p->options->toolchain->find(p->options->toolchain, j->descriptor, &j->compiler));
+    p->job_count += j->rank >= 0;
+  }
+  qsort(p->jobs, p->job_count, sizeof *p->jobs, compare_jobs);
+  return FK_OK;
+}
+
+static fk_status run_jobs(pool* p, fk_bytes* bundle) {
+  const fk_build_options* options = p->options;
+  size_t missing = 0;
+  for (job* j = p->jobs; j < p->jobs + p->job_count; j++) {
+    FK_TRY(options->toolchain->find(options->toolchain, j->descriptor, &j->compiler));
     FK_TRY(look_in_cache(p, j));
     missing += !j->bundle.data;
   }
   FK_TRY(compile_missing(p, missing));
+  if (missing && options->cache) fk_cache_trim(options->cache, options->cache->limit);  // failing costs only space
 
   fk_buffer buffer;
   fk_bundle_begin(&buffer);
-  for (size_t i = 0; i < p->job_count; i++) fk_bundle_add_bundle(&buffer, &p->jobs[i].bundle);
+  for (size_t i = 0; i < p->job_count; i++) {
+    if (p->jobs[i].bundle.data) fk_bundle_add_bundle(&buffer, &p->jobs[i].bundle);
+  }
+  const fk_entry* rows = fk_files_find(&p->sources->files, FK_ROWS_FILE);
+  if (rows) fk_bundle_add_section(&buffer, FK_SECTION_TUNING, &rows->bytes);
   return fk_bundle_finish(&buffer, bundle);
 }
 
 fk_status fk_build(const fk_sources* sources, const fk_build_options* options, fk_bytes* bundle) {
   pool p = {.sources = sources, .options = options, .mutex = PTHREAD_MUTEX_INITIALIZER};
-  fk_variants variants;
-  fk_status status = fk_sources_describe(sources, &variants);
-  p.jobs = calloc(variants.count + 1, sizeof *p.jobs);
-  if (!status) status = p.jobs ? run_jobs(&p, &variants, bundle) : FK_NO_MEMORY();
+  fk_bundle described;
+  fk_status status = fk_sources_describe(sources, &described);
+  p.jobs = calloc(described.variants.count + 1, sizeof *p.jobs);
+  if (!status) status = p.jobs ? list_jobs(&p, &described.variants) : FK_NO_MEMORY();
+  if (!status) status = run_jobs(&p, bundle);
   for (size_t i = 0; i < p.job_count; i++) fk_bytes_free(&p.jobs[i].bundle);
   free(p.jobs);
-  fk_variants_free(&variants);
+  fk_bundle_free(&described);
   return status;
 }

@@ -2,13 +2,42 @@
 // It takes no locks: writers rename whole files into place, and readers check what they read.
 #pragma once
 
+#include <time.h>
+
 #include "compiler.h"
 
-// The given folder, or else FLASHKILN_CACHE_DIR, or else the user's. It is empty if there is to be no cache.
-fk_status fk_cache_folder(const char* given, char folder[FK_PATH_BYTES]);
+typedef struct fk_cache {
+  char folder[FK_PATH_BYTES];  // empty if there is to be no cache
+  int64_t limit;               // in bytes
+} fk_cache;
 
-fk_status fk_cache_path(const char* folder, const char* variant, const fk_entry* descriptor, const fk_files* files,
+// What is NULL or 0 comes from FLASHKILN_CACHE_DIR and FLASHKILN_CACHE_LIMIT, or else is the default.
+fk_status fk_cache_open(const char* folder, int64_t limit, fk_cache* cache);
+
+fk_status fk_cache_path(const fk_cache* cache, const char* variant, const fk_entry* descriptor, const fk_files* files,
                         const fk_compiler* compiler, bool line_info, char path[FK_PATH_BYTES]);
 
-// False if the entry is missing or damaged.
+// Where the tuner keeps its measurements of one set-up, which the text describes.
+fk_status fk_cache_journal_path(const fk_cache* cache, const char* setup, char path[FK_PATH_BYTES]);
+
+// False if the entry is missing or damaged. Marks it as used.
 bool fk_cache_read(const char* path, fk_bytes* bundle);
+
+typedef struct fk_cache_file {
+  char name[256];
+  int name_length;  // up to its hash
+  int64_t bytes;
+  struct timespec used;
+} fk_cache_file;
+
+typedef struct fk_cache_listing {
+  fk_cache_file* files;  // the latest used first; the caller frees them whatever the result
+  size_t count;
+  int64_t bytes;
+} fk_cache_listing;
+
+// Only files that are named as ours are, so that a shared folder loses nothing else.
+fk_status fk_cache_list(const fk_cache* cache, fk_cache_listing* listing);
+
+// Removes the files that were used longest ago, until at most `limit` bytes are left.
+fk_status fk_cache_trim(const fk_cache* cache, int64_t limit);

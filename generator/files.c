@@ -40,6 +40,15 @@ fk_status fk_files_add(fk_files* files, const char* path, const void* data, size
   return FK_OK;
 }
 
+void fk_files_remove(fk_files* files, const char* path) {
+  if (!fk_files_find(files, path)) return;
+  fk_entry* entry = &files->entries[position(files, path)];
+  free(entry->path);
+  fk_bytes_free(&entry->bytes);
+  files->count--;
+  memmove(entry, entry + 1, (size_t)(files->entries + files->count - entry) * sizeof *entry);
+}
+
 void fk_files_free(fk_files* files) {
   for (size_t i = 0; i < files->count; i++) {
     free(files->entries[i].path);
@@ -58,7 +67,7 @@ fk_status fk_read_from_files(const void* files, const char* path, fk_bytes* byte
 fk_status fk_read_from_folder(const void* folder, const char* path, fk_bytes* bytes) {
   char full[FK_PATH_BYTES];
   FK_TRY(fk_path(full, "%s/%s", (const char*)folder, path));
-  return fk_file_read(full, bytes);
+  return fk_file_read(full, FK_MAX_FILE_MIB, bytes);
 }
 
 // Resolves an include against the file that names it. False if it leaves the root.

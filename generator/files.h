@@ -16,6 +16,7 @@ typedef struct fk_files {
 // Copies the bytes. A path that is already there keeps its file.
 fk_status fk_files_add(fk_files* files, const char* path, const void* data, size_t size);
 const fk_entry* fk_files_find(const fk_files* files, const char* path);
+void fk_files_remove(fk_files* files, const char* path);
 void fk_files_free(fk_files* files);
 
 // Reads the file at a relative path from wherever `place` says.

@@ -3,15 +3,16 @@
 #include <string.h>
 
 #include "build.h"
-#include "cache.h"
 #include "resources.h"
 #include "runtime.h"
+#include "tuning.h"
 
 typedef struct jit {
   fk_provider provider;
   fk_runtime* runtime;
-  char cache_folder[FK_PATH_BYTES];
+  fk_cache cache;
   char *overrides, *nvrtc_folder;
+  atomic_bool forbidden;
   pthread_mutex_t mutex;  // one build at a time, so that threads do not compile the same variant twice
   bool warned_of_cache;
 } jit;
@@ -25,52 +26,98 @@ static void log_event(void* user, const fk_build_event* event) {
   fk_log(j->runtime, FK_LOG_WARNING, "kernels will be compiled again in the next process: %s", event->cache_failure);
 }
 
-static fk_status build_and_load(jit* j, const fk_sources* sources, bool are_defaults) {
+static bool is_loaded(jit* j, const fk_descriptor* descriptor) {
+  pthread_mutex_lock(&j->runtime->mutex);
+  const bool found = fk_catalog_has(&j->runtime->catalog, descriptor);
+  pthread_mutex_unlock(&j->runtime->mutex);
+  return found;
+}
+
+static double rank_unless_loaded(void* j, const fk_descriptor* descriptor) { return is_loaded(j, descriptor) ? -1 : 0; }
+
+static fk_status build_and_load(jit* j, const fk_sources* sources, bool were_forced) {
   const fk_toolchain toolchain = {fk_nvrtc_find, j->nvrtc_folder, .driver_version = fk_driver_version()};
-  const fk_build_options options = {&toolchain, j->cache_folder, .notify = log_event, .user = j};
-  fk_bytes bundle;
-  fk_variants variants;
-  FK_TRY(fk_build(sources, &options, &bundle));
-  const fk_status status = fk_bundle_read(bundle.data, bundle.size, "the JIT's bundle", &variants);
-  fk_bytes_free(&bundle);
+  const fk_build_options options = {&toolchain, &j->cache, .notify = log_event, .rank = rank_unless_loaded, .user = j};
+  fk_bytes bytes;
+  fk_bundle bundle = {0};
+  FK_TRY(fk_build(sources, &options, &bytes));
+  const bool is_empty = bytes.size == FK_BUNDLE_HEADER_BYTES;
+  const fk_status status = is_empty ? FK_OK : fk_bundle_read(bytes.data, bytes.size, "the JIT's bundle", &bundle);
+  fk_bytes_free(&bytes);
   FK_TRY(status);
-  for (size_t i = 0; i < variants.count; i++) variants.items[i]->jit_default = are_defaults;
-  return fk_runtime_adopt(j->runtime, &variants);
+  for (size_t i = 0; i < bundle.variants.count; i++) bundle.variants.items[i]->was_forced = were_forced;
+  return fk_runtime_adopt(j->runtime, &bundle);
 }
 
-static fk_status check_allowed(void) {
-  const char* setting = fk_environment("FLASHKILN_JIT");
-  if (!setting || strcmp(setting, "0") != 0) return FK_OK;
-  return FK_FAIL(FK_UNSUPPORTED, "FLASHKILN_JIT=0 forbids compiling");
-}
-
-// All the default variants of a kind of problem are built together. No later length then waits for a compile,
-// and the choice among them does not depend on which problem came first.
-static fk_status generate_for(jit* j, const fk_facts* facts, bool load) {
-  fk_sources sources = {0};
-  fk_variants described = {0};
-  fk_variant* fitting = NULL;
-  fk_status status = fk_sources_from_facts(j->overrides, facts, &sources);
-  if (!status) status = fk_sources_describe(&sources, &described);
-  if (!status) status = fk_select(&described, facts, &fitting);
-  if (!status && check_allowed()) {
-    status = FK_FAIL(FK_UNSUPPORTED, "%s is not loaded, and %s", fitting->descriptor.name, fk_last_error());
+static fk_status check_allowed(jit* j, const fk_variants* variants) {
+  const char* ban = j->forbidden ? "the program" : fk_environment_is_off("FLASHKILN_JIT") ? "FLASHKILN_JIT=0" : NULL;
+  for (size_t i = 0; ban && i < variants->count; i++) {
+    const fk_descriptor* descriptor = &variants->items[i]->descriptor;
+    if (is_loaded(j, descriptor)) continue;
+    return FK_FAIL(FK_UNSUPPORTED, "%s is not loaded, and %s forbids compiling", descriptor->name, ban);
   }
-  if (!status && load) status = build_and_load(j, &sources, !facts->variant);
-  fk_variants_free(&described);
+  return FK_OK;
+}
+
+// What the JIT is asked for: a spec, or else problems.
+typedef struct order {
+  const fk_bytes* spec;
+  const char *spec_name, *target;
+  const fk_facts* problems;
+  size_t count;
+  bool load;  // or else only see that it could be done
+} order;
+
+static fk_status generate(jit* j, const order* o, fk_sources* sources) {
+  fk_table tuning = {0};
+  pthread_mutex_lock(&j->runtime->mutex);
+  fk_status status = fk_table_join(&tuning, &j->runtime->catalog.tuning);
+  pthread_mutex_unlock(&j->runtime->mutex);
+  const fk_generator generator = {j->overrides, o->target, &tuning, false, 0};
+  if (!status) {
+    status = o->spec ? fk_sources_from_spec(&generator, o->spec, o->spec_name, sources)
+                     : fk_sources_from_facts(&generator, o->problems, o->count, sources);
+  }
+  fk_table_free(&tuning);
+  for (size_t i = 0; i < sources->notice_count; i++) {
+    fk_log(j->runtime, FK_LOG_WARNING, "skipped %s", sources->notices[i].data);
+  }
+  return status;
+}
+
+// Nothing is compiled for a problem that the result would refuse.
+static fk_status check_order(jit* j, const order* o, const fk_sources* sources) {
+  fk_bundle described;
+  fk_catalog catalog = {0};
+  fk_choice choice;
+  fk_status status = fk_sources_describe(sources, &described);
+  if (!status) status = fk_catalog_add(&catalog, &described);
+  for (size_t i = 0; !status && i < o->count; i++) status = fk_select(&catalog, &o->problems[i], &choice);
+  if (!status) status = check_allowed(j, &catalog.variants);
+  fk_bundle_free(&described);
+  fk_catalog_free(&catalog);
+  return status;
+}
+
+// All the default and tuned variants of a kind of problem are built together. No later length then waits for a
+// compile, and the choice among them does not depend on which problem came first.
+static fk_status fill(jit* j, const order* o) {
+  bool has_forced = false;
+  for (size_t i = 0; i < o->count; i++) has_forced |= o->problems[i].variant != NULL;
+  fk_sources sources = {0};
+  fk_status status = generate(j, o, &sources);
+  if (!status) status = check_order(j, o, &sources);
+  if (!status && o->load) {
+    pthread_mutex_lock(&j->mutex);
+    status = build_and_load(j, &sources, has_forced);
+    pthread_mutex_unlock(&j->mutex);
+  }
   fk_sources_free(&sources);
   return status;
 }
 
 static fk_status provide(fk_provider* self, const fk_facts* facts, bool load) {
-  jit* j = (jit*)self;
-  if (!load) return generate_for(j, facts, false);
-  pthread_mutex_lock(&j->mutex);
-  fk_variant* found = NULL;
-  const bool built_meanwhile = !fk_runtime_select(j->runtime, facts, &found) && fk_is_settled(found, facts);
-  const fk_status status = built_meanwhile ? FK_OK : generate_for(j, facts, true);
-  pthread_mutex_unlock(&j->mutex);
-  return status;
+  return fill((jit*)self, &(order){.problems = facts, .count = 1, .load = load});
 }
 
 static void destroy(fk_provider* self) {
@@ -81,14 +128,24 @@ static void destroy(fk_provider* self) {
   free(j);
 }
 
+// Nobody named the tables in the user's folder, so a bad one must not stop the program.
+static fk_status load_tables(jit* j) {
+  fk_bundle tables = {0};
+  const fk_status status = fk_tuning_load_shipped(j->overrides, &tables.tuning);
+  if (status) return fk_bundle_free(&tables), status;
+  if (fk_tuning_load_folder(&tables.tuning)) fk_log(j->runtime, FK_LOG_WARNING, "a tuning table is ignored: %s", fk_last_error());
+  return fk_runtime_adopt(j->runtime, &tables);
+}
+
 static fk_status configure(jit* j, const fk_jit_options* given) {
   fk_jit_options options = {0};
-  const size_t least = offsetof(fk_jit_options, nvrtc_dir) + sizeof options.nvrtc_dir;
+  const size_t least = offsetof(fk_jit_options, cache_limit) + sizeof options.cache_limit;
   if (given) FK_TRY(fk_read_sized("options", given, least, &options, sizeof options));
   FK_TRY(fk_resource_overrides(options.overrides, &options.overrides));
   if (options.overrides && !(j->overrides = strdup(options.overrides))) return FK_NO_MEMORY();
   if (options.nvrtc_dir && !(j->nvrtc_folder = strdup(options.nvrtc_dir))) return FK_NO_MEMORY();
-  return fk_cache_folder(options.cache_dir, j->cache_folder);
+  FK_TRY(fk_cache_open(options.cache_dir, options.cache_limit, &j->cache));
+  return load_tables(j);
 }
 
 fk_status fk_jit_enable(fk_runtime* runtime, const fk_jit_options* options) {
@@ -103,19 +160,53 @@ fk_status fk_jit_enable(fk_runtime* runtime, const fk_jit_options* options) {
   return status;
 }
 
-fk_status fk_jit_load_spec(fk_runtime* runtime, const char* text, const char* name, const char* target) {
-  if (!runtime || !runtime->provider) return FK_FAIL(FK_INVALID, "call fk_jit_enable on the runtime first");
-  if (!text) return FK_FAIL(FK_INVALID, "text is NULL");
-  jit* j = (jit*)runtime->provider;
-  FK_TRY(check_allowed());
-  fk_sources sources = {0};
-  const fk_bytes spec = {(char*)text, strlen(text)};
-  fk_status status = fk_sources_from_spec(j->overrides, &spec, name ? name : "spec", target, &sources);
-  for (size_t i = 0; i < sources.notice_count; i++)
-    fk_log(runtime, FK_LOG_WARNING, "skipped %s", sources.notices[i].data);
-  pthread_mutex_lock(&j->mutex);
-  if (!status) status = build_and_load(j, &sources, false);
-  pthread_mutex_unlock(&j->mutex);
-  fk_sources_free(&sources);
+static fk_status find_jit(fk_runtime* runtime, jit** j) {
+  *j = runtime ? (jit*)runtime->provider : NULL;
+  return *j ? FK_OK : FK_FAIL(FK_INVALID, "call fk_jit_enable on the runtime first");
+}
+
+fk_status fk_jit_allow(fk_runtime* runtime, int allowed) {
+  jit* j = NULL;
+  FK_TRY(find_jit(runtime, &j));
+  j->forbidden = !allowed;
+  return FK_OK;
+}
+
+// The caller's struct may be larger or smaller than ours, so its size is the array's stride.
+static const fk_problem* problem_at(const fk_problem* problems, size_t index) {
+  return (const fk_problem*)((const char*)problems + index * problems->size);
+}
+
+static fk_status precompile(jit* j, const fk_problem* problems, size_t count, fk_facts* facts) {
+  for (size_t i = 0; i < count; i++) {
+    fk_device device;
+    const fk_status status = fk_facts_read(problem_at(problems, i), &device, &facts[i]);
+    if (status) return FK_FAIL(status, "problem %zu: %s", i, fk_last_error());
+  }
+  FK_TRY(fill(j, &(order){.problems = facts, .count = count, .load = true}));
+  for (size_t i = 0; i < count; i++) {  // a plan loads its kernels into the driver
+    fk_plan* plan = NULL;
+    FK_TRY(fk_plan_create(j->runtime, problem_at(problems, i), &plan));
+    fk_plan_destroy(plan);
+  }
+  return FK_OK;
+}
+
+fk_status fk_jit_precompile(fk_runtime* runtime, const fk_problem* problems, size_t count) {
+  jit* j = NULL;
+  FK_TRY(find_jit(runtime, &j));
+  if (!count) return FK_OK;
+  if (!problems) return FK_FAIL(FK_INVALID, "problems is NULL");
+  fk_facts* facts = calloc(count, sizeof *facts);
+  const fk_status status = facts ? precompile(j, problems, count, facts) : FK_NO_MEMORY();
+  free(facts);
   return status;
+}
+
+fk_status fk_jit_load_spec(fk_runtime* runtime, const char* text, const char* name, const char* target) {
+  jit* j = NULL;
+  FK_TRY(find_jit(runtime, &j));
+  if (!text) return FK_FAIL(FK_INVALID, "text is NULL");
+  const fk_bytes spec = {(char*)text, strlen(text)};
+  return fill(j, &(order){&spec, name ? name : "spec", target, .load = true});
 }

@@ -1,57 +1,26 @@
 #include "lua_host.h"
 
 #include <lualib.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "device.h"
+#include "lua_limits.h"
+#include "names.h"
 #include "resources.h"
 #include "template.h"
-
-enum { MAX_MEMORY_MIB = 192, MAX_MILLIONS_OF_STEPS = 100, STEPS_PER_HOOK = 10000 };
 
 // What C holds while Lua may raise an error lives here, so that nothing leaks.
 typedef struct host {
   const fk_lua_call* call;
   fk_status status, status_of_error;
-  size_t memory;
-  long steps;
+  fk_lua_limits limits;
   fk_bytes text, translated;
   fk_files names;
   fk_buffer rendered[16];  // one for each template that is open
   size_t open_templates;
 } host;
 
-static host* host_of(lua_State* lua) {
-  void* h = NULL;
-  lua_getallocf(lua, &h);
-  return h;
-}
-
-static void* allocate(void* user, void* block, size_t old_size, size_t size) {
-  host* h = user;
-  const size_t others = h->memory - (block ? old_size : 0);
-  if (size > ((size_t)MAX_MEMORY_MIB << 20) - others) return NULL;
-  void* moved = NULL;
-  if (size) {
-    moved = realloc(block, size);
-  } else {
-    free(block);
-  }
-  if (moved || !size) h->memory = others + size;
-  return moved;
-}
-
-static void count_steps(lua_State* lua, lua_Debug* event) {
-  host* h = host_of(lua);
-  h->steps += STEPS_PER_HOOK;
-  if (h->steps <= MAX_MILLIONS_OF_STEPS * 1000000L) return;
-  h->steps -= STEPS_PER_HOOK * 2L;  // enough to report the error
-  lua_getinfo(lua, "Sl", event);
-  lua_pushfstring(lua, "%s:%d: more than %d million steps; does a loop never end?", event->short_src,
-                  event->currentline, MAX_MILLIONS_OF_STEPS);
-  lua_error(lua);
-}
+static host* host_of(lua_State* lua) { return *(host**)lua_getextraspace(lua); }
 
 static void raise_unless_ok(lua_State* lua, fk_status status) {
   if (!status) return;
@@ -120,13 +89,55 @@ static int host_render(lua_State* lua) {
 static int host_list(lua_State* lua) {
   host* h = host_of(lua);
   fk_files_free(&h->names);
-  raise_unless_ok(lua, fk_resource_list(h->call->overrides, luaL_checkstring(lua, 1), &h->names));
+  raise_unless_ok(lua, fk_resource_list(h->call->overrides, luaL_checkstring(lua, 1), ".lua", &h->names));
   lua_newtable(lua);
   for (size_t i = 0; i < h->names.count; i++) {
     lua_pushstring(lua, h->names.entries[i].path);
     lua_rawseti(lua, -2, (lua_Integer)i + 1);
   }
   return 1;
+}
+
+static int push_text(lua_State* lua, const char* origin) {
+  const fk_bytes* bytes = &host_of(lua)->text;
+  fk_text text;
+  raise_unless_ok(lua, fk_text_open(bytes->data, bytes->size, FK_MAX_SPEC_MIB, origin, &text));
+  lua_pushlstring(lua, text.at, (size_t)fk_text_length(text));
+  return 1;
+}
+
+// host.read_resource(path) and host.read_file(path) return the text.
+static int host_read_resource(lua_State* lua) {
+  host* h = host_of(lua);
+  const char* path = luaL_checkstring(lua, 1);
+  fk_bytes_free(&h->text);
+  raise_unless_ok(lua, fk_resource_read(h->call->overrides, path, &h->text));
+  return push_text(lua, path);
+}
+
+static int host_read_file(lua_State* lua) {
+  host* h = host_of(lua);
+  const char* path = luaL_checkstring(lua, 1);
+  fk_bytes_free(&h->text);
+  raise_unless_ok(lua, fk_file_read(path, FK_MAX_SPEC_MIB, &h->text));
+  return push_text(lua, path);
+}
+
+// host.find_name(what, given, known, unlisted) returns the known name, or nil and a message.
+static int host_find_name(lua_State* lua) {
+  fk_names names = {luaL_checkstring(lua, 1), NULL, (size_t)luaL_len(lua, 3), (size_t)luaL_checkinteger(lua, 4)};
+  size_t size = 0, index = 0;
+  const char* given = luaL_checklstring(lua, 2, &size);
+  const char** items = lua_newuserdatauv(lua, names.count * sizeof *items, 0);
+  for (size_t i = 0; i < names.count; i++, lua_pop(lua, 1)) {
+    luaL_argcheck(lua, lua_geti(lua, 3, (lua_Integer)i + 1) == LUA_TSTRING, 3, "names must be text");
+    items[i] = lua_tostring(lua, -1);  // the table keeps it alive
+  }
+  names.items = items;
+  const bool found = fk_name_find(&names, (fk_text){given, given + size}, &index) == FK_OK;
+  lua_pushstring(lua, found ? items[index] : NULL);
+  lua_pushstring(lua, found ? NULL : fk_last_error());
+  return 2;
 }
 
 // host.line_of_call() returns the line from which the running Lua function was called.
@@ -136,10 +147,10 @@ static int host_line_of_call(lua_State* lua) {
   return 1;
 }
 
-// host.native_capability() returns the first GPU's compute capability.
+// host.native_capability() returns the GPU's compute capability.
 static int host_native_capability(lua_State* lua) {
   fk_device device;
-  const fk_status status = fk_device_open(0, &device);
+  const fk_status status = fk_device_open(host_of(lua)->call->device, &device);
   raise_unless_ok(lua, status ? FK_FAIL(status, "the target 'native' needs a GPU, but %s", fk_last_error()) : FK_OK);
   lua_pushinteger(lua, device.capability);
   return 1;
@@ -154,12 +165,16 @@ static void open_libraries(lua_State* lua) {
   }
   static const luaL_Reg functions[] = {{"render", host_render},
                                        {"list", host_list},
+{"read_resource", host_read_resource},
+{"read_file", host_read_file},
+{"find_name", host_find_name},
+{"confine", fk_lua_confine},
+{"check_limits", fk_lua_check_limits},
                                        {"line_of_call", host_line_of_call},
                                        {"native_capability", host_native_capability},
                                        {NULL, NULL}};
   luaL_newlib(lua, functions);
-  lua_pushstring(lua, fk_environment("FLASHKILN_TARGET"));
-  lua_setfield(lua, -2, "forced_target");
+  fk_lua_set_text(lua, "forced_target", fk_environment("FLASHKILN_TARGET"));
   lua_setglobal(lua, "host");
   lua_register(lua, "require", host_require);
 }
@@ -167,7 +182,6 @@ static void open_libraries(lua_State* lua) {
 static int run_protected(lua_State* lua) {
   host* h = host_of(lua);
   open_libraries(lua);
-  lua_sethook(lua, count_steps, LUA_MASKCOUNT, STEPS_PER_HOOK);
   lua_getglobal(lua, "require");
   lua_pushstring(lua, "generator/lua/main");
   lua_call(lua, 1, 1);
@@ -180,15 +194,11 @@ static int run_protected(lua_State* lua) {
 
 fk_status fk_lua_run(const fk_lua_call* call) {
   host h = {.call = call, .status_of_error = FK_INVALID};
-  lua_State* lua = lua_newstate(allocate, &h);
+  lua_State* lua = fk_lua_new_state(&h.limits);
   if (!lua) return FK_NO_MEMORY();
+  *(host**)lua_getextraspace(lua) = &h;
   lua_pushcfunction(lua, run_protected);
-  if (lua_pcall(lua, 0, 0, 0) != LUA_OK) {
-    const char* message = lua_type(lua, -1) == LUA_TSTRING ? lua_tostring(lua, -1) : "Lua raised an error with no text";
-    h.status = fk_ends_with(message, "not enough memory")
-                   ? FK_FAIL(FK_INVALID, "%s: Lua may use at most %d MiB", message, MAX_MEMORY_MIB)
-                   : FK_FAIL(h.status_of_error, "%s", message);
-  }
+  if (lua_pcall(lua, 0, 0, 0) != LUA_OK) h.status = fk_lua_failure(lua, h.status_of_error);
   lua_close(lua);
   fk_bytes_free(&h.text);
   fk_bytes_free(&h.translated);
@@ -200,4 +210,14 @@ fk_status fk_lua_run(const fk_lua_call* call) {
 int fk_lua_push_text(lua_State* lua, const void* text) {
   lua_pushstring(lua, text);
   return 1;
+}
+
+void fk_lua_set_text(lua_State* lua, const char* field, const char* text) {
+  lua_pushstring(lua, text);
+  lua_setfield(lua, -2, field);
+}
+
+void fk_lua_set_integer(lua_State* lua, const char* field, int64_t value) {
+  lua_pushinteger(lua, value);
+  lua_setfield(lua, -2, field);
 }

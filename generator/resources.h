@@ -1,4 +1,4 @@
-// The templates, Lua and target records that are built in, by their paths in the source tree.
+// The templates, Lua, target records and tuning tables that are built in, by their paths in the source tree.
 // A file at the same path in the `overrides` folder, which may be NULL, replaces the built-in one.
 #pragma once
 
@@ -9,5 +9,5 @@ fk_status fk_resource_overrides(const char* given, const char** overrides);
 
 fk_status fk_resource_read(const char* overrides, const char* path, fk_bytes* bytes);
 
-// The paths of the Lua files in a folder, whose name ends in '/'.
-fk_status fk_resource_list(const char* overrides, const char* folder, fk_files* names);
+// The paths of the files that have a suffix in a folder, whose name ends in '/'.
+fk_status fk_resource_list(const char* overrides, const char* folder, const char* suffix, fk_files* names);

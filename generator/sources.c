@@ -5,6 +5,7 @@
 
 #include "lua_host.h"
 #include "resources.h"
+#include "tuning.h"
 
 fk_status fk_source_path(char path[FK_PATH_BYTES], const char* descriptor_path) {
   return fk_path(path, "%.*s.cu", (int)(strlen(descriptor_path) - strlen(".launch")), descriptor_path);
@@ -62,48 +63,83 @@ static fk_status generate(fk_lua_call call, fk_sources* sources) {
   return status;
 }
 
+static void push_request(lua_State* lua, const fk_generator* generator) {
+  lua_newtable(lua);
+  fk_lua_set_text(lua, "target", generator->target);
+  lua_pushboolean(lua, generator->candidates);
+  lua_setfield(lua, -2, "candidates");
+  lua_newtable(lua);
+  for (size_t i = 0; generator->tuning && i < generator->tuning->count; i++) {
+    const fk_table_row* row = &generator->tuning->rows[i];
+    lua_newtable(lua);
+    fk_lua_set_text(lua, "name", row->variant);
+    fk_lua_set_integer(lua, "capability", row->facts.value[FK_FACT_device_capability]);
+    lua_rawseti(lua, -2, (lua_Integer)i + 1);
+  }
+  lua_setfield(lua, -2, "tuned");
+}
+
 typedef struct spec_input {
-  const fk_bytes* spec;
-  const char *origin, *target;
+  const fk_generator* generator;
+  fk_text text;
+  const char* origin;
 } spec_input;
 
 static int push_spec(lua_State* lua, const void* input) {
   const spec_input* in = input;
-  lua_pushlstring(lua, in->spec->data, in->spec->size);
+  push_request(lua, in->generator);
+  lua_pushlstring(lua, in->text.at, (size_t)fk_text_length(in->text));
   lua_pushstring(lua, in->origin);
-  lua_pushstring(lua, in->target);
   return 3;
 }
 
-fk_status fk_sources_from_spec(const char* overrides, const fk_bytes* spec, const char* origin, const char* target,
+fk_status fk_sources_from_spec(const fk_generator* generator, const fk_bytes* spec, const char* origin,
                                fk_sources* sources) {
-  if (spec->size > 1 << 20) return FK_FAIL(FK_INVALID, "%s: a spec has at most 1 MiB", origin);
-  const spec_input input = {spec, origin, target};
-  return generate((fk_lua_call){overrides, "from_spec", push_spec, .input = &input}, sources);
+  spec_input input = {.generator = generator, .origin = origin};
+  FK_TRY(fk_text_open(spec->data, spec->size, FK_MAX_SPEC_MIB, origin, &input.text));
+  return generate((fk_lua_call){generator->overrides, "from_spec", push_spec, &input, .device = generator->device}, sources);
 }
 
-fk_status fk_sources_from_name(const char* overrides, const char* variant, fk_sources* sources) {
-  return generate((fk_lua_call){overrides, "from_name", fk_lua_push_text, .input = variant}, sources);
-}
+typedef struct facts_input {
+  const fk_generator* generator;
+  const fk_facts* problems;
+  size_t count;
+} facts_input;
 
 static int push_facts(lua_State* lua, const void* input) {
-  const fk_facts* facts = input;
+  const facts_input* in = input;
+  push_request(lua, in->generator);
   lua_newtable(lua);
-  for (int fact = 0; fact < FK_PLAN_FACT_COUNT; fact++) {
-    const char* name = fk_value_name(fact, facts->value[fact]);
-    if (name) {
-      lua_pushstring(lua, name);
-    } else {
-      lua_pushinteger(lua, facts->value[fact]);
+  for (size_t i = 0; i < in->count; i++) {
+    const fk_facts* facts = &in->problems[i];
+    lua_newtable(lua);
+    fk_lua_set_text(lua, "variant", facts->variant);
+    for (int fact = 0; fact < FK_PLAN_FACT_COUNT; fact++) {
+      const char* name = fk_value_name(fact, facts->value[fact]);
+      if (name) fk_lua_set_text(lua, fk_fact_name(fact), name);
+      if (!name) fk_lua_set_integer(lua, fk_fact_name(fact), facts->value[fact]);
     }
-    lua_setfield(lua, -2, fk_fact_name(fact));
+    lua_rawseti(lua, -2, (lua_Integer)i + 1);
   }
-  return 1;
+  return 2;
 }
 
-fk_status fk_sources_from_facts(const char* overrides, const fk_facts* facts, fk_sources* sources) {
-  if (facts->variant) return fk_sources_from_name(overrides, facts->variant, sources);
-  return generate((fk_lua_call){overrides, "from_problem", push_facts, .input = facts}, sources);
+fk_status fk_sources_from_facts(const fk_generator* generator, const fk_facts* problems, size_t count,
+                                fk_sources* sources) {
+  const facts_input input = {generator, problems, count};
+  return generate((fk_lua_call){generator->overrides, "from_facts", push_facts, &input, .device = generator->device}, sources);
+}
+
+fk_status fk_sources_from_rows(const fk_generator* generator, const fk_table* problems, fk_sources* sources) {
+  fk_facts* facts = calloc(problems->count + 1, sizeof *facts);
+  if (!facts) return FK_NO_MEMORY();
+  for (size_t i = 0; i < problems->count; i++) {
+    facts[i] = problems->rows[i].facts;
+    if (*problems->rows[i].variant) facts[i].variant = problems->rows[i].variant;
+  }
+  const fk_status status = fk_sources_from_facts(generator, facts, problems->count, sources);
+  free(facts);
+  return status;
 }
 
 fk_status fk_sources_from_folder(const char* folder, fk_sources* sources) {
@@ -113,17 +149,41 @@ fk_status fk_sources_from_folder(const char* folder, fk_sources* sources) {
     status = FK_FAIL(FK_INVALID, "%s holds no .launch file; give a folder that `flashkiln generate` wrote", folder);
   }
   if (!status) status = gather_sources(&names, fk_read_from_folder, folder, &sources->files);
+  if (!status) status = fk_files_list(&names, folder, "", FK_ROWS_FILE);
+  if (!status && fk_files_find(&names, FK_ROWS_FILE)) {
+    status = fk_files_gather(&sources->files, FK_ROWS_FILE, fk_read_from_folder, folder);
+  }
   fk_files_free(&names);
   return status;
 }
 
-fk_status fk_sources_describe(const fk_sources* sources, fk_variants* variants) {
-  *variants = (fk_variants){0};
+fk_status fk_sources_add_rows(fk_sources* sources, const fk_table* tuning) {
+  fk_table kept = {0};
+  fk_bytes text = {0};
+  const fk_entry* own = fk_files_find(&sources->files, FK_ROWS_FILE);
+  fk_status status = own ? fk_table_parse(&kept, own->bytes.data, own->bytes.size, own->path, FK_BUNDLED) : FK_OK;
+  fk_files_remove(&sources->files, FK_ROWS_FILE);
+  for (size_t i = 0; !status && i < tuning->count; i++) {
+    char path[FK_PATH_BYTES];
+    status = fk_path(path, "%s.launch", tuning->rows[i].variant);
+    if (!status && fk_files_find(&sources->files, path)) status = fk_table_add(&kept, &tuning->rows[i]);
+  }
+  if (!status && kept.count) status = fk_tuning_text(&kept, &text);
+  if (!status && kept.count) status = fk_files_add(&sources->files, FK_ROWS_FILE, text.data, text.size);
+  fk_bytes_free(&text);
+  fk_table_free(&kept);
+  return status;
+}
+
+fk_status fk_sources_describe(const fk_sources* sources, fk_bundle* described) {
+  *described = (fk_bundle){0};
   for (size_t i = 0; i < sources->files.count; i++) {
     const fk_entry* entry = &sources->files.entries[i];
-    if (fk_is_descriptor(entry)) FK_TRY(fk_variants_add(variants, entry->bytes.data, entry->bytes.size, entry->path));
+    if (!fk_is_descriptor(entry)) continue;
+    FK_TRY(fk_variants_add(&described->variants, entry->bytes.data, entry->bytes.size, entry->path));
   }
-  return FK_OK;
+  const fk_entry* rows = fk_files_find(&sources->files, FK_ROWS_FILE);
+  return rows ? fk_table_parse(&described->tuning, rows->bytes.data, rows->bytes.size, rows->path, FK_BUNDLED) : FK_OK;
 }
 
 void fk_sources_free(fk_sources* sources) {

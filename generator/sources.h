@@ -4,24 +4,40 @@
 #include "bundle.h"
 #include "files.h"
 
+#define FK_ROWS_FILE "tuning.tsv"
+
 typedef struct fk_sources {
   fk_files files;
   fk_bytes* notices;  // one for each combination that a spec asked for in vain
   size_t notice_count;
 } fk_sources;
 
+// What to generate with. Every field may be zero.
+typedef struct fk_generator {
+  const char* overrides;
+  const char* target;      // a name or a record's path, which replaces the spec's or the device's
+  const fk_table* tuning;  // where no tiling is asked for, its winners join the defaults
+  bool candidates;         // and so do the family's candidates for a search
+  int64_t device;          // that `native` means
+} fk_generator;
+
 // Each adds to `sources`, which starts zeroed, and which the caller frees whatever the result.
-// `overrides` and `target` may be NULL; `origin` names the spec in messages.
-fk_status fk_sources_from_spec(const char* overrides, const fk_bytes* spec, const char* origin, const char* target,
+// `origin` names the spec in messages.
+fk_status fk_sources_from_spec(const fk_generator* generator, const fk_bytes* spec, const char* origin,
                                fk_sources* sources);
-fk_status fk_sources_from_name(const char* overrides, const char* variant, fk_sources* sources);
 fk_status fk_sources_from_folder(const char* folder, fk_sources* sources);
 
-// The forced variant, or else the default variants of the problem's kind.
-fk_status fk_sources_from_facts(const char* overrides, const fk_facts* facts, fk_sources* sources);
+// For each problem its forced variant, or else all the variants of its kind. A forced name needs no other fact.
+fk_status fk_sources_from_facts(const fk_generator* generator, const fk_facts* problems, size_t count,
+                                fk_sources* sources);
+fk_status fk_sources_from_rows(const fk_generator* generator, const fk_table* problems, fk_sources* sources);
 
-// The variants' descriptors, without code, in the order of their files. The caller frees them whatever the result.
-fk_status fk_sources_describe(const fk_sources* sources, fk_variants* variants);
+// Adds the rows that name one of the variants to FK_ROWS_FILE, which goes into the bundle.
+fk_status fk_sources_add_rows(fk_sources* sources, const fk_table* tuning);
+
+// The variants' descriptors, without code, in the order of their files, and the rows. The caller frees them whatever
+// the result.
+fk_status fk_sources_describe(const fk_sources* sources, fk_bundle* described);
 
 void fk_sources_free(fk_sources* sources);
 

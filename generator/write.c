@@ -28,20 +28,28 @@ static fk_status draft_path(char draft[FK_PATH_BYTES], const char* path, uint64_
   return fk_path(draft, "%s.%016" PRIx64 ".tmp", path, tag);
 }
 
-static fk_status write_draft(const char* path, uint64_t tag, const fk_bytes* bytes) {
+void fk_make_folders_for(const char* path) {
+  char folder[FK_PATH_BYTES];
+  if (!*path || fk_path(folder, "%s", path)) return;
+  for (char* slash = folder; (slash = strchr(slash + 1, '/')); *slash = '/') {
+    *slash = '\0';
+    mkdir(folder, 0777);
+  }
+}
+
+// Some file systems report a full disk only to fsync.
+static fk_status write_draft(const char* path, uint64_t tag, const fk_bytes* bytes, bool syncs) {
   struct stat existing;
   if (stat(path, &existing) == 0 && !S_ISREG(existing.st_mode)) {
     return FK_FAIL(FK_INVALID, "cannot write %s: it exists, and is not a regular file", path);
   }
   char draft[FK_PATH_BYTES];
   FK_TRY(draft_path(draft, path, tag));
-  for (char* slash = draft; (slash = strchr(slash + 1, '/')); *slash = '/') {
-    *slash = '\0';
-    mkdir(draft, 0777);  // if this fails, so does the open
-  }
+  fk_make_folders_for(draft);
   FILE* file = fopen(draft, "wbxe");
   if (!file) return write_failure(path);
-  const bool written = fwrite(bytes->data, 1, bytes->size, file) == bytes->size;
+  const bool written = fwrite(bytes->data, 1, bytes->size, file) == bytes->size &&
+      (!syncs || (fflush(file) == 0 && (fsync(fileno(file)) == 0 || errno == EINVAL)));
   if (fclose(file) == 0 && written) return FK_OK;
   const fk_status status = write_failure(path);
   unlink(draft);
@@ -59,12 +67,12 @@ static fk_status settle_draft(const char* path, uint64_t tag, fk_status status) 
 
 fk_status fk_write_file(const char* path, const fk_bytes* bytes) {
   const uint64_t tag = unique_tag();
-  return settle_draft(path, tag, write_draft(path, tag, bytes));
+  return settle_draft(path, tag, write_draft(path, tag, bytes, true));
 }
 
 static bool already_holds(const char* path, const fk_bytes* bytes) {
   fk_bytes old;
-  if (fk_file_read(path, &old)) return false;
+  if (fk_file_read(path, FK_MAX_FILE_MIB, &old)) return false;
   const bool same = old.size == bytes->size && memcmp(old.data, bytes->data, old.size) == 0;
   fk_bytes_free(&old);
   return same;
@@ -79,7 +87,7 @@ fk_status fk_write_files(const char* folder, const fk_files* files) {
     status = fk_path(path, "%s/%s", folder, files->entries[i].path);
     if (status || already_holds(path, &files->entries[i].bytes)) continue;
     status = fk_files_add(&drafted, path, "", 0);
-    if (!status) status = write_draft(path, tag, &files->entries[i].bytes);
+    if (!status) status = write_draft(path, tag, &files->entries[i].bytes, false);
   }
   for (size_t i = 0; i < drafted.count; i++) status = settle_draft(drafted.entries[i].path, tag, status);
   fk_files_free(&drafted);

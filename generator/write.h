@@ -9,5 +9,8 @@ fk_status fk_write_file(const char* path, const fk_bytes* bytes);
 // Writes every file that differs from the one in the folder. If one cannot be written, none is.
 fk_status fk_write_files(const char* folder, const fk_files* files);
 
+// Makes the missing folders above a file. If it cannot, opening the file will say why.
+void fk_make_folders_for(const char* path);
+
 // Removes a folder of ours, with all that is in it.
 void fk_remove_tree(const char* folder);

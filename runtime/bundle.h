@@ -4,8 +4,8 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-#include "descriptor.h"
 #include "driver.h"
+#include "table.h"
 
 #define FK_BUNDLE_MAGIC "FKBUNDLE"
 
@@ -23,6 +23,7 @@ typedef enum fk_section_kind {
   FK_SECTION_DESCRIPTOR = 1,
   FK_SECTION_CUBIN = 2,  // or PTX with its NUL, for a portable target
   FK_SECTION_EMULATOR_CODE = 3,
+  FK_SECTION_TUNING = 4,  // a table's text, between variants
 } fk_section_kind;
 
 typedef struct fk_variant {
@@ -31,8 +32,8 @@ typedef struct fk_variant {
   void* code;
   size_t code_bytes;
   cu_library library;  // loaded by the first plan
-  bool jit_default;    // so the JIT has nothing better
-  atomic_bool warned;
+  bool was_forced;     // the JIT built it on request, and not because it is good
+  atomic_bool jit_was_asked, warned;  // for something better, and that it is slow
 } fk_variant;
 
 typedef struct fk_variants {
@@ -40,13 +41,20 @@ typedef struct fk_variants {
   size_t count;
 } fk_variants;
 
+typedef struct fk_bundle {
+  fk_variants variants;
+  fk_table tuning;
+} fk_bundle;
+
 uint64_t fk_bundle_checksum(const void* bundle, size_t size);
 
 // Checks the header and the checksum.
 fk_status fk_bundle_check(const void* bytes, size_t size);
 
 // `origin` names the bundle in messages. On failure there is nothing to free.
-fk_status fk_bundle_read(const void* bundle, size_t size, const char* origin, fk_variants* variants);
+fk_status fk_bundle_read(const void* bytes, size_t size, const char* origin, fk_bundle* bundle);
+fk_status fk_bundle_load(const char* path, fk_bundle* bundle);
+void fk_bundle_free(fk_bundle* bundle);
 
 // Adds a variant that has no code yet.
 fk_status fk_variants_add(fk_variants* variants, const char* descriptor, size_t size, const char* origin);

@@ -74,7 +74,7 @@ static fk_status read_plan_fact(parser* p, int* fact) {
   const fk_text name = fk_text_word(&p->line);
   *fact = fk_fact_find(name.at, (size_t)fk_text_length(name));
   if (*fact < 0 || *fact >= FK_PLAN_FACT_COUNT) {
-    return FK_FAIL(FK_INVALID, "'%.*s' is not a fact of the problem or the device", fk_text_length(name), name.at);
+    return FK_FAIL(FK_INVALID, "'%.*s' is not a fact of the problem or the device", FK_TEXT_ARGUMENTS(name));
   }
   p->scope.program->named_facts |= UINT64_C(1) << *fact;
   return FK_OK;
@@ -92,6 +92,7 @@ static fk_status parse_format(parser* p) {
 
 static fk_status parse_variant(parser* p) { return read_name(p, p->descriptor->name); }
 static fk_status parse_target(parser* p) { return read_name(p, p->descriptor->target); }
+static fk_status parse_tags(parser* p) { return read_name(p, p->descriptor->tags); }
 static fk_status parse_cost(parser* p) { return read_plan_expression(p, &p->descriptor->cost); }
 
 static fk_status parse_notice(parser* p) { return read_quoted(p, &p->descriptor->notice); }
@@ -236,7 +237,7 @@ static const struct {
   {"match", parse_match, false},   {"accept", parse_accept, false},   {"require", parse_require, false},
   {"let", parse_let, false},       {"region", parse_region, false},   {"cost", parse_cost, false},
   {"report", parse_report, false}, {"notice", parse_notice, false},   {"toolkits", parse_toolkits, false},
-  {"step", parse_step, false},
+  {"tags", parse_tags, false},     {"step", parse_step, false},
 
   {"when", parse_when, true},      {"grid", parse_grid, true},        {"threads", parse_threads, true},
   {"shared", parse_shared, true},  {"axis", parse_axis, true},        {"TensorMap", parse_tensor_map, true},
@@ -257,17 +258,15 @@ static fk_status parse_line(parser* p) {
       return FK_FAIL(FK_INVALID, "'%s' must follow a step", statements[i].keyword);
     }
     FK_TRY(statements[i].parse(p));
-    return at_end_of_line(p) ? FK_OK : FK_FAIL(FK_INVALID, "unexpected '%.*s'", fk_text_length(p->line), p->line.at);
+    return at_end_of_line(p) ? FK_OK : FK_FAIL(FK_INVALID, "unexpected '%.*s'", FK_TEXT_ARGUMENTS(p->line));
   }
-  return FK_FAIL(FK_INVALID, "unknown keyword '%.*s'", fk_text_length(keyword), keyword.at);
+  return FK_FAIL(FK_INVALID, "unknown keyword '%.*s'", FK_TEXT_ARGUMENTS(keyword));
 }
 
 static fk_status parse_lines(parser* p, fk_text text, const char* origin) {
   FK_TRY(fk_scope_constant(&p->scope, 0, &p->descriptor->cost));
   for (int number = 1; text.at < text.end; number++) {
-    const char* newline = memchr(text.at, '\n', (size_t)(text.end - text.at));
-    p->line = (fk_text){text.at, newline ? newline : text.end};
-    text.at = newline ? newline + 1 : text.end;
+    p->line = fk_text_line(&text);
     const fk_status status = parse_line(p);
     if (status) return FK_FAIL(status, "%s:%d: %s", origin, number, fk_last_error());
   }
@@ -276,16 +275,15 @@ static fk_status parse_lines(parser* p, fk_text text, const char* origin) {
   return FK_FAIL(FK_INVALID, "%s: a descriptor needs a variant, a target and a step", origin);
 }
 
-fk_status fk_descriptor_parse(const char* text, size_t size, const char* origin, fk_descriptor* descriptor) {
-  if (size > 1 << 20) return FK_FAIL(FK_INVALID, "%s: a descriptor has at most 1 MiB", origin);
-  *descriptor = (fk_descriptor){.text = malloc(size + 1)};
+fk_status fk_descriptor_parse(const char* bytes, size_t size, const char* origin, fk_descriptor* descriptor) {
+  fk_text text;
+  FK_TRY(fk_text_open(bytes, size, 1, origin, &text));
+  *descriptor = (fk_descriptor){.text = strndup(text.at, (size_t)fk_text_length(text))};
   if (!descriptor->text) return FK_NO_MEMORY();
-  memcpy(descriptor->text, text, size);
-  descriptor->text[size] = '\0';
 
   parser p = {.descriptor = descriptor};
   fk_scope_begin(&p.scope, &descriptor->program);
-  const fk_status status = parse_lines(&p, (fk_text){descriptor->text, descriptor->text + size}, origin);
+  const fk_status status = parse_lines(&p, fk_text_of(descriptor->text), origin);
   fk_scope_end(&p.scope);
   if (status) fk_descriptor_free(descriptor);
   return status;
@@ -309,10 +307,27 @@ fk_status fk_descriptor_require(const fk_descriptor* descriptor, fk_stage stage,
   for (size_t i = 0; i < descriptor->requirement_count; i++) {
     const fk_requirement* r = &descriptor->requirements[i];
     if (r->stage != stage || slots[r->holds]) continue;
-    return FK_FAIL(status, "%.*s is %" PRId64 "; %.*s", fk_text_length(r->subject_name), r->subject_name.at,
-                   slots[r->subject], fk_text_length(r->rule), r->rule.at);
+    return FK_FAIL(status, "%.*s is %" PRId64 "; %.*s", FK_TEXT_ARGUMENTS(r->subject_name),
+                   slots[r->subject], FK_TEXT_ARGUMENTS(r->rule));
   }
   return FK_OK;
+}
+
+static bool has_tag(const fk_descriptor* descriptor, fk_text wanted) {
+  for (fk_text tags = fk_text_of(descriptor->tags); tags.at < tags.end;) {
+    const fk_text tag = fk_text_until(&tags, '-');
+    const int length = fk_text_length(tag);
+    if (length == fk_text_length(wanted) && memcmp(tag.at, wanted.at, (size_t)length) == 0) return true;
+  }
+  return false;
+}
+
+bool fk_descriptor_answers_to(const fk_descriptor* descriptor, const char* wanted) {
+  if (strcmp(wanted, descriptor->name) == 0) return true;
+  for (fk_text tags = fk_text_of(wanted); tags.at < tags.end;) {
+    if (!has_tag(descriptor, fk_text_until(&tags, '-'))) return false;
+  }
+  return true;
 }
 
 fk_text fk_descriptor_flaw(const fk_descriptor* descriptor) {
@@ -320,5 +335,5 @@ fk_text fk_descriptor_flaw(const fk_descriptor* descriptor) {
   const char* flaw = report->serialised    ? "its wgmma is serialised"
                      : report->spill_bytes ? "it spills registers"
                                            : NULL;
-  return flaw && !descriptor->notice.at ? (fk_text){flaw, flaw + strlen(flaw)} : descriptor->notice;
+  return flaw && !descriptor->notice.at ? fk_text_of(flaw) : descriptor->notice;
 }

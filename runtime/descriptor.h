@@ -62,6 +62,7 @@ typedef struct fk_descriptor {
   fk_match matches[FK_MAX_MATCHES];
   size_t match_count;
   char name[FK_NAME_BYTES], target[FK_NAME_BYTES];
+  char tags[FK_NAME_BYTES];             // words joined by hyphens, by which a problem may force the variant
   char* text;                           // our copy, which the notice and requirements point into
   int64_t first_toolkit, last_toolkit;  // the major versions of CUDA that know the target; 0 if unsaid
   fk_text notice;                       // why it is slower than it might be, if it is
@@ -77,12 +78,20 @@ typedef struct fk_descriptor {
 } fk_descriptor;
 
 // `origin` names the text in messages. On failure there is nothing to free.
-fk_status fk_descriptor_parse(const char* text, size_t size, const char* origin, fk_descriptor* descriptor);
+fk_status fk_descriptor_parse(const char* bytes, size_t size, const char* origin, fk_descriptor* descriptor);
 void fk_descriptor_free(fk_descriptor* descriptor);
 
 // Fails with `status`, naming the first requirement of the stage that does not hold.
 fk_status fk_descriptor_require(const fk_descriptor* descriptor, fk_stage stage, const int64_t* slots,
                                 fk_status status);
+
+// Whether a problem's `variant` is the descriptor's name, or some of its tags.
+bool fk_descriptor_answers_to(const fk_descriptor* descriptor, const char* wanted);
+
+// Serialised, or spilling more than is harmless.
+static inline bool fk_report_is_poor(const fk_report* report) {
+  return report->serialised || report->spill_bytes > FK_HARMLESS_SPILL_BYTES;
+}
 
 // Why a variant is right but slow, or an empty text. Such a variant is ranked last.
 fk_text fk_descriptor_flaw(const fk_descriptor* descriptor);

@@ -8,14 +8,13 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "text.h"
+
 static fk_driver table;
 static fk_status open_status;
 static char open_message[512];
 
-bool fk_emulating(void) {
-  const char* target = getenv("FLASHKILN_EMULATE");
-  return target && *target;
-}
+bool fk_emulating(void) { return fk_environment("FLASHKILN_EMULATE") != NULL; }
 
 const char* fk_device_type(void) { return fk_emulating() ? "cpu" : "cuda"; }
 

@@ -86,38 +86,6 @@ void fk_program_free(fk_program* program) {
   for (int stage = 0; stage < FK_STAGE_COUNT; stage++) free(program->operations[stage]);
 }
 
-// ---- Text
-
-static bool is_digit(char c) { return c >= '0' && c <= '9'; }
-
-static bool in_word(char c) {
-  return is_digit(c) || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_' || c == '.';
-}
-
-static void skip_spaces(fk_text* text) {
-  while (text->at < text->end && (*text->at == ' ' || *text->at == '\t' || *text->at == '\r')) text->at++;
-}
-
-fk_text fk_text_word(fk_text* text) {
-  skip_spaces(text);
-  const char* start = text->at;
-  while (text->at < text->end && in_word(*text->at)) text->at++;
-  return (fk_text){start, text->at};
-}
-
-bool fk_text_take(fk_text* text, const char* token) {
-  skip_spaces(text);
-  const char* at = text->at;
-  for (; *token; token++, at++) {
-    if (at == text->end || *at != *token) return false;
-  }
-  if (at < text->end && in_word(at[-1]) && in_word(*at)) return false;  // "order" does not begin with "or"
-  text->at = at;
-  return true;
-}
-
-bool fk_text_is(fk_text text, const char* word) { return fk_text_take(&text, word) && text.at == text.end; }
-
 // ---- Compiling
 
 void fk_scope_begin(fk_scope* scope, fk_program* program) {
@@ -164,9 +132,9 @@ static bool find_name(fk_scope* scope, fk_text name, fk_slot* slot) {
 
 fk_status fk_scope_bind(fk_scope* scope, fk_text name, fk_slot slot) {
   fk_slot known = 0;
-  if (!fk_text_length(name) || is_digit(*name.at)) return FK_FAIL(FK_INVALID, "a name is missing");
+  if (!fk_text_length(name) || fk_is_digit(*name.at)) return FK_FAIL(FK_INVALID, "a name is missing");
   if (find_name(scope, name, &known)) {
-    return FK_FAIL(FK_INVALID, "'%.*s' is already defined", fk_text_length(name), name.at);
+    return FK_FAIL(FK_INVALID, "'%.*s' is already defined", FK_TEXT_ARGUMENTS(name));
   }
   if (scope->binding_count == FK_MAX_SLOTS) return FK_FAIL(FK_INVALID, "more than %d names", FK_MAX_SLOTS);
   fk_binding* binding = FK_PUSH(scope->bindings, scope->binding_count);
@@ -186,12 +154,7 @@ static fk_status emit(fk_scope* scope, operation_code code, const fk_slot operan
 
 static fk_status parse_number(fk_scope* scope, fk_text word, fk_slot* slot) {
   int64_t value = 0;
-  for (const char* at = word.at; at < word.end; at++) {
-    if (!is_digit(*at) || __builtin_mul_overflow(value, 10, &value) ||
-        __builtin_add_overflow(value, *at - '0', &value)) {
-      return FK_FAIL(FK_INVALID, "'%.*s' is not a 64-bit integer", fk_text_length(word), word.at);
-    }
-  }
+  if (!fk_text_integer(word, &value)) return FK_FAIL(FK_INVALID, "'%.*s' is not a 64-bit integer", FK_TEXT_ARGUMENTS(word));
   return fk_scope_constant(scope, value, slot);
 }
 
@@ -209,7 +172,7 @@ static fk_status parse_call(fk_scope* scope, fk_text* text, fk_text name, int de
     }
     return emit(scope, functions[i].code, operands, slot);
   }
-  return FK_FAIL(FK_INVALID, "unknown function '%.*s'", fk_text_length(name), name.at);
+  return FK_FAIL(FK_INVALID, "unknown function '%.*s'", FK_TEXT_ARGUMENTS(name));
 }
 
 static fk_status parse_operand(fk_scope* scope, fk_text* text, int depth, fk_slot* slot) {
@@ -221,11 +184,11 @@ static fk_status parse_operand(fk_scope* scope, fk_text* text, int depth, fk_slo
   const fk_text word = fk_text_word(text);
   int64_t value = 0;
   if (!fk_text_length(word)) return FK_FAIL(FK_INVALID, "a number or a name is missing");
-  if (is_digit(*word.at)) return parse_number(scope, word, slot);
+  if (fk_is_digit(*word.at)) return parse_number(scope, word, slot);
   if (fk_text_take(text, "(")) return parse_call(scope, text, word, depth, slot);
   if (find_name(scope, word, slot)) return FK_OK;
-  if (fk_value_find(-1, word.at, (size_t)fk_text_length(word), &value)) return fk_scope_constant(scope, value, slot);
-  return FK_FAIL(FK_INVALID, "unknown name '%.*s'", fk_text_length(word), word.at);
+  if (fk_value_find(word.at, (size_t)fk_text_length(word), &value)) return fk_scope_constant(scope, value, slot);
+  return FK_FAIL(FK_INVALID, "unknown name '%.*s'", FK_TEXT_ARGUMENTS(word));
 }
 
 static fk_status parse_binary(fk_scope* scope, fk_text* text, int precedence, int depth, fk_slot* slot) {

@@ -32,12 +32,6 @@ typedef struct fk_program {
   uint64_t named_facts;  // the plan facts that it mentions
 } fk_program;
 
-// The text that remains to be read.
-typedef struct fk_text {
-  const char* at;
-  const char* end;
-} fk_text;
-
 typedef struct fk_binding {
   fk_text name;
   fk_slot slot;
@@ -50,12 +44,6 @@ typedef struct fk_scope {
   fk_binding* bindings;
   size_t binding_count;
 } fk_scope;
-
-// Each skips spaces, and takes what it looks for if that is next. A word is empty if none is.
-fk_text fk_text_word(fk_text* text);
-bool fk_text_take(fk_text* text, const char* token);
-bool fk_text_is(fk_text text, const char* word);
-static inline int fk_text_length(fk_text text) { return (int)(text.end - text.at); }
 
 void fk_scope_begin(fk_scope* scope, fk_program* program);
 void fk_scope_end(fk_scope* scope);

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "names.h"
+
 // Indexed by the public enums. An empty name is a gap.
 static const char* const passes[] = {"forward", NULL};
 static const char* const dtypes[] = {"", "fp16", "bf16", "fp32", NULL};
@@ -61,14 +63,28 @@ const char* fk_value_name(int fact, int64_t value) {
   return NULL;
 }
 
-bool fk_value_find(int fact, const char* name, size_t length, int64_t* value) {
+bool fk_value_find(const char* name, size_t length, int64_t* value) {
   for (int owner = 0; owner < FK_PLAN_FACT_COUNT; owner++) {
-    if (!facts[owner].values || (fact >= 0 && owner != fact)) continue;
+    if (!facts[owner].values) continue;
     for (*value = 0; facts[owner].values[*value]; ++*value) {
       if (spells(facts[owner].values[*value], name, length)) return true;
     }
   }
   return false;
+}
+
+fk_status fk_value_read(int fact, fk_text text, int64_t* value) {
+  if (!facts[fact].values) {
+    if (fk_text_integer(text, value)) return FK_OK;
+    return FK_FAIL(FK_INVALID, "%s is '%.*s'; it must be a whole number, in plain digits", facts[fact].name,
+                   FK_TEXT_ARGUMENTS(text));
+  }
+  fk_names names = {facts[fact].name, facts[fact].values, 0, 0};
+  while (names.items[names.count]) names.count++;
+  size_t index = 0;
+  FK_TRY(fk_name_find(&names, text, &index));
+  *value = (int64_t)index;
+  return FK_OK;
 }
 
 const char* fk_value_text(int fact, int64_t value, char text[24]) {
@@ -112,7 +128,7 @@ fk_status fk_problem_read(const fk_problem* given, fk_problem* problem) {
 }
 
 fk_facts fk_facts_of(const fk_problem* problem, const fk_device* device) {
-  fk_facts known = {.variant = problem->variant};
+  fk_facts known = {.variant = problem->variant && *problem->variant ? problem->variant : NULL};
 #define X(field, kind, names) known.value[FK_FACT_##field] = problem->field;
   FK_PROBLEM_FACTS(X)
 #undef X
@@ -123,4 +139,29 @@ fk_facts fk_facts_of(const fk_problem* problem, const fk_device* device) {
     if (facts[fact].kind != SIZE && known.value[fact]) known.options |= UINT64_C(1) << fact;
   }
   return known;
+}
+
+fk_status fk_facts_read(const fk_problem* given, fk_device* device, fk_facts* known) {
+  fk_problem problem;
+  FK_TRY(fk_problem_read(given, &problem));
+  FK_TRY(fk_device_open(problem.device, device));
+  *known = fk_facts_of(&problem, device);
+  return FK_OK;
+}
+
+fk_problem fk_problem_of(const fk_facts* known) {
+  fk_problem problem = {.size = sizeof problem, .variant = known->variant};
+#define X(field, kind, names) problem.field = known->value[FK_FACT_##field];
+  FK_PROBLEM_FACTS(X)
+#undef X
+  return problem;
+}
+
+const char* fk_problem_text(const fk_facts* known, char text[FK_PROBLEM_TEXT_BYTES]) {
+  const fk_problem p = fk_problem_of(known);
+  snprintf(text, FK_PROBLEM_TEXT_BYTES,
+           "%s, head size %" PRId64 "/%" PRId64 ", mask %s, batch %" PRId64 ", %" PRId64 " queries, %" PRId64
+           " keys, heads %" PRId64 "/%" PRId64,
+           dtypes[p.dtype], p.head_dim, p.v_head_dim, masks[p.mask], p.batch, p.q_len, p.kv_len, p.heads, p.kv_heads);
+  return text;
 }

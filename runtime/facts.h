@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device.h"
+#include "text.h"
 
 // X(field, kind, names of its values). A variant serves a problem that sets an OPTION only if its descriptor
 // names that option, so a bundle never ignores an option that is younger than it.
@@ -51,13 +52,23 @@ _Static_assert(FK_PLAN_FACT_COUNT <= 64, "sets of plan facts are 64-bit masks");
 typedef struct fk_facts {
   int64_t value[FK_PLAN_FACT_COUNT];
   uint64_t options;     // the options that are on
-  const char* variant;  // to force, or NULL
+  const char* variant;  // a name or tags to force, or NULL
 } fk_facts;
 
 // Checks a caller's problem, and fills in its defaults. Needs no driver.
 fk_status fk_problem_read(const fk_problem* given, fk_problem* problem);
 
 fk_facts fk_facts_of(const fk_problem* problem, const fk_device* device);
+
+// Both of those, on the problem's device, which it opens.
+fk_status fk_facts_read(const fk_problem* given, fk_device* device, fk_facts* facts);
+
+// The problem that the facts came from, on device 0.
+fk_problem fk_problem_of(const fk_facts* facts);
+
+// Such as "bf16, head size 128/128, mask causal, batch 4, 4096 queries, 4096 keys, heads 32/8".
+enum { FK_PROBLEM_TEXT_BYTES = 256 };
+const char* fk_problem_text(const fk_facts* facts, char text[FK_PROBLEM_TEXT_BYTES]);
 
 // The field that a fact comes from, or NULL if it is not the problem's.
 int64_t* fk_problem_field(fk_problem* problem, int fact);
@@ -68,8 +79,11 @@ int fk_fact_find(const char* name, size_t length);  // or -1
 // The name of a fact's value, such as "bf16", or NULL if it is a plain number.
 const char* fk_value_name(int fact, int64_t value);
 
-// Finds a named value of one fact, or of any if `fact` is -1.
-bool fk_value_find(int fact, const char* name, size_t length, int64_t* value);
+// Finds a named value of any fact.
+bool fk_value_find(const char* name, size_t length, int64_t* value);
+
+// Reads a value of a problem's field as a person wrote it: a number, or one of its usual names.
+fk_status fk_value_read(int fact, fk_text text, int64_t* value);
 
 // The value's name or its digits, which then lie in `text`.
 const char* fk_value_text(int fact, int64_t value, char text[24]);

@@ -5,11 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const size_t MAX_FILE_BYTES = (size_t)1 << 32;
-
 // Reads to the end rather than asking for the size, so that pipes work too.
-static fk_status read_all(FILE* file, const char* path, fk_bytes* bytes) {
-  for (size_t capacity = (size_t)1 << 16; capacity <= MAX_FILE_BYTES; capacity *= 2) {
+static fk_status read_all(FILE* file, const char* path, size_t most_mib, fk_bytes* bytes) {
+  for (size_t capacity = ((size_t)1 << 16) + 1; bytes->size <= most_mib << 20; capacity = 2 * capacity - 1) {
     char* grown = realloc(bytes->data, capacity + 1);
     if (!grown) return FK_NO_MEMORY();
     bytes->data = grown;
@@ -20,14 +18,14 @@ static fk_status read_all(FILE* file, const char* path, fk_bytes* bytes) {
     }
     if (bytes->size < capacity) return FK_OK;
   }
-  return FK_FAIL(FK_INVALID, "cannot read %s: it has 4 GiB or more", path);
+  return FK_FAIL(FK_INVALID, "%s: it must have at most %zu MiB", path, most_mib);
 }
 
-fk_status fk_file_read(const char* path, fk_bytes* bytes) {
+fk_status fk_file_read(const char* path, size_t most_mib, fk_bytes* bytes) {
   *bytes = (fk_bytes){0};
   FILE* file = fopen(path, "rbe");
   if (!file) return FK_FAIL(FK_INVALID, "cannot read %s: %s", path, strerror(errno));
-  const fk_status status = read_all(file, path, bytes);
+  const fk_status status = read_all(file, path, most_mib, bytes);
   fclose(file);
   if (status) fk_bytes_free(bytes);
   return status;

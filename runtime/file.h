@@ -9,6 +9,8 @@ typedef struct fk_bytes {
   size_t size;
 } fk_bytes;
 
-// A path that names no readable file is FK_INVALID.
-fk_status fk_file_read(const char* path, fk_bytes* bytes);
+enum { FK_MAX_FILE_MIB = 4096 };
+
+// A path that names no readable file, or too large a one, is FK_INVALID.
+fk_status fk_file_read(const char* path, size_t most_mib, fk_bytes* bytes);
 void fk_bytes_free(fk_bytes* bytes);

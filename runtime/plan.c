@@ -10,30 +10,34 @@ typedef struct request {
 } request;
 
 static fk_status read_request(const fk_runtime* runtime, const fk_problem* given, request* r) {
-  if (!runtime) return FK_FAIL(FK_INVALID, "runtime is NULL");
-  fk_problem problem;
-  FK_TRY(fk_problem_read(given, &problem));
-  FK_TRY(fk_device_open(problem.device, &r->device));
-  r->facts = fk_facts_of(&problem, &r->device);
-  return FK_OK;
+  return runtime ? fk_facts_read(given, &r->device, &r->facts) : FK_FAIL(FK_INVALID, "runtime is NULL");
 }
 
 fk_status fk_supports(fk_runtime* runtime, const fk_problem* problem) {
   request r;
-  fk_variant* variant = NULL;
+  fk_choice choice;
   FK_TRY(read_request(runtime, problem, &r));
-  const fk_status status = fk_runtime_select(runtime, &r.facts, &variant);
+  const fk_status status = fk_runtime_select(runtime, &r.facts, &choice);
   return status && runtime->provider ? runtime->provider->provide(runtime->provider, &r.facts, false) : status;
 }
 
-static fk_status choose(fk_runtime* runtime, const fk_facts* facts, fk_variant** variant) {
-  const fk_status found = fk_runtime_select(runtime, facts, variant);
-  if (!runtime->provider || (!found && fk_is_settled(*variant, facts))) return found;
+// Whether a choice stands without asking the JIT. A slow variant must not hide a fast one that it could build.
+static bool is_settled(const fk_choice* choice, const fk_facts* facts) {
+  const fk_variant* variant = choice->variant;
+  if (facts->variant || variant->jit_was_asked) return true;
+  return !variant->was_forced && (choice->reason != FK_BY_RANK || !fk_descriptor_flaw(&variant->descriptor).at);
+}
+
+static fk_status choose(fk_runtime* runtime, const fk_facts* facts, fk_choice* choice) {
+  const fk_status found = fk_runtime_select(runtime, facts, choice);
+  if (!runtime->provider || (!found && is_settled(choice, facts))) return found;
 
   const fk_status provided = runtime->provider->provide(runtime->provider, facts, true);
   if (provided && found) return provided;
   if (provided) fk_log(runtime, FK_LOG_WARNING, "the JIT has nothing faster: %s", fk_last_error());
-  return fk_runtime_select(runtime, facts, variant);
+  FK_TRY(fk_runtime_select(runtime, facts, choice));
+  if (!facts->variant) choice->variant->jit_was_asked = true;
+  return FK_OK;
 }
 
 static fk_status load_library(const fk_driver* driver, fk_variant* variant) {
@@ -92,30 +96,41 @@ static fk_status fill_plan(fk_runtime* runtime, const request* r, fk_variant* va
   return fk_context_leave(&scope, status);
 }
 
+static void report(fk_runtime* runtime, const fk_facts* facts, const fk_choice* choice) {
+  const fk_descriptor* descriptor = &choice->variant->descriptor;
+  // An application may plan for every new length, so a variant warns once.
+  const bool matters = descriptor->notice.at || fk_report_is_poor(&descriptor->report);
+  if (matters && !atomic_exchange(&choice->variant->warned, true)) {
+    const fk_text flaw = fk_descriptor_flaw(descriptor);
+    fk_log(runtime, FK_LOG_WARNING, "%s is slow: %.*s", descriptor->name, FK_TEXT_ARGUMENTS(flaw));
+  }
+  if (runtime->log) {
+    char problem[FK_PROBLEM_TEXT_BYTES], reason[FK_REASON_TEXT_BYTES];
+    fk_log(runtime, FK_LOG_INFO, "planned %s for %s: %s", descriptor->name, fk_problem_text(facts, problem),
+           fk_reason_text(choice, facts, reason));
+  }
+  pthread_mutex_lock(&runtime->mutex);
+  const fk_status recorded = fk_record_add(&runtime->record, facts, descriptor->name);
+  pthread_mutex_unlock(&runtime->mutex);
+  if (recorded) fk_log(runtime, FK_LOG_WARNING, "FLASHKILN_RECORD: %s", fk_last_error());
+}
+
 fk_status fk_plan_create(fk_runtime* runtime, const fk_problem* problem, fk_plan** plan) {
   if (!plan) return FK_FAIL(FK_INVALID, "plan is NULL");
   *plan = NULL;
   request r;
-  fk_variant* variant = NULL;
+  fk_choice choice;
   FK_TRY(read_request(runtime, problem, &r));
-  FK_TRY(choose(runtime, &r.facts, &variant));
+  FK_TRY(choose(runtime, &r.facts, &choice));
 
-  const fk_descriptor* descriptor = &variant->descriptor;
-  fk_plan* made = calloc(1, sizeof *made + descriptor->program.slot_count * sizeof made->slots[0]);
+  fk_plan* made = calloc(1, sizeof *made + choice.variant->descriptor.program.slot_count * sizeof made->slots[0]);
   if (!made) return FK_NO_MEMORY();
-  const fk_status status = fill_plan(runtime, &r, variant, made);
+  const fk_status status = fill_plan(runtime, &r, choice.variant, made);
   if (status) {
     fk_plan_destroy(made);
     return status;
   }
-  // An application may plan for every new length, so a variant warns once.
-  const fk_text flaw = fk_descriptor_flaw(descriptor);
-  const bool matters = descriptor->notice.at || descriptor->report.serialised ||
-                       descriptor->report.spill_bytes > FK_HARMLESS_SPILL_BYTES;
-  if (matters && !atomic_exchange(&variant->warned, true)) {
-    fk_log(runtime, FK_LOG_WARNING, "%s is slow: %.*s", descriptor->name, fk_text_length(flaw), flaw.at);
-  }
-  fk_log(runtime, FK_LOG_INFO, "planned %s", descriptor->name);
+  report(runtime, &r.facts, &choice);
   *plan = made;
   return FK_OK;
 }

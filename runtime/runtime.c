@@ -3,23 +3,34 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "file.h"
+static fk_status in_variable(const char* name, fk_status status) {
+  return status ? FK_FAIL(status, "%s: %s", name, fk_last_error()) : FK_OK;
+}
+
+static fk_status read_environment(fk_runtime* runtime) {
+  const char *table = fk_environment("FLASHKILN_TUNING"), *record = fk_environment("FLASHKILN_RECORD");
+  if (table && !fk_environment_is_off("FLASHKILN_TUNING")) {
+    FK_TRY(in_variable("FLASHKILN_TUNING", fk_load_tuning(runtime, table)));
+  }
+  return record ? in_variable("FLASHKILN_RECORD", fk_record_open(&runtime->record, record)) : FK_OK;
+}
 
 fk_status fk_runtime_create(fk_runtime** runtime) {
   if (!runtime) return FK_FAIL(FK_INVALID, "runtime is NULL");
   *runtime = calloc(1, sizeof **runtime);
   if (!*runtime) return FK_NO_MEMORY();
   pthread_mutex_init(&(*runtime)->mutex, NULL);
-  return FK_OK;
+  const fk_status status = read_environment(*runtime);
+  if (status) fk_runtime_destroy(*runtime), *runtime = NULL;
+  return status;
 }
 
 void fk_runtime_destroy(fk_runtime* runtime) {
   if (!runtime) return;
   if (runtime->provider) runtime->provider->destroy(runtime->provider);
-  fk_variants_free(&runtime->variants);
-  fk_variants_free(&runtime->replaced);
+  fk_catalog_free(&runtime->catalog);
+  fk_record_close(&runtime->record);
   pthread_mutex_destroy(&runtime->mutex);
   free(runtime);
 }
@@ -40,65 +51,37 @@ void fk_log(const fk_runtime* runtime, fk_log_level level, const char* format, .
   runtime->log(runtime->log_user, level, message);
 }
 
-static bool reserve(fk_variants* list, size_t more) {
-  fk_variant** items = realloc(list->items, (list->count + more + 1) * sizeof(fk_variant*));
-  if (items) list->items = items;
-  return items != NULL;
-}
-
-static int compare_names(const void* a, const void* b) {
-  return strcmp((*(fk_variant* const*)a)->descriptor.name, (*(fk_variant* const*)b)->descriptor.name);
-}
-
-static fk_status adopt(fk_runtime* runtime, fk_variants* added) {
-  fk_variants* loaded = &runtime->variants;
-  if (!reserve(loaded, added->count) || !reserve(&runtime->replaced, loaded->count)) return FK_NO_MEMORY();
-  qsort(added->items, added->count, sizeof(fk_variant*), compare_names);
-  size_t kept = 0;
-  for (size_t i = 0; i < loaded->count; i++) {
-    if (bsearch(&loaded->items[i], added->items, added->count, sizeof(fk_variant*), compare_names)) {
-      runtime->replaced.items[runtime->replaced.count++] = loaded->items[i];
-    } else {
-      loaded->items[kept++] = loaded->items[i];
-    }
-  }
-  memcpy(loaded->items + kept, added->items, added->count * sizeof(fk_variant*));
-  loaded->count = kept + added->count;
-  added->count = 0;
-  return FK_OK;
-}
-
-fk_status fk_runtime_adopt(fk_runtime* runtime, fk_variants* variants) {
+fk_status fk_runtime_adopt(fk_runtime* runtime, fk_bundle* bundle) {
   pthread_mutex_lock(&runtime->mutex);
-  const fk_status status = variants->count ? adopt(runtime, variants) : FK_OK;
-  pthread_mutex_unlock(&runtime->mutex);
-  fk_variants_free(variants);
-  return status;
-}
-
-fk_status fk_runtime_select(fk_runtime* runtime, const fk_facts* facts, fk_variant** chosen) {
-  pthread_mutex_lock(&runtime->mutex);
-  const fk_status status = fk_select(&runtime->variants, facts, chosen);
+  const fk_status status = fk_catalog_add(&runtime->catalog, bundle);
   pthread_mutex_unlock(&runtime->mutex);
   return status;
 }
 
-static fk_status load_bundle(fk_runtime* runtime, const void* bytes, size_t size, const char* origin) {
-  if (!runtime) return FK_FAIL(FK_INVALID, "runtime is NULL");
-  fk_variants variants;
-  FK_TRY(fk_bundle_read(bytes, size, origin, &variants));
-  return fk_runtime_adopt(runtime, &variants);
+fk_status fk_runtime_select(fk_runtime* runtime, const fk_facts* facts, fk_choice* choice) {
+  pthread_mutex_lock(&runtime->mutex);
+  const fk_status status = fk_select(&runtime->catalog, facts, choice);
+  pthread_mutex_unlock(&runtime->mutex);
+  return status;
 }
 
 fk_status fk_load_bundle_memory(fk_runtime* runtime, const void* bytes, size_t size) {
-  return bytes ? load_bundle(runtime, bytes, size, "the bundle in memory") : FK_FAIL(FK_INVALID, "bytes is NULL");
+  if (!runtime || !bytes) return FK_FAIL(FK_INVALID, "%s is NULL", runtime ? "bytes" : "runtime");
+  fk_bundle bundle;
+  FK_TRY(fk_bundle_read(bytes, size, "the bundle in memory", &bundle));
+  return fk_runtime_adopt(runtime, &bundle);
 }
 
 fk_status fk_load_bundle(fk_runtime* runtime, const char* path) {
-  if (!path) return FK_FAIL(FK_INVALID, "path is NULL");
-  fk_bytes bytes;
-  FK_TRY(fk_file_read(path, &bytes));
-  const fk_status status = load_bundle(runtime, bytes.data, bytes.size, path);
-  fk_bytes_free(&bytes);
-  return status;
+  if (!runtime || !path) return FK_FAIL(FK_INVALID, "%s is NULL", runtime ? "path" : "runtime");
+  fk_bundle bundle;
+  FK_TRY(fk_bundle_load(path, &bundle));
+  return fk_runtime_adopt(runtime, &bundle);
+}
+
+fk_status fk_load_tuning(fk_runtime* runtime, const char* path) {
+  if (!runtime || !path) return FK_FAIL(FK_INVALID, "%s is NULL", runtime ? "path" : "runtime");
+  fk_bundle bundle = {0};
+  FK_TRY(fk_table_load(&bundle.tuning, path));
+  return fk_runtime_adopt(runtime, &bundle);
 }

@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 
+#include "record.h"
 #include "select.h"
 
 // The JIT, as the runtime sees it. libflashkiln_jit supplies one.
@@ -13,9 +14,9 @@ typedef struct fk_provider {
 } fk_provider;
 
 struct fk_runtime {
-  pthread_mutex_t mutex;  // guards the lists and each variant's library
-  fk_variants variants;
-  fk_variants replaced;  // by later ones of the same name; plans may still use them
+  pthread_mutex_t mutex;  // guards the catalog, the record and each variant's library
+  fk_catalog catalog;
+  fk_record record;
   fk_provider* provider;
   fk_log_callback log;
   void* log_user;
@@ -23,13 +24,6 @@ struct fk_runtime {
 
 void fk_log(const fk_runtime* runtime, fk_log_level level, const char* format, ...) FK_PRINTF(3);
 
-// Takes the variants over, whatever the result. Each replaces any loaded one of its name.
-fk_status fk_runtime_adopt(fk_runtime* runtime, fk_variants* variants);
-
-// Whether a chosen variant stands without asking the JIT. A slow one must not hide a fast one that it could build.
-static inline bool fk_is_settled(const fk_variant* variant, const fk_facts* facts) {
-  return facts->variant || variant->jit_default || !fk_descriptor_flaw(&variant->descriptor).at;
-}
-
-// fk_select on the loaded variants.
-fk_status fk_runtime_select(fk_runtime* runtime, const fk_facts* facts, fk_variant** chosen);
+// fk_catalog_add and fk_select, under the lock.
+fk_status fk_runtime_adopt(fk_runtime* runtime, fk_bundle* bundle);
+fk_status fk_runtime_select(fk_runtime* runtime, const fk_facts* facts, fk_choice* choice);

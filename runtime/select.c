@@ -59,29 +59,112 @@ static int flaw_rank(const fk_variant* variant) {
   return 4 * (d->notice.at != NULL) + 2 * (d->report.serialised != 0) + (d->report.spill_bytes != 0);
 }
 
-fk_status fk_select(const fk_variants* variants, const fk_facts* facts, fk_variant** chosen) {
-  const fk_descriptor* closest = NULL;
-  size_t fewest_mismatches = SIZE_MAX;
-  int64_t least_cost = 0, cost = 0;
-  *chosen = NULL;
-  for (size_t i = variants->count; i-- > 0;) {
-    fk_variant* variant = variants->items[i];
-    if (facts->variant && strcmp(facts->variant, variant->descriptor.name) != 0) continue;
-    const size_t mismatches = count_mismatches(&variant->descriptor, facts);
-    if (mismatches < fewest_mismatches) {
-      closest = &variant->descriptor;
-      fewest_mismatches = mismatches;
-    }
-    if (mismatches || fk_judge(&variant->descriptor, facts, &cost)) continue;
-    const int order = *chosen ? flaw_rank(variant) - flaw_rank(*chosen) : -1;
-    if (order < 0 || (order == 0 && cost < least_cost)) {
-      *chosen = variant;
-      least_cost = cost;
-    }
+static double ratio(double a, double b) { return a > b ? (a + 1) / (b + 1) : (b + 1) / (a + 1); }
+
+// The product of the ratios of the sizes, doubled for each other difference: 1 for the same problem.
+static double distance(const fk_facts* row, const fk_facts* facts) {
+  const int64_t *a = row->value, *b = facts->value;
+  double product = ratio((double)a[FK_FACT_batch] * (double)a[FK_FACT_heads],
+                         (double)b[FK_FACT_batch] * (double)b[FK_FACT_heads]);
+  for (int fact = 0; fact <= FK_FACT_device_sm_count; fact++) {
+    if (a[fact] == b[fact] || (fact >= FK_FACT_device_capability && !a[fact])) continue;
+    const bool shares_work = fact == FK_FACT_batch || fact == FK_FACT_heads || fact == FK_FACT_kv_heads;
+    const bool is_size = fact == FK_FACT_q_len || fact == FK_FACT_kv_len || fact == FK_FACT_device_sm_count;
+    product *= shares_work ? 1.01 : is_size ? ratio((double)a[fact], (double)b[fact]) : 2;
   }
-  if (*chosen) return FK_OK;
+  return product;
+}
+
+typedef struct contender {
+  fk_variant* variant;
+  int64_t cost;
+} contender;
+
+typedef struct hint {
+  contender named;
+  const fk_table_row* row;
+  double distance;
+} hint;
+
+static bool outranks(contender later, contender best) {
+  const int order = best.variant ? flaw_rank(later.variant) - flaw_rank(best.variant) : -1;
+  return order < 0 || (order == 0 && later.cost <= best.cost);
+}
+
+static bool is_nearer(hint a, hint b) {
+  if (!b.row || a.distance != b.distance) return !b.row || a.distance < b.distance;
+  return a.row->authority != b.row->authority ? a.row->authority > b.row->authority : a.row->order > b.row->order;
+}
+
+static void consider_rows(const fk_catalog* catalog, const fk_facts* facts, contender named, hint* nearest) {
+  const fk_table table = fk_catalog_rows(catalog, named.variant->descriptor.name);
+  for (size_t i = 0; i < table.count; i++) {
+    const int64_t capability = table.rows[i].facts.value[FK_FACT_device_capability];
+    if (capability && capability != facts->value[FK_FACT_device_capability]) continue;
+    const hint next = {named, &table.rows[i], distance(&table.rows[i].facts, facts)};
+    if (is_nearer(next, *nearest)) *nearest = next;
+  }
+}
+
+// A row shows that its variant beat the best ranked one there, whatever the estimates said. That carries over
+// unless the estimates put it further behind here, as when its tiles fill the last wave badly.
+static bool carries_over(hint near, contender best, const fk_facts* facts) {
+  fk_facts there = near.row->facts;
+  for (int fact = FK_FACT_device_capability; fact < FK_PLAN_FACT_COUNT; fact++) {
+    if (!there.value[fact]) there.value[fact] = facts->value[fact];
+  }
+  int64_t named_cost = 0, best_cost = 0;
+  if (fk_judge(&near.named.variant->descriptor, &there, &named_cost)) return false;
+  const bool was_behind = !fk_judge(&best.variant->descriptor, &there, &best_cost) && named_cost > best_cost;
+  const double lag_there = was_behind ? ratio((double)named_cost, (double)best_cost) : 1;
+  return (double)near.named.cost <= 1.02 * lag_there * (double)best.cost;
+}
+
+static fk_status refuse(const fk_variants* variants, const fk_facts* facts) {
+  const fk_descriptor* closest = NULL;
+  for (size_t i = variants->count; i-- > 0;) {
+    const fk_descriptor* descriptor = &variants->items[i]->descriptor;
+    if (facts->variant && !fk_descriptor_answers_to(descriptor, facts->variant)) continue;
+    if (!closest || count_mismatches(descriptor, facts) < count_mismatches(closest, facts)) closest = descriptor;
+  }
   if (!closest && facts->variant) return FK_FAIL(FK_UNSUPPORTED, "the variant %s is not loaded", facts->variant);
   if (!closest) return FK_FAIL(FK_UNSUPPORTED, "no variant is loaded: load a bundle, or enable the JIT");
+  int64_t cost = 0;
   fk_judge(closest, facts, &cost);
   return FK_FAIL(FK_UNSUPPORTED, "no variant fits; for the closest, %s, %s", closest->name, fk_last_error());
+}
+
+fk_status fk_select(const fk_catalog* catalog, const fk_facts* facts, fk_choice* choice) {
+  *choice = (fk_choice){0};
+  contender best = {0}, next = {0};
+  hint nearest = {0};
+  for (size_t cursor = 0; (next.variant = fk_catalog_next(catalog, facts, &cursor));) {
+    if (facts->variant && !fk_descriptor_answers_to(&next.variant->descriptor, facts->variant)) continue;
+    if (fk_judge(&next.variant->descriptor, facts, &next.cost)) continue;
+    choice->fitting++;
+    if (outranks(next, best)) best = next;
+    consider_rows(catalog, facts, next, &nearest);
+  }
+  if (!best.variant) return refuse(&catalog->variants, facts);
+  choice->variant = best.variant;
+  if (nearest.row && (nearest.distance == 1 || carries_over(nearest, best, facts))) {
+    choice->variant = nearest.named.variant;
+    choice->reason = nearest.distance == 1 ? FK_BY_OWN_ROW : FK_BY_NEAR_ROW;
+    choice->tuned_for = nearest.row->facts;
+  }
+  return FK_OK;
+}
+
+const char* fk_reason_text(const fk_choice* choice, const fk_facts* facts, char text[FK_REASON_TEXT_BYTES]) {
+  char row[FK_PROBLEM_TEXT_BYTES];
+  if (facts->variant) return "it was forced";
+  if (choice->reason == FK_BY_OWN_ROW) return "a tuning row names it for this problem";
+  if (choice->reason == FK_BY_NEAR_ROW) {
+    snprintf(text, FK_REASON_TEXT_BYTES, "the nearest tuning row names it, for %s", fk_problem_text(&choice->tuned_for, row));
+  } else if (choice->fitting > 1) {
+    snprintf(text, FK_REASON_TEXT_BYTES, "it is the best ranked of the %zu variants that fit", choice->fitting);
+  } else {
+    return "it is the only variant that fits";
+  }
+  return text;
 }

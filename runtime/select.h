@@ -1,7 +1,8 @@
-// Selection: of the variants that fit a problem and a device, the best ranked. It never times anything.
+// Selection: of the variants that fit a problem and a device, the nearest tuning row's, else the best ranked.
+// It never times anything.
 #pragma once
 
-#include "bundle.h"
+#include "catalog.h"
 
 enum { FK_REGION_ALIGNMENT = 256 };
 
@@ -16,5 +17,18 @@ fk_layout fk_lay_out_regions(const fk_descriptor* descriptor, int64_t* slots);
 // Gives the cost of a variant that fits, and else fails with the reason.
 fk_status fk_judge(const fk_descriptor* descriptor, const fk_facts* facts, int64_t* cost);
 
+typedef enum fk_reason { FK_BY_RANK, FK_BY_NEAR_ROW, FK_BY_OWN_ROW } fk_reason;
+
+typedef struct fk_choice {
+  fk_variant* variant;
+  fk_reason reason;
+  size_t fitting;      // how many variants fit
+  fk_facts tuned_for;  // the row's problem
+} fk_choice;
+
 // If no variant fits, the message says why the closest was refused. Of equal variants, the latest wins.
-fk_status fk_select(const fk_variants* variants, const fk_facts* facts, fk_variant** chosen);
+fk_status fk_select(const fk_catalog* catalog, const fk_facts* facts, fk_choice* choice);
+
+// Why the variant was chosen, such as "it was tuned for this problem".
+enum { FK_REASON_TEXT_BYTES = FK_PROBLEM_TEXT_BYTES + 64 };
+const char* fk_reason_text(const fk_choice* choice, const fk_facts* facts, char text[FK_REASON_TEXT_BYTES]);

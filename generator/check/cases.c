@@ -10,9 +10,9 @@
 const fk_case fk_cases[] = {
   // name             batch heads kv_heads q_len kv_len  inputs       scale  diagonal offset
   {"one key",             1,    1, 1,    1,    1, FK_INPUT_random,   1, TOP,       0, 0},
-  {"tails",               1,    2, 1,  203,  331, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_LOOSE_PLAN},
+  {"tails",               1,    2, 1,  203,  331, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_LOOSE_PLAN | FK_CASE_QUICK},
   {"many tiles",          2,    3, 1,  450,  450, FK_INPUT_random,   1, TOP,       0, FK_CASE_TWO_SMS | FK_CASE_SCATTERED},
-  {"short tiles",        11,    4, 2,   70,    9, FK_INPUT_random,   1, TOP,       0, FK_CASE_TWO_SMS},
+  {"short tiles",        11,    4, 2,   70,    9, FK_INPUT_random,   1, TOP,       0, FK_CASE_TWO_SMS | FK_CASE_QUICK},
   {"one query",           2,    2, 2,    1, 1100, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_SCATTERED},
   {"no keys",             2,    2, 1,    5,    0, FK_INPUT_random,   1, TOP,       0, FK_CASE_SCATTERED},
   {"no queries",          1,    1, 1,    0,    4, FK_INPUT_random,   1, TOP,       0, 0},
@@ -26,7 +26,7 @@ const fk_case fk_cases[] = {
   {"negative scale",      1,    1, 1,   20,  300, FK_INPUT_peaked,  -1, BOTTOM,    0, 0},
   {"peaked rows",         1,    1, 1,   70,  700, FK_INPUT_peaked,   1, BOTTOM,    0, 0},
   {"one strong key",      1,    1, 1,   70,  700, FK_INPUT_spike,    1, BOTTOM,    0, 0},
-  {"rising scores",       1,    1, 1,   40,  900, FK_INPUT_rising,   1, BOTTOM,    0, 0},
+  {"rising scores",       1,    1, 1,   40,  900, FK_INPUT_rising,   1, BOTTOM,    0, FK_CASE_QUICK},
   {"falling scores",      1,    1, 1,   40,  600, FK_INPUT_falling,  1, BOTTOM,    0, 0},
   {"huge scores",         1,    1, 1,   20,  600, FK_INPUT_huge,     1, BOTTOM,    0, 0},
   {"extreme values",      1,    1, 1,   20,  300, FK_INPUT_extreme,  1, BOTTOM,    0, 0},
@@ -37,8 +37,7 @@ const fk_case fk_cases[] = {
 
 const size_t fk_case_count = FK_COUNT(fk_cases);
 
-// The problem that a variant's `match` lines ask for.
-static fk_problem problem_of(const fk_descriptor* descriptor) {
+fk_problem fk_variant_kind(const fk_descriptor* descriptor) {
   fk_problem problem = {.size = sizeof problem, .variant = descriptor->name};
   for (size_t i = 0; i < descriptor->match_count; i++) {
     int64_t* field = fk_problem_field(&problem, descriptor->matches[i].fact);
@@ -48,7 +47,7 @@ static fk_problem problem_of(const fk_descriptor* descriptor) {
 }
 
 fk_status fk_variant_suits(const fk_descriptor* descriptor, const fk_device* device) {
-  fk_problem problem = problem_of(descriptor);
+  fk_problem problem = fk_variant_kind(descriptor);
   problem.batch = problem.heads = problem.kv_heads = problem.q_len = problem.kv_len = 1;
   const fk_facts facts = fk_facts_of(&problem, device);
   int64_t cost = 0;
@@ -57,7 +56,7 @@ fk_status fk_variant_suits(const fk_descriptor* descriptor, const fk_device* dev
 
 bool fk_case_applies(const fk_case* c, const fk_descriptor* descriptor) {
   if ((c->flags & FK_CASE_GPU_ONLY) && fk_emulating()) return false;
-  return !(c->flags & FK_CASE_CAUSAL_ONLY) || problem_of(descriptor).mask == FK_MASK_CAUSAL;
+  return !(c->flags & FK_CASE_CAUSAL_ONLY) || fk_variant_kind(descriptor).mask == FK_MASK_CAUSAL;
 }
 
 static fk_status run_twice(fk_trial* trial, const fk_plan* plan, fk_accuracy* accuracy) {
@@ -73,7 +72,7 @@ static fk_status run_twice(fk_trial* trial, const fk_plan* plan, fk_accuracy* ac
 
 fk_status fk_case_run(const fk_case* c, fk_runtime* runtime, const fk_device* device, const fk_descriptor* descriptor,
                       fk_accuracy* accuracy) {
-  fk_trial_setup setup = {problem_of(descriptor), c->kind, c->scale_factor, c->flags & FK_CASE_SCATTERED};
+  fk_trial_setup setup = {fk_variant_kind(descriptor), c->kind, c->scale_factor, c->flags & FK_CASE_SCATTERED};
   fk_problem* p = &setup.problem;
   p->device = device->ordinal;
   p->batch = c->batch, p->heads = c->heads, p->kv_heads = c->kv_heads, p->q_len = c->q_len, p->kv_len = c->kv_len;

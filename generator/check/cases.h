@@ -19,11 +19,15 @@ enum {
   FK_CASE_CAUSAL_ONLY = 2,
   FK_CASE_GPU_ONLY = 4,    // too large to emulate
   FK_CASE_TWO_SMS = 8,     // so that each CTA takes many tiles of a small problem
-  FK_CASE_LOOSE_PLAN = 16  // planned for larger bounds than it runs with
+  FK_CASE_LOOSE_PLAN = 16,  // planned for larger bounds than it runs with
+  FK_CASE_QUICK = 32,  // one of the few that the tuner tries on every candidate
 };
 
 extern const fk_case fk_cases[];
 extern const size_t fk_case_count;
+
+// The kind of problem that a variant's `match` lines ask for, forced to it, with no sizes.
+fk_problem fk_variant_kind(const fk_descriptor* descriptor);
 
 // Fails, with the reason, if the variant is for another GPU.
 fk_status fk_variant_suits(const fk_descriptor* descriptor, const fk_device* device);

@@ -133,3 +133,9 @@ fk_status fk_trial_run(fk_trial* trial, const fk_plan* plan) {
   FK_TRY(download(trial, &trial->lse));
   return download(trial, &trial->state);
 }
+
+fk_status fk_trial_verify(fk_trial* trial, const fk_plan* plan, fk_accuracy* accuracy) {
+  FK_TRY(fk_trial_equip(trial, plan, true));
+  FK_TRY(fk_trial_run(trial, plan));
+  return fk_trial_compare(trial, accuracy);
+}

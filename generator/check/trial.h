@@ -42,6 +42,9 @@ size_t fk_trial_index(const fk_tensor* tensor, int64_t batch, int64_t token, int
 
 int64_t fk_keys_seen(const fk_problem* problem, int64_t query);
 
+// Equips the trial with state, runs it once and compares.
+fk_status fk_trial_verify(fk_trial* trial, const fk_plan* plan, fk_accuracy* accuracy);
+
 // Compares the fetched results with the reference, on all rows of a small problem and on a sample of a large one.
 // Wrong results are FK_DRIVER_FAILED, with a message that says what is wrong.
 fk_status fk_trial_compare(const fk_trial* trial, fk_accuracy* accuracy);

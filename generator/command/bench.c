@@ -1,22 +1,19 @@
 // flashkiln bench. Variants take turns, each round starts after a rest, and the median round counts.
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "clock.h"
 #include "command.h"
 #include "plan.h"
 #include "runtime.h"
-#include "trial.h"
+#include "timer.h"
 
-enum { ROUNDS = 5, REST_MILLISECONDS = 50, TIMED_MILLISECONDS = 4, MOST_RUNS = 500 };
+enum { ROUNDS = 5 };
 
 typedef struct contender {
   fk_plan* plan;
   fk_accuracy accuracy;
-  int runs;
   double seconds[ROUNDS], median;
 } contender;
 
@@ -26,26 +23,9 @@ typedef struct bench {
   fk_runtime* runtime;
   fk_plan* chosen;
   fk_trial trial;
-  cu_event start, end;
   contender* contenders;
   size_t count;
 } bench;
-
-// One run goes first, so that the latency of a launch into an idle GPU is not timed.
-static fk_status time_runs(bench* b, const fk_plan* plan, int runs, double* seconds) {
-  const fk_driver* driver = b->device.driver;
-  FK_TRY(fk_trial_equip(&b->trial, plan, true));
-  nanosleep(&(struct timespec){.tv_nsec = REST_MILLISECONDS * 1000000L}, NULL);
-  FK_TRY(fk_run(plan, &b->trial.args));
-  FK_TRY(FK_DRIVER(driver, cuEventRecord, b->start, NULL));
-  for (int i = 0; i < runs; i++) FK_TRY(fk_run(plan, &b->trial.args));
-  FK_TRY(FK_DRIVER(driver, cuEventRecord, b->end, NULL));
-  FK_TRY(FK_DRIVER(driver, cuStreamSynchronize, NULL));
-  float milliseconds = 0;
-  FK_TRY(FK_DRIVER(driver, cuEventElapsedTime, &milliseconds, b->start, b->end));
-  *seconds = 1e-3 * milliseconds / runs;
-  return FK_OK;
-}
 
 static fk_status enter_contender(bench* b, const char* variant) {
   fk_problem forced = b->problem;
@@ -54,39 +34,24 @@ static fk_status enter_contender(bench* b, const char* variant) {
   contender* c = FK_PUSH(b->contenders, b->count);
   if (!c) return FK_NO_MEMORY();
   FK_TRY(fk_plan_create(b->runtime, &forced, &c->plan));
-  FK_TRY(fk_trial_equip(&b->trial, c->plan, true));
-  FK_TRY(fk_trial_run(&b->trial, c->plan));
-  const fk_status status = fk_trial_compare(&b->trial, &c->accuracy);
+  const fk_status status = fk_trial_verify(&b->trial, c->plan, &c->accuracy);
   return status ? FK_FAIL(status, "%s is wrong: %s", variant, fk_last_error()) : FK_OK;
 }
 
 static fk_status time_contenders(bench* b) {
-  FK_TRY(FK_DRIVER(b->device.driver, cuEventCreate, &b->start, 0));
-  FK_TRY(FK_DRIVER(b->device.driver, cuEventCreate, &b->end, 0));
-  for (contender* c = b->contenders; c < b->contenders + b->count; c++) {
-    FK_TRY(time_runs(b, c->plan, 1, &c->seconds[0]));
-    c->runs = (int)fmin(ceil(1e-3 * TIMED_MILLISECONDS / c->seconds[0]), MOST_RUNS);
-  }
   for (int round = 0; round < ROUNDS; round++) {
     for (contender* c = b->contenders; c < b->contenders + b->count; c++) {
-      FK_TRY(time_runs(b, c->plan, c->runs, &c->seconds[round]));
+      FK_TRY(fk_time_plan(&b->trial, c->plan, &c->seconds[round]));
     }
   }
   for (size_t i = 0; i < b->count; i++) b->contenders[i].median = fk_median(b->contenders[i].seconds, ROUNDS);
   return FK_OK;
 }
 
-// Two products, over the scores that the mask shows.
-static double count_flops(const fk_problem* p) {
-  double scores = 0;
-  for (int64_t query = 0; query < p->q_len; query++) scores += (double)fk_keys_seen(p, query);
-  return 2 * scores * (double)(p->batch * p->heads * (p->head_dim + p->v_head_dim));
-}
-
 static fk_status find_peak(const bench* b, const fk_options* options, double* flops_per_second) {
   fk_target target;
   int kilohertz = 0;
-  FK_TRY(fk_target_find(options->overrides, b->chosen->descriptor->target, &target));
+  FK_TRY(fk_target_find(options, "native", &target));
   FK_TRY(FK_DRIVER(b->device.driver, cuDeviceGetAttribute, &kilohertz, CU_DEVICE_CLOCK_KHZ, b->device.handle));
   *flops_per_second = 1e3 * kilohertz * (double)(target.flops_per_cycle * b->device.sm_count);
   printf("Peak: %.0f TFLOP/s, at the GPU's highest clock of %d MHz\n", *flops_per_second / 1e12, kilohertz / 1000);
@@ -96,8 +61,8 @@ static fk_status find_peak(const bench* b, const fk_options* options, double* fl
 static fk_status report(const bench* b, const fk_options* options) {
   double peak = 0;
   if (!fk_emulating()) FK_TRY(find_peak(b, options, &peak));
-  const int width = fk_name_width(&b->runtime->variants);
-  const double flops = count_flops(&b->problem);
+  const int width = fk_name_width(&b->runtime->catalog.variants);
+  const double flops = fk_count_flops(&b->problem);
   printf("  %-*s  error vs FP64  tolerance%s\n", width, "variant", peak ? "  microseconds  TFLOP/s  of peak" : "");
   for (const contender* c = b->contenders; c < b->contenders + b->count; c++) {
     const char* name = fk_plan_variant(c->plan);
@@ -115,18 +80,15 @@ static fk_status run_bench(bench* b, const fk_options* options) {
   const fk_facts facts = fk_facts_of(&b->problem, &b->device);
   FK_TRY(fk_input_load(options, &facts, &b->runtime));
   FK_TRY(fk_plan_create(b->runtime, &b->problem, &b->chosen));
-  char name[FK_NAME_BYTES];
+  char name[FK_NAME_BYTES], problem[FK_PROBLEM_TEXT_BYTES];
   fk_device_name(&b->device, name);
-  printf("On %s: ", name);
-  fk_print_problem(&b->problem);
-  if (fk_emulating() && count_flops(&b->problem) > 2e10) {
-    return FK_FAIL(FK_INVALID, "that is too large to emulate; try --batch 1 --heads 2 --q-len 512");
-  }
+  printf("On %s: %s\n", name, fk_problem_text(&facts, problem));
+  FK_TRY(fk_check_emulable(&b->problem));
 
   FK_TRY(fk_trial_create(&(fk_trial_setup){b->problem, options->inputs, .scale_factor = 1}, &b->trial));
-  for (size_t i = 0; i < b->runtime->variants.count; i++) {
-    const char* variant = b->runtime->variants.items[i]->descriptor.name;
-    if (!b->problem.variant || !strcmp(b->problem.variant, variant)) FK_TRY(enter_contender(b, variant));
+  for (size_t i = 0; i < b->runtime->catalog.variants.count; i++) {
+    const fk_descriptor* d = &b->runtime->catalog.variants.items[i]->descriptor;
+    if (!b->problem.variant || fk_descriptor_answers_to(d, b->problem.variant)) FK_TRY(enter_contender(b, d->name));
   }
   if (!fk_emulating()) FK_TRY(time_contenders(b));
   return report(b, options);
@@ -139,8 +101,6 @@ fk_status fk_command_bench(const fk_options* options) {
   FK_TRY(fk_device_open(b.problem.device, &b.device));
   FK_TRY(fk_device_enter(b.problem.device, &scope));
   const fk_status status = run_bench(&b, options);
-  if (b.start) b.device.driver->cuEventDestroy_v2(b.start);
-  if (b.end) b.device.driver->cuEventDestroy_v2(b.end);
   for (size_t i = 0; i < b.count; i++) fk_plan_destroy(b.contenders[i].plan);
   free(b.contenders);
   fk_trial_destroy(&b.trial);

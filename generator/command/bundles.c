@@ -49,20 +49,21 @@ static fk_status require_fast(const fk_variants* variants) {
   return FK_OK;
 }
 
-static fk_status list_bundle(const fk_bytes* bundle, const char* origin, bool strict) {
-  fk_variants variants;
-  FK_TRY(fk_bundle_read(bundle->data, bundle->size, origin, &variants));
-  print_variants(&variants);
-  const fk_status status = strict ? require_fast(&variants) : FK_OK;
-  fk_variants_free(&variants);
+static fk_status list_bundle(const fk_bytes* bytes, const char* origin, bool strict) {
+  fk_bundle bundle;
+  FK_TRY(fk_bundle_read(bytes->data, bytes->size, origin, &bundle));
+  print_variants(&bundle.variants);
+  if (bundle.tuning.count) printf("and %zu tuning row%s\n", bundle.tuning.count, bundle.tuning.count == 1 ? "" : "s");
+  const fk_status status = strict ? require_fast(&bundle.variants) : FK_OK;
+  fk_bundle_free(&bundle);
   return status;
 }
 
 static fk_status check_paths(const fk_options* options) {
   struct stat input, output;
   if (stat(options->input, &input) != 0) return FK_OK;  // reading it will say why
-  if (S_ISDIR(input.st_mode) && options->target) {
-    return FK_FAIL(FK_INVALID, "--target applies to a spec; the source in %s has its target already", options->input);
+  if (S_ISDIR(input.st_mode) && (options->target || options->candidates)) {
+    return FK_FAIL(FK_INVALID, "%s applies to a spec; the source in %s is generated already", options->target ? "--target" : "--candidates", options->input);
   }
   if (stat(options->output, &output) == 0 && output.st_dev == input.st_dev && output.st_ino == input.st_ino) {
     return FK_FAIL(FK_INVALID, "the bundle would overwrite its input, %s", options->input);
@@ -74,8 +75,8 @@ fk_status fk_command_build(const fk_options* options) {
   FK_TRY(check_paths(options));
   fk_sources sources;
   fk_bytes bundle = {0};
-  fk_status status = fk_input_sources(options, &sources);
-  if (!status) status = fk_input_compile(options, &sources, false, &bundle);
+  fk_status status = fk_input_sources(options, NULL, &sources);
+  if (!status) status = fk_input_compile(options, &sources, false, NULL, &bundle);
   if (!status) status = list_bundle(&bundle, options->output, options->strict);
   if (!status) status = fk_write_file(options->output, &bundle);
   if (!status) printf("wrote %s (%zu KiB)\n", options->output, (bundle.size + 1023) / 1024);
@@ -86,7 +87,7 @@ fk_status fk_command_build(const fk_options* options) {
 
 fk_status fk_command_inspect(const fk_options* options) {
   fk_bytes bundle;
-  FK_TRY(fk_file_read(options->input, &bundle));
+  FK_TRY(fk_file_read(options->input, FK_MAX_FILE_MIB, &bundle));
   const fk_status status = list_bundle(&bundle, options->input, false);
   fk_bytes_free(&bundle);
   return status;

@@ -20,8 +20,10 @@ static bool check_variant(const fk_options* options, fk_runtime* runtime, const 
     if (!fk_case_applies(c, descriptor) || (options->only_case && strcmp(options->only_case, c->name) != 0)) continue;
     fk_accuracy accuracy;
     if (fk_case_run(c, runtime, device, descriptor, &accuracy)) {
-      printf("FAILED %s: %s\n  again: flashkiln check '%s' --variant %s --case '%s'\n", descriptor->name,
+      printf("FAILED %s: %s\n  again: flashkiln check '%s' --variant %s --case '%s'", descriptor->name,
              fk_last_error(), options->input, descriptor->name, c->name);
+      if (fk_environment("FLASHKILN_TARGET")) printf(" --target '%s'", fk_environment("FLASHKILN_TARGET"));
+      printf("\n");
       return false;
     }
     cases++;
@@ -51,9 +53,9 @@ static fk_status check_variants(const fk_options* options, fk_runtime* runtime) 
   fk_device_name(&device, name);
   printf("Checking against FP64 on %s\n", name);
   tally t = {0};
-  for (size_t i = 0; i < runtime->variants.count; i++) {
-    const fk_descriptor* descriptor = &runtime->variants.items[i]->descriptor;
-    if (options->problem.variant && strcmp(options->problem.variant, descriptor->name) != 0) continue;
+  for (size_t i = 0; i < runtime->catalog.variants.count; i++) {
+    const fk_descriptor* descriptor = &runtime->catalog.variants.items[i]->descriptor;
+    if (options->problem.variant && !fk_descriptor_answers_to(descriptor, options->problem.variant)) continue;
     if (fk_variant_suits(descriptor, &device)) {
       printf("skipped %s: %s\n", descriptor->name, fk_last_error());
       t.skipped++;

@@ -3,13 +3,15 @@
 
 #include "build.h"
 #include "inputs.h"
+#include "race.h"
 
 typedef struct fk_options {
   const char* input;  // the one positional argument, or NULL
-  const char *output, *target, *overrides, *only_case;
-  int64_t jobs;
-  bool nvcc, line_info, force, strict;
+  const char *output, *target, *overrides, *only_case, *tuning, *problems;
+  int64_t jobs, budget, timeout;
+  bool nvcc, line_info, force, strict, candidates, exhaustive, fresh;
   fk_problem problem;
+  uint64_t given_facts;  // those of the problem's that a flag set
   fk_input_kind inputs;
 } fk_options;
 
@@ -20,10 +22,13 @@ enum {
   FK_FLAGS_COMPILER = 4,
   FK_FLAGS_PROBLEM = 8,
   FK_FLAGS_DEVICE = 16,
-  FK_FLAGS_GENERATE = 32,
+  FK_FLAGS_FORCE = 32,
   FK_FLAGS_BUILD = 64,
   FK_FLAGS_CHECK = 128,
   FK_FLAGS_BENCH = 256,
+  FK_FLAGS_TUNE = 512,
+  FK_FLAGS_TUNING = 1024,
+  FK_FLAGS_CANDIDATES = 2048,
 };
 
 // Reads the arguments that follow the subcommand's name.
@@ -32,7 +37,6 @@ void fk_options_print(unsigned groups);
 
 // The problem that the flags describe, with defaults for the sizes that they leave out.
 fk_status fk_options_problem(const fk_options* options, fk_problem* problem);
-void fk_print_problem(const fk_problem* problem);
 
 fk_status fk_command_generate(const fk_options* options);
 fk_status fk_command_build(const fk_options* options);
@@ -41,20 +45,42 @@ fk_status fk_command_targets(const fk_options* options);
 fk_status fk_command_explain(const fk_options* options);
 fk_status fk_command_check(const fk_options* options);
 fk_status fk_command_bench(const fk_options* options);
+fk_status fk_command_tune(const fk_options* options);
+fk_status fk_command_draft(const fk_options* options);
+fk_status fk_command_templates(const fk_options* options);
+fk_status fk_command_cache(const fk_options* options);
 
-// ---- The input: a spec, a generated folder or a bundle
+// ---- The input
 
-bool fk_input_is_bundle(const fk_options* options);
+typedef enum fk_input_type { FK_NO_INPUT, FK_SPEC_INPUT, FK_FOLDER_INPUT, FK_BUNDLE_INPUT, FK_TABLE_INPUT } fk_input_type;
 
-// Generates a spec, or reads a folder, and says what was skipped. The caller frees the sources whatever the result.
-fk_status fk_input_sources(const fk_options* options, fk_sources* sources);
+fk_input_type fk_input_type_of(const fk_options* options);
 
-// Code that is to run here goes through the cache, and suits this machine's driver.
-fk_status fk_input_compile(const fk_options* options, const fk_sources* sources, bool to_run, fk_bytes* bundle);
+// Generates a spec or a table's variants, or reads a folder, and says what was skipped. Without an input, it generates
+// what the JIT would for `facts`. The caller frees the sources whatever the result.
+fk_status fk_input_sources(const fk_options* options, const fk_facts* facts, fk_sources* sources);
 
-// The input's variants, compiled if need be, in a new runtime. Under the emulator a GPU's bundle is generated again
-// from its names. Without an input, the default variants for `facts`. The caller destroys the runtime.
+// Under the emulator a GPU's bundle is generated again from its names. Leaves `sources` empty if there is no need.
+fk_status fk_input_regenerate(const fk_options* options, const fk_variants* variants, fk_sources* sources);
+
+// Code that is to run here goes through the cache, and suits this machine's driver. `order` may give the build's rank,
+// with its user, and its deadline.
+fk_status fk_input_compile(const fk_options* options, const fk_sources* sources, bool to_run,
+                           const fk_build_options* order, fk_bytes* bundle);
+
+// The input's variants, compiled if need be, in a new runtime, which the caller destroys.
 fk_status fk_input_load(const fk_options* options, const fk_facts* facts, fk_runtime** runtime);
+
+// ---- The terminal
+
+// Draws a bar on standard error, if that is a terminal. It must be cleared before anything else is printed.
+void fk_progress_show(double fraction, const char* format, ...) FK_PRINTF(2);
+void fk_progress_clear(void);
+
+// The fastest entrants of a judged race, and the default, as a bar chart.
+void fk_print_chart(const fk_race* race, const fk_entrant* winner, double flops);
+
+bool fk_logs(void);
 
 // ---- The rest
 
@@ -67,7 +93,7 @@ typedef struct fk_target {
   int64_t flops_per_cycle;
 } fk_target;
 
-fk_status fk_target_find(const char* overrides, const char* name, fk_target* target);
+fk_status fk_target_find(const fk_options* options, const char* name, fk_target* target);
 
 // Such as "NVIDIA H100 80GB HBM3". The emulator's says that it is one.
 void fk_device_name(const fk_device* device, char name[FK_NAME_BYTES]);

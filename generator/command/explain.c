@@ -3,61 +3,65 @@
 #include <stdio.h>
 
 #include "command.h"
-#include "select.h"
+#include "runtime.h"
 
-static fk_status read_candidates(const fk_options* options, const fk_facts* facts, fk_variants* variants) {
-  *variants = (fk_variants){0};
-  if (fk_input_is_bundle(options)) {
-    fk_bytes bundle;
-    FK_TRY(fk_file_read(options->input, &bundle));
-    const fk_status status = fk_bundle_read(bundle.data, bundle.size, options->input, variants);
-    fk_bytes_free(&bundle);
-    return status;
+static fk_status load_descriptors(const fk_options* options, const fk_facts* facts, fk_runtime* runtime) {
+  if (fk_input_type_of(options) == FK_BUNDLE_INPUT) {
+    FK_TRY(fk_load_bundle(runtime, options->input));
+    return options->tuning ? fk_load_tuning(runtime, options->tuning) : FK_OK;
   }
-  fk_sources sources = {0};
-  fk_status status =
-      options->input ? fk_input_sources(options, &sources) : fk_sources_from_facts(options->overrides, facts, &sources);
-  if (!status) status = fk_sources_describe(&sources, variants);
+  fk_sources sources;
+  fk_bundle described = {0};
+  fk_status status = fk_input_sources(options, facts, &sources);
+  if (!status) status = fk_sources_describe(&sources, &described);
+  if (!status) status = fk_runtime_adopt(runtime, &described);
+  fk_bundle_free(&described);
   fk_sources_free(&sources);
   return status;
 }
 
-static void print_verdict(const fk_descriptor* d, const fk_facts* facts, const fk_variant* chosen, int width) {
+static void print_verdict(const fk_descriptor* d, const fk_facts* facts, const fk_choice* choice, int width) {
   int64_t cost = 0, least = 0;
+  char reason[FK_REASON_TEXT_BYTES];
   printf("  %-*s  ", width, d->name);
   if (fk_judge(d, facts, &cost)) {
     printf("refused: %s\n", fk_last_error());
-  } else if (!chosen || d == &chosen->descriptor) {
-    printf("chosen: estimated %" PRId64 " cycles\n", cost);
-  } else if (fk_judge(&chosen->descriptor, facts, &least) == FK_OK && cost < least) {
+  } else if (!choice->variant || d == &choice->variant->descriptor) {
+    printf("chosen: %s; estimated %" PRId64 " cycles\n", fk_reason_text(choice, facts, reason), cost);
+  } else if (choice->reason != FK_BY_RANK) {
+    printf("not the tuned one: estimated %" PRId64 " cycles\n", cost);
+  } else if (fk_judge(&choice->variant->descriptor, facts, &least) == FK_OK && cost < least) {
     const fk_text flaw = fk_descriptor_flaw(d);
-    printf("ranked last: %.*s\n", fk_text_length(flaw), flaw.at);
+    printf("ranked last: %.*s\n", FK_TEXT_ARGUMENTS(flaw));
   } else {
     printf("no faster: estimated %" PRId64 " cycles\n", cost);
   }
 }
 
+static fk_status explain(const fk_options* options, const fk_target* target, const fk_facts* facts, fk_runtime* runtime) {
+  FK_TRY(load_descriptors(options, facts, runtime));
+  char problem[FK_PROBLEM_TEXT_BYTES];
+  printf("On %s with %" PRId64 " SMs: %s\n", target->name, target->device.sm_count, fk_problem_text(facts, problem));
+  fk_choice choice;
+  fk_runtime_select(runtime, facts, &choice);
+  const fk_variants* variants = &runtime->catalog.variants;
+  const int width = fk_name_width(variants);
+  if (choice.variant) print_verdict(&choice.variant->descriptor, facts, &choice, width);
+  for (size_t i = 0; i < variants->count; i++) {
+    if (variants->items[i] != choice.variant) print_verdict(&variants->items[i]->descriptor, facts, &choice, width);
+  }
+  return fk_runtime_select(runtime, facts, &choice);  // again, for its message
+}
+
 fk_status fk_command_explain(const fk_options* options) {
   fk_problem problem;
   fk_target target;
+  fk_runtime* runtime = NULL;
   FK_TRY(fk_options_problem(options, &problem));
-  FK_TRY(fk_target_find(options->overrides, options->target ? options->target : "native", &target));
+  FK_TRY(fk_target_find(options, options->target ? options->target : "native", &target));
   const fk_facts facts = fk_facts_of(&problem, &target.device);
-
-  fk_variants variants;
-  fk_status status = read_candidates(options, &facts, &variants);
-  if (!status) {
-    printf("On %s with %" PRId64 " SMs: ", target.name, target.device.sm_count);
-    fk_print_problem(&problem);
-    fk_variant* chosen = NULL;
-    fk_select(&variants, &facts, &chosen);
-    const int width = fk_name_width(&variants);
-    if (chosen) print_verdict(&chosen->descriptor, &facts, chosen, width);
-    for (size_t i = 0; i < variants.count; i++) {
-      if (variants.items[i] != chosen) print_verdict(&variants.items[i]->descriptor, &facts, chosen, width);
-    }
-    if (!chosen) status = fk_select(&variants, &facts, &chosen);  // again, for its message
-  }
-  fk_variants_free(&variants);
+  FK_TRY(fk_runtime_create(&runtime));
+  const fk_status status = explain(options, &target, &facts, runtime);
+  fk_runtime_destroy(runtime);
   return status;
 }

@@ -1,4 +1,4 @@
-// flashkiln generate. A manifest of hashes tells what we wrote from what the user has edited since.
+// flashkiln generate and flashkiln templates. A manifest of hashes tells what we wrote from what the user has edited since.
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,6 +7,7 @@
 
 #include "command.h"
 #include "hash.h"
+#include "resources.h"
 #include "write.h"
 
 #define MANIFEST "manifest.txt"
@@ -84,18 +85,37 @@ static fk_status update_folder(const fk_options* options, const fk_files* files,
   return FK_OK;
 }
 
+static fk_status write_with_manifest(const fk_options* options, fk_files* files) {
+  fk_files recorded = {0};
+  fk_status status = add_manifest(files);
+  if (!status) status = read_manifest(options->output, &recorded);
+  if (!status) status = update_folder(options, files, &recorded);
+  fk_files_free(&recorded);
+  return status;
+}
+
 fk_status fk_command_generate(const fk_options* options) {
   fk_sources sources;
-  fk_files recorded = {0};
-  fk_status status = fk_input_sources(options, &sources);
-  if (!status) status = add_manifest(&sources.files);
-  if (!status) status = read_manifest(options->output, &recorded);
-  if (!status) status = update_folder(options, &sources.files, &recorded);
+  fk_status status = fk_input_sources(options, NULL, &sources);
+  if (!status) status = write_with_manifest(options, &sources.files);
   for (size_t i = 0; !status && i < sources.files.count; i++) {
     const char* path = sources.files.entries[i].path;
     if (fk_ends_with(path, ".cu")) printf("%s/%s\n", options->output, path);
   }
-  fk_files_free(&recorded);
   fk_sources_free(&sources);
+  return status;
+}
+
+fk_status fk_command_templates(const fk_options* options) {
+  fk_files files = {0};
+  fk_status status = fk_resource_list(NULL, "specs/", "", &files);
+  if (!status) status = fk_resource_list(NULL, "templates/", "", &files);
+  for (size_t i = 0; !status && i < files.count; i++) {
+    fk_bytes_free(&files.entries[i].bytes);
+    status = fk_resource_read(NULL, files.entries[i].path, &files.entries[i].bytes);
+  }
+  if (!status) status = write_with_manifest(options, &files);
+  if (!status) printf("wrote %zu files; FLASHKILN_OVERRIDES='%s' uses them\n", files.count, options->output);
+  fk_files_free(&files);
   return status;
 }

@@ -1,9 +1,13 @@
 // The flashkiln command. Exit status 0 is success, 2 is bad input, and 1 is any other failure.
+#include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "command.h"
+#include "names.h"
 #include "resources.h"
+#include "worker.h"
 
 typedef enum { NO_INPUT, OPTIONAL_INPUT, NEEDS_INPUT } input_rule;
 
@@ -18,23 +22,32 @@ typedef struct subcommand {
 static const subcommand subcommands[] = {
   {"generate", "SPEC -o DIR", "write a spec's kernels as CUDA source, with their headers and launch descriptors",
    "specs/demo.lua -o kernels", fk_command_generate, NEEDS_INPUT,
-   FK_FLAGS_OUTPUT | FK_FLAGS_TARGET | FK_FLAGS_GENERATE},
-  {"build", "SPEC|DIR -o FILE.fkb", "compile a spec, or a generated folder with its edits, into a bundle",
+   FK_FLAGS_OUTPUT | FK_FLAGS_TARGET | FK_FLAGS_FORCE | FK_FLAGS_TUNING | FK_FLAGS_CANDIDATES},
+  {"build", "SPEC|DIR|FILE.tsv -o FILE.fkb", "compile a spec, a generated folder or a table's variants into a bundle",
    "specs/hopper.lua -o hopper.fkb", fk_command_build, NEEDS_INPUT,
-   FK_FLAGS_OUTPUT | FK_FLAGS_TARGET | FK_FLAGS_COMPILER | FK_FLAGS_BUILD},
+   FK_FLAGS_OUTPUT | FK_FLAGS_TARGET | FK_FLAGS_COMPILER | FK_FLAGS_BUILD | FK_FLAGS_TUNING | FK_FLAGS_CANDIDATES},
   {"inspect", "FILE.fkb", "list a bundle's variants with their registers, shared memory and spills",
    "hopper.fkb", fk_command_inspect, NEEDS_INPUT, 0},
-  {"targets", "", "list the known GPUs, their features, and how far each was verified",
-   "", fk_command_targets, NO_INPUT, 0},
-  {"explain", "[SPEC|DIR|FILE.fkb]", "say which variant a problem gets, and why not the others",
+  {"explain", "[INPUT]", "say which variant a problem gets, and why not the others",
    "--target sm_90a --dtype bf16 --head-dim 64 --mask causal --q-len 1024", fk_command_explain, OPTIONAL_INPUT,
-   FK_FLAGS_TARGET | FK_FLAGS_PROBLEM},
-  {"check", "SPEC|DIR|FILE.fkb", "run each variant against the FP64 reference, on a GPU or in the emulator",
+   FK_FLAGS_TARGET | FK_FLAGS_PROBLEM | FK_FLAGS_TUNING},
+  {"check", "INPUT", "run each variant against the FP64 reference, on a GPU or in the emulator",
    "specs/demo.lua", fk_command_check, NEEDS_INPUT,
-   FK_FLAGS_TARGET | FK_FLAGS_COMPILER | FK_FLAGS_DEVICE | FK_FLAGS_CHECK},
-  {"bench", "[SPEC|DIR|FILE.fkb]", "time a problem on each variant that fits it",
+   FK_FLAGS_TARGET | FK_FLAGS_COMPILER | FK_FLAGS_DEVICE | FK_FLAGS_CHECK | FK_FLAGS_TUNING},
+  {"bench", "[INPUT]", "time a problem on each variant that fits it",
    "--dtype bf16 --head-dim 128 --mask causal --q-len 8192", fk_command_bench, OPTIONAL_INPUT,
-   FK_FLAGS_TARGET | FK_FLAGS_COMPILER | FK_FLAGS_DEVICE | FK_FLAGS_PROBLEM | FK_FLAGS_BENCH},
+   FK_FLAGS_TARGET | FK_FLAGS_COMPILER | FK_FLAGS_DEVICE | FK_FLAGS_PROBLEM | FK_FLAGS_BENCH | FK_FLAGS_TUNING},
+  {"tune", "[INPUT] [-o FILE.tsv]", "search for each problem's fastest variant, and write a tuning table",
+   "--dtype bf16 --head-dim 128 --mask causal --batch 2 --q-len 3000", fk_command_tune, OPTIONAL_INPUT,
+   FK_FLAGS_OUTPUT | FK_FLAGS_TARGET | FK_FLAGS_COMPILER | FK_FLAGS_DEVICE | FK_FLAGS_PROBLEM | FK_FLAGS_TUNE},
+  {"targets", "[RECORD.lua]", "list the known GPUs or your own, their features, and how far each was verified",
+   "", fk_command_targets, OPTIONAL_INPUT, 0},
+  {"draft", "[-o RECORD.lua]", "draft a target record for the attached GPU",
+   "-o my_gpu.lua", fk_command_draft, NO_INPUT, FK_FLAGS_OUTPUT | FK_FLAGS_FORCE | FK_FLAGS_DEVICE},
+  {"templates", "-o DIR", "write the built-in templates and records, to be edited for FLASHKILN_OVERRIDES",
+   "-o mine", fk_command_templates, NO_INPUT, FK_FLAGS_OUTPUT | FK_FLAGS_FORCE},
+  {"cache", "[list|clear]", "list or clear the compiled kernels and measurements on disk",
+   "clear", fk_command_cache, OPTIONAL_INPUT, 0},
 };
 // clang-format on
 
@@ -43,7 +56,7 @@ static void print_overview(FILE* to) {
   for (size_t i = 0; i < FK_COUNT(subcommands); i++) {
     fprintf(to, "  %-9s %s\n", subcommands[i].name, subcommands[i].summary);
   }
-  fprintf(to, "\n`flashkiln COMMAND --help` lists a command's flags.\n");
+  fprintf(to, "\nAn INPUT is a spec, a generated folder, a bundle or a table.\n`flashkiln COMMAND --help` lists a command's flags.\n");
 }
 
 static bool asks_for_help(const char* argument) { return !strcmp(argument, "--help") || !strcmp(argument, "-h"); }
@@ -58,27 +71,32 @@ static fk_status run(const subcommand* command, int count, char** arguments) {
   }
   fk_options options;
   FK_TRY(fk_options_parse(count, arguments, command->flags, &options));
-  const bool lacks_output = (command->flags & FK_FLAGS_OUTPUT) && !options.output;
+  const bool lacks_output = strstr(command->arguments, "-o ") && !strstr(command->arguments, "[-o ") && !options.output;
   if (lacks_output || command->input == (options.input ? NO_INPUT : NEEDS_INPUT)) {
     return FK_FAIL(FK_INVALID, "usage: flashkiln %s %s", command->name, command->arguments);
   }
   FK_TRY(fk_resource_overrides(NULL, &options.overrides));
-  // Kernels that are to run take their source from FLASHKILN_TARGET, as `native` does.
-  if ((command->flags & FK_FLAGS_DEVICE) && !options.target && fk_environment("FLASHKILN_TARGET"))
-    options.target = "native";
+  // Kernels that are to run take their source from the named target, and are compiled for the GPU that runs them.
+  if (command->flags & FK_FLAGS_DEVICE) {
+    if (options.target && strcasecmp(options.target, "native") != 0) setenv("FLASHKILN_TARGET", options.target, 1);
+    if (fk_environment("FLASHKILN_TARGET")) options.target = "native";
+  }
   return command->run(&options);
 }
 
 static fk_status dispatch(int count, char** arguments) {
   if (asks_for_help(arguments[0]) || !strcmp(arguments[0], "help")) return print_overview(stdout), FK_OK;
   if (!strcmp(arguments[0], "--version")) return printf("flashkiln %s\n", fk_version()), FK_OK;
-  for (size_t i = 0; i < FK_COUNT(subcommands); i++) {
-    if (!strcmp(arguments[0], subcommands[i].name)) return run(&subcommands[i], count - 1, arguments + 1);
-  }
-  return FK_FAIL(FK_INVALID, "unknown command '%s'; `flashkiln --help` lists them", arguments[0]);
+  if (!strcmp(arguments[0], FK_WORKER_COMMAND)) return fk_worker_serve();
+  const char* names[FK_COUNT(subcommands)];
+  size_t index = 0;
+  for (size_t i = 0; i < FK_COUNT(subcommands); i++) names[i] = subcommands[i].name;
+  FK_TRY(fk_name_find(&(fk_names){"command", names, FK_COUNT(names), 0}, fk_text_of(arguments[0]), &index));
+  return run(&subcommands[index], count - 1, arguments + 1);
 }
 
 int main(int count, char** arguments) {
+  signal(SIGXFSZ, SIG_IGN);  // so that a limit on file sizes is reported as a full disk is
   setvbuf(stdout, NULL, _IOLBF, 0);
   if (count < 2) return print_overview(stderr), 2;
   fk_status status = dispatch(count - 1, arguments + 1);

@@ -26,7 +26,7 @@ static fk_status run(const char* const* arguments, const char* folder, fk_bytes*
     return FK_FAIL(FK_UNAVAILABLE, "cannot run nvcc: %s; put it on PATH, or leave out --nvcc", strerror(error));
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
-  FK_TRY(fk_file_read(log, output));
+  FK_TRY(fk_file_read(log, FK_MAX_FILE_MIB, output));
   return status ? FK_FAIL(FK_COMPILE_FAILED, "nvcc failed") : FK_OK;
 }
 
@@ -52,7 +52,7 @@ static fk_status compile_in(const fk_compiler* self, const char* folder, fk_comp
   FK_TRY(run((const char*[]){self->path, portable ? "-ptx" : "-cubin", target, "-std=c++17", "-Xptxas=-v", "-o", cubin,
                              source, line_info, NULL},
              folder, &c->log));
-  FK_TRY(fk_file_read(cubin, &c->code));
+  FK_TRY(fk_file_read(cubin, FK_MAX_FILE_MIB, &c->code));
   c->code.size += portable;  // the driver reads PTX up to its NUL
   return FK_OK;
 }

@@ -1,11 +1,9 @@
 // The command's flags.
-#include <errno.h>
-#include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "command.h"
+#include "names.h"
 
 typedef enum { SWITCH, TEXT, COUNT, PROBLEM_FIELD, INPUT_KIND } flag_type;
 
@@ -23,9 +21,18 @@ typedef struct flag {
 // clang-format off
 static const flag flags[] = {
   {"--output", "-o", "PATH", "where to write", FK_FLAGS_OUTPUT, TEXT, AT(output)},
-  {"--target", NULL, "T", "replaces the spec's; `native` is the attached GPU", FK_FLAGS_TARGET, TEXT, AT(target)},
-  {"--force", NULL, NULL, "overwrite files that were edited since they were generated", FK_FLAGS_GENERATE, SWITCH,
-   AT(force)},
+  {"--target", NULL, "T", "replaces the spec's: a name, a record's .lua file, or `native`", FK_FLAGS_TARGET, TEXT, AT(target)},
+  {"--force", NULL, NULL, "overwrite files that hold your edits", FK_FLAGS_FORCE, SWITCH, AT(force)},
+  {"--tuning", NULL, "FILE.tsv", "one more tuning table", FK_FLAGS_TUNING, TEXT, AT(tuning)},
+  {"--candidates", NULL, NULL, "add what `tune` would try, to be timed on another machine", FK_FLAGS_CANDIDATES, SWITCH,
+   AT(candidates)},
+  {"--problems", NULL, "FILE.tsv", "tune a table's problems, such as FLASHKILN_RECORD's", FK_FLAGS_TUNE, TEXT,
+   AT(problems)},
+  {"--budget", NULL, "SECONDS", "for the whole search (default: 50 for each problem)", FK_FLAGS_TUNE, COUNT, AT(budget)},
+  {"--timeout", NULL, "SECONDS", "after which a candidate counts as hung (default: 20)", FK_FLAGS_TUNE, COUNT,
+   AT(timeout)},
+  {"--exhaustive", NULL, NULL, "time every candidate in every round", FK_FLAGS_TUNE, SWITCH, AT(exhaustive)},
+  {"--fresh", NULL, NULL, "measure again what earlier searches measured", FK_FLAGS_TUNE, SWITCH, AT(fresh)},
   {"--jobs", "-j", "N", "compile N variants at once (default: one on each core)", FK_FLAGS_COMPILER, COUNT, AT(jobs)},
   {"--nvcc", NULL, NULL, "compile with nvcc instead of NVRTC", FK_FLAGS_COMPILER, SWITCH, AT(nvcc)},
   {"--line-info", NULL, NULL, "keep line numbers, for Nsight", FK_FLAGS_COMPILER, SWITCH, AT(line_info)},
@@ -55,16 +62,14 @@ static const flag flags[] = {
 static const int64_t UNSET = INT64_MIN;
 
 static fk_status read_integer(const flag* f, const char* text, int64_t least, int64_t* value) {
-  char* end = NULL;
-  errno = 0;
-  *value = strtoll(text, &end, 10);
-  if (*text && !*end && !errno && *value >= least) return FK_OK;
+  if (fk_text_integer(fk_text_of(text), value) && *value >= least) return FK_OK;
   return FK_FAIL(FK_INVALID, "%s is '%s'; it must be a whole number%s", f->name, text, least ? "" : ", 0 or more");
 }
 
 static fk_status read_value(const flag* f, const char* text, fk_options* options) {
   void* where = (char*)options + f->where;
   bool known = true;
+  if (f->type == PROBLEM_FIELD) options->given_facts |= UINT64_C(1) << f->where;
   if (f->type == TEXT) {
     *(const char**)where = text;
     known = *text;
@@ -73,7 +78,8 @@ static fk_status read_value(const flag* f, const char* text, fk_options* options
   } else if (f->type == INPUT_KIND) {
     known = fk_input_kind_find(text, where);
   } else if (fk_value_name((int)f->where, 1)) {
-    known = fk_value_find((int)f->where, text, strlen(text), fk_problem_field(&options->problem, (int)f->where));
+    const fk_status status = fk_value_read((int)f->where, fk_text_of(text), fk_problem_field(&options->problem, (int)f->where));
+    return status ? FK_FAIL(status, "%s: %s", f->name, fk_last_error()) : FK_OK;
   } else {
     const int64_t least = f->where == FK_FACT_causal_offset ? UNSET + 1 : 0;
     return read_integer(f, text, least, fk_problem_field(&options->problem, (int)f->where));
@@ -98,6 +104,18 @@ static const flag* find_flag(const char* argument, unsigned groups, const char**
   return NULL;
 }
 
+static fk_status refuse_flag(const char* argument, unsigned groups) {
+  const char* items[FK_COUNT(flags)];
+  fk_names names = {"flag", items, 0, 0};
+  for (const flag* f = flags; f < flags + FK_COUNT(flags); f++) {
+    if (f->group & groups) items[names.count++] = f->name;
+  }
+  size_t index = 0;
+  if (!names.count) return FK_FAIL(FK_INVALID, "unknown flag '%s'; this command has none", argument);
+  FK_TRY(fk_name_find(&names, (fk_text){argument, argument + strcspn(argument, "=")}, &index));
+  return FK_FAIL(FK_INVALID, "unknown flag '%s'; did you mean '%s'?", argument, items[index]);
+}
+
 fk_status fk_options_parse(int count, char** arguments, unsigned groups, fk_options* options) {
   *options = (fk_options){.problem = {sizeof(fk_problem), .batch = 4, .heads = 16, .q_len = UNSET, .kv_len = UNSET}};
   for (int i = 0; i < count; i++) {
@@ -108,7 +126,7 @@ fk_status fk_options_parse(int count, char** arguments, unsigned groups, fk_opti
     }
     const char* value = NULL;
     const flag* f = find_flag(arguments[i], groups, &value);
-    if (!f) return FK_FAIL(FK_INVALID, "this command has no flag '%s'; --help lists those that it has", arguments[i]);
+    if (!f) return refuse_flag(arguments[i], groups);
     if (f->type == SWITCH && value) return FK_FAIL(FK_INVALID, "%s takes no value", f->name);
     if (f->type == SWITCH) {
       *(bool*)((char*)options + f->where) = true;
@@ -136,11 +154,4 @@ fk_status fk_options_problem(const fk_options* options, fk_problem* problem) {
   if (given.q_len == UNSET) given.q_len = given.kv_len == UNSET ? 4096 : given.kv_len;
   if (given.kv_len == UNSET) given.kv_len = given.q_len;
   return fk_problem_read(&given, problem);
-}
-
-void fk_print_problem(const fk_problem* p) {
-  printf("%s, head size %" PRId64 "/%" PRId64 ", mask %s, batch %" PRId64 ", %" PRId64 " queries, %" PRId64
-         " keys, heads %" PRId64 "/%" PRId64 "\n",
-         fk_value_name(FK_FACT_dtype, p->dtype), p->head_dim, p->v_head_dim, fk_value_name(FK_FACT_mask, p->mask),
-         p->batch, p->q_len, p->kv_len, p->heads, p->kv_heads);
 }

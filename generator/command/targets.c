@@ -1,10 +1,12 @@
-// flashkiln targets, and the target records as C sees them.
+// flashkiln targets and flashkiln draft, and the target records as C sees them.
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "command.h"
 #include "lua_host.h"
+#include "write.h"
 
 typedef struct target_list {
   fk_target* items;
@@ -43,14 +45,14 @@ static fk_status read_records(lua_State* lua, void* output) {
 }
 
 // All the records, or the named one.
-static fk_status read_targets(const char* overrides, const char* name, target_list* targets) {
+static fk_status read_targets(const fk_options* options, const char* name, target_list* targets) {
   *targets = (target_list){0};
-  return fk_lua_run(&(fk_lua_call){overrides, "targets", fk_lua_push_text, name, read_records, targets});
+  return fk_lua_run(&(fk_lua_call){options->overrides, "targets", fk_lua_push_text, name, read_records, targets, options->problem.device});
 }
 
-fk_status fk_target_find(const char* overrides, const char* name, fk_target* target) {
+fk_status fk_target_find(const fk_options* options, const char* name, fk_target* target) {
   target_list targets;
-  const fk_status status = read_targets(overrides, name, &targets);
+  const fk_status status = read_targets(options, name, &targets);
   if (!status && targets.count) *target = targets.items[0];
   free(targets.items);
   return status;
@@ -62,7 +64,7 @@ void fk_device_name(const fk_device* device, char name[FK_NAME_BYTES]) {
 
 fk_status fk_command_targets(const fk_options* options) {
   target_list targets;
-  const fk_status status = read_targets(options->overrides, NULL, &targets);
+  const fk_status status = read_targets(options, options->input, &targets);
   if (!status) printf("%-11s %-28s %-11s %-52s %s\n", "target", "GPUs", "shared KiB", "features", "verified");
   for (size_t i = 0; !status && i < targets.count; i++) {
     const fk_target* t = &targets.items[i];
@@ -70,5 +72,44 @@ fk_status fk_command_targets(const fk_options* options) {
            t->evidence);
   }
   free(targets.items);
+  return status;
+}
+
+static int push_device(lua_State* lua, const void* input) {
+  const fk_device* device = input;
+  char name[FK_NAME_BYTES];
+  int sm_shared_bytes = 0;
+  fk_device_name(device, name);
+  device->driver->cuDeviceGetAttribute(&sm_shared_bytes, CU_DEVICE_SM_SHARED_BYTES, device->handle);
+  lua_newtable(lua);
+  fk_lua_set_text(lua, "name", name);
+  fk_lua_set_integer(lua, "sm_shared_bytes", sm_shared_bytes);
+  fk_lua_set_integer(lua, "cuda", fk_driver_version() / 1000);
+#define X(field) fk_lua_set_integer(lua, #field, device->field);
+  FK_DEVICE_FACTS(X)
+#undef X
+  return 1;
+}
+
+static fk_status read_draft(lua_State* lua, void* output) {
+  size_t size = 0;
+  const char* text = luaL_checklstring(lua, -2, &size);
+  return fk_bytes_copy(text, size, output);
+}
+
+fk_status fk_command_draft(const fk_options* options) {
+  const char* path = options->output;
+  if (path && !fk_ends_with(path, ".lua")) return FK_FAIL(FK_INVALID, "the record's name must end in .lua, and %s does not", path);
+  if (path && !options->force && access(path, F_OK) == 0) {
+    return FK_FAIL(FK_INVALID, "%s exists; choose another name, or pass --force", path);
+  }
+  fk_device device;
+  fk_bytes draft = {0};
+  FK_TRY(fk_device_open(options->problem.device, &device));
+  FK_TRY(fk_lua_run(&(fk_lua_call){options->overrides, "draft", push_device, &device, read_draft, &draft, device.ordinal}));
+  const fk_status status = path ? fk_write_file(path, &draft) : FK_OK;
+  if (!status && path) printf("wrote %s; --target and FLASHKILN_TARGET take its path\n", path);
+  if (!path) fputs(draft.data, stdout);
+  fk_bytes_free(&draft);
   return status;
 }

@@ -1,5 +1,6 @@
 -- Renders a variant's files: NAME.cu, NAME.launch, and the headers that its template generates.
 local util = require "generator/lua/util"
+local variant = require "generator/lua/variant"
 
 local LIBRARY = { ipairs = ipairs, math = math, string = string, table = table }
 
@@ -35,6 +36,7 @@ end
 return function(v, files)
   local values = util.merge(v, v.family.derive(v), { symbol = v.name:gsub("%W", "_"), template = v.family.template })
   values.headroom_log2 = v.softmax == "classic" and 0 or values.headroom_log2 or v.dtype.headroom_log2
+  values.tags = variant.tags(v)
   values.machine = v.target.machine or v.target
   values.notice = values.notice or values.machine.notice or false
   local launch = render("header.launch.in", values) .. render(values.template .. ".launch.in", values)

@@ -1,65 +1,76 @@
 -- What C calls. A request for sources returns a table of files by path and a list of notices, or nil and why
 -- nothing can be generated. A raised error means bad input.
+local VariantSet = require "generator/lua/variant_set"
 local emit = require "generator/lua/emit"
 local targets = require "generator/lua/targets"
 local variant = require "generator/lua/variant"
 
 local main = {}
 
-local function sources(variants, notices)
+local function sources(set, notices)
   local files = {}
-  for _, v in ipairs(variants) do
+  for _, v in ipairs(set.variants) do
     emit(v, files)
   end
   return files, notices or {}
 end
 
-local function find_target(name)
-  local target, refusal = targets.find(name)
-  return target or error(refusal, 0)
-end
-
-function main.from_spec(text, file, target)
-  local variants, skipped = require("generator/lua/spec").expand(text, file, target and find_target(target) and target)
-  if #variants == 0 then
+function main.from_spec(request, text, file)
+  local set, target = VariantSet.new(request), request.target and targets.choose(request.target)
+  local skipped = require("generator/lua/spec").expand(text, file, target, set)
+  if #set.variants == 0 then
     return nil, "no variant is left:\n" .. table.concat(skipped, "\n", 1, math.min(#skipped, 12))
   end
-  return sources(variants, skipped)
+  return sources(set, skipped)
 end
 
--- The default variants for the runtime's key.
-function main.from_problem(facts)
-  local target, refusal = targets.for_capability(facts["device.capability"])
-  if not target then
-    return nil, refusal
+-- `facts.variant` is a name, tags or nothing. A name stands unless the request is a search or for another target.
+local function add_facts(set, facts, target)
+  local capability = facts["device.capability"] ~= 0 and facts["device.capability"] or nil
+  local asked = {}
+  if facts.variant and not set.searches then
+    asked = variant.read_tags(facts.variant)
   end
-  local problem = { target = target }
+  if not asked then
+    local v, refusal = variant.from_name(facts.variant, capability)
+    v = v or error(refusal, 0)
+    if not target or v.target.name == target.name then
+      return set:add { v }
+    end
+  end
+  local problem, refusal = { target = target }, nil
+  if not target then
+    problem.target, refusal = targets.for_capability(capability or host.native_capability())
+  end
   for _, field in ipairs { "pass", "dtype", "head_dim", "v_head_dim", "mask" } do
     problem[field] = facts[field]
   end
-  local variants
-  variants, refusal = variant.resolve(problem, {})
-  if not variants then
-    return nil, refusal
+  return refusal or (set:add_problem(problem, asked or {}))
+end
+
+function main.from_facts(request, problems)
+  local set, target = VariantSet.new(request), request.target and targets.choose(request.target)
+  for _, facts in ipairs(problems) do
+    local refusal = add_facts(set, facts, target)
+    if refusal then
+      return nil, refusal
+    end
   end
-  return sources(variants)
+  return sources(set)
 end
 
--- Under FLASHKILN_TARGET, that target's variants are compiled for the attached GPU.
-function main.from_name(name)
-  local v, refusal = variant.from_name(name, function(target)
-    return target.name == host.forced_target and find_target "native" or target
-  end)
-  return sources { v or error(refusal, 0) }
-end
-
--- Every record, or the named one, with its features as text.
+-- Every record, or the named one, with its features as text. A target on another's GPU has that one's figures.
 function main.targets(name)
-  local records = name and { find_target(name) } or targets.all
+  local chosen = name and targets.choose(name)
+  local records = chosen and { chosen.machine or chosen } or targets.all
   for _, target in ipairs(records) do
     target.feature_list = table.concat(target.features, " ")
   end
   return records
+end
+
+function main.draft(device)
+  return require "generator/lua/draft"(device)
 end
 
 return main

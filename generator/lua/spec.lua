@@ -1,36 +1,31 @@
 -- Runs a spec in a sandbox, and expands its `attention` blocks into variants.
+local sandbox = require "generator/lua/sandbox"
 local targets = require "generator/lua/targets"
 local util = require "generator/lua/util"
 local variant = require "generator/lua/variant"
 
 local spec = {}
 
-local MAX_COMBINATIONS = 10000
+local MAX_COMBINATIONS = 5000
 
 -- A reader turns one value of a field into fields of a variant, or returns nil and what is wrong.
 local function one_of(field, known)
   return function(value)
-    if not util.contains(known, value) then
-      return nil, util.unknown(field, type(value) == "table" and "{...}" or value, known)
-    end
-    return { [field] = value }
+    local name, refusal = util.find_name(field, value, known)
+    return name and { [field] = name }, refusal
   end
 end
 
 local function count(field, shown)
   return function(value)
-    local number = type(value) == "number" and math.tointeger(value)
-    if not number or number < 1 or number > 65536 then
-      local spelt = type(value) == "number" and tostring(value) or "a " .. type(value)
-      return nil, ("%s is %s; it must be a whole number from 1 to 65536"):format(shown or field, spelt)
-    end
-    return { [field] = number }
+    local number, refusal = util.count(shown or field, value, 65536)
+    return number and { [field] = number }, refusal
   end
 end
 
+-- Looked up once the spec has run, since `native` starts the driver.
 local function read_target(name)
-  local target, refusal = targets.find(type(name) == "table" and "{...}" or name)
-  return target and { target = target }, refusal
+  return { target = type(name) == "table" and "{...}" or tostring(name) }
 end
 
 local FIELDS = {
@@ -50,38 +45,29 @@ local FIELDS = {
   },
   { name = "stages", read = count "stages" },
   { name = "warps", read = count "warps" },
-  { name = "family", read = one_of("family", { "wgmma", "warp", "fma" }) },
+  { name = "family", read = one_of("family", variant.FAMILIES) },
   { name = "loader", read = one_of("loader", variant.LOADERS) },
-  { name = "softmax", read = one_of("softmax", { "lazy", "classic" }) },
+  { name = "softmax", read = one_of("softmax", variant.SOFTMAXES) },
 }
 
--- One `attention` block: its place in the file, for messages.
+-- One `attention` block, and its line.
 local Block = {}
 Block.__index = Block
 
--- "file:line", at the field where the block spells it out, and else at the block.
-function Block:place(field)
-  if type(field) == "string" and field:match "^[%w_]+$" then
-    for number = self.line, #self.lines do
-      local code = self.lines[number]:gsub("%-%-.*", "")
-      if number > self.line and code:find "%f[%w_]attention%f[^%w_]" then
-        break
-      elseif code:find("%f[%w_]" .. field .. "%s*=") then
-        return ("%s:%d"):format(self.file, number)
-      end
-    end
-  end
-  return ("%s:%d"):format(self.file, self.line)
+-- The spec may catch the error, so the first one is also kept for the end.
+function Block:fail(field, message)
+  self.failures[1] = self.failures[1] or { block = self, field = field, message = message }
+  error(message, 0)
 end
 
-function Block:fail(field, message)
-  error(("%s: %s"):format(self:place(field), message), 0)
+function Block:check_count(combinations)
+  if combinations > MAX_COMBINATIONS then
+    self:fail(nil, ("this spec has more than %d combinations"):format(MAX_COMBINATIONS))
+  end
 end
 
 function Block:product(combinations, choices)
-  if #combinations * #choices > MAX_COMBINATIONS then
-    self:fail(nil, ("this block has more than %d combinations"):format(MAX_COMBINATIONS))
-  end
+  self:check_count(#combinations * #choices)
   local product = {}
   for _, combination in ipairs(combinations) do
     for _, choice in ipairs(choices) do
@@ -113,24 +99,22 @@ function Block:choices(field, value)
     else
       self:fail(field.name, ("%s must be a table such as { q = 128, kv = 64 }, or a list of them"):format(field.name))
     end
+    self:check_count(#choices)
   end
   return choices
 end
 
--- Every combination of the given values.
-function Block:combinations(fields, values, what)
+-- Every combination of the given values, or of their replacements.
+function Block:combinations(fields, values, what, replacements)
   local names = {}
   for i, field in ipairs(fields) do
     names[i] = field.name
   end
-  for key in util.sorted_pairs(values) do
-    if not util.contains(names, key) then
-      self:fail(key, util.unknown(what, key, names))
-    end
-  end
+  local given, refusal, key = util.known_fields(what, values, names)
+  given = util.merge(given or self:fail(key, refusal), replacements)
   local combinations = { {} }
   for _, field in ipairs(fields) do
-    local value = values[field.name]
+    local value = given[field.name]
     if value ~= nil or field.default then
       combinations = self:product(combinations, self:choices(field, value == nil and field.default or value))
     elseif field.required then
@@ -142,87 +126,57 @@ end
 
 local function split_tuning(combination)
   local tuning = {}
-  for _, field in ipairs { "tile_q", "tile_kv", "stages", "warps", "family", "loader", "softmax" } do
+  for _, field in ipairs(variant.TUNING_FIELDS) do
     tuning[field], combination[field] = combination[field], nil
   end
   return combination, tuning
 end
 
-local function sandbox(attention)
-  local math_without_random = util.merge(math)
-  math_without_random.random, math_without_random.randomseed = nil, nil
-  local globals = {
-    attention = attention,
-    assert = assert,
-    error = error,
-    ipairs = ipairs,
-    pairs = util.sorted_pairs,
-    select = select,
-    tonumber = tonumber,
-    tostring = tostring,
-    type = type,
-    math = math_without_random,
-    string = util.merge(string),
-    table = util.merge(table),
-  }
-  -- Reading an undefined name would give nil, and silently drop a field such as `mask = causal`.
-  return setmetatable({}, {
-    __index = function(_, name)
-      return globals[name] or error(("'%s' is not defined; text needs quotes"):format(name), 2)
-    end,
-  })
-end
-
--- Returns the spec's variants, and a line for each combination that was skipped. `target` replaces the spec's.
-function spec.expand(text, file, target)
-  local lines, variants, skipped, seen, total = {}, {}, {}, {}, 0
-  text = text:gsub("^\239\187\191", "")
-  for line in (text .. "\n"):gmatch "(.-)\n" do
-    lines[#lines + 1] = line
-  end
-
-  local function keep(list, key, item)
-    if not seen[key] then
-      seen[key], list[#list + 1] = true, item
-    end
-  end
-
+-- Runs the spec, and returns its blocks with their combinations.
+local function read_blocks(text, file, place, replacements)
+  local blocks, failures, total = {}, {}, 0
   local function attention(values)
-    local block = setmetatable({ file = file, lines = lines, line = math.max(host.line_of_call(), 1) }, Block)
+    local block = setmetatable({ line = math.max(host.line_of_call(), 1), failures = failures }, Block)
     if type(values) ~= "table" then
       block:fail(nil, "attention takes a table of fields")
     end
-    local combinations = block:combinations(FIELDS, util.merge(values, { target = target }), "field")
-    total = total + #combinations
-    if total > MAX_COMBINATIONS then
-      block:fail(nil, ("this spec has more than %d combinations"):format(MAX_COMBINATIONS))
-    end
-    for _, combination in ipairs(combinations) do
-      local found, refusal, name = variant.resolve(split_tuning(combination))
-      for _, v in ipairs(found or {}) do
-        keep(variants, v.name, v)
-      end
-      if not found then
-        local line = ("%s: %s: %s"):format(block:place(refusal:match "^[%w_]+"), name, refusal)
-        keep(skipped, line, line)
-      end
-    end
+    block.each = block:combinations(FIELDS, values, "field", replacements)
+    total = total + #block.each
+    block:check_count(total)
+    blocks[#blocks + 1] = block
   end
 
-  -- Lua shortens a long file name in its messages, so the chunk has a short one that is replaced afterwards.
-  local chunk, failure = load(text, "=<spec>", "t", sandbox(attention))
-  if chunk then
-    local finished, raised = pcall(chunk)
-    failure = not finished and tostring(raised)
-  end
-  if failure then
-    local place = failure:match "^<spec>(.*)" or failure:sub(1, #file) == file and failure:sub(#file + 1)
-    error(file .. (place or ": " .. failure), 0)
-  end
-  if total == 0 then
+  local finished, raised = pcall(sandbox.run, text, file, { attention = attention })
+  if failures[1] then
+    error(("%s: %s"):format(place(failures[1].block.line, failures[1].field), failures[1].message), 0)
+  elseif not finished then
+    error(raised, 0)
+  elseif total == 0 then
     error(("%s: the spec has no attention { ... } block"):format(file), 0)
   end
-  return variants, skipped
+  return blocks
+end
+
+-- Adds the spec's variants to a set, and returns a line for each combination that was skipped. `target` is a record
+-- that replaces the spec's.
+function spec.expand(text, file, target, set)
+  local place = sandbox.places(text, file, "attention")
+  local skipped, seen, found = {}, {}, {}
+  for _, block in ipairs(read_blocks(text, file, place, { target = target and target.name })) do
+    for _, combination in ipairs(block.each) do
+      local spelling, refusal, name = combination.target, nil, nil
+      if not target and not found[spelling] then
+        found[spelling], refusal = targets.find(spelling)
+      end
+      combination.target = target or found[spelling] or error(("%s: %s"):format(place(block.line, "target"), refusal), 0)
+      refusal, name = set:add_problem(split_tuning(combination))
+      local line = refusal and ("%s: %s: %s"):format(place(block.line, refusal:match "^[%w_]+"), name, refusal)
+      if line and not seen[line] then
+        seen[line], skipped[#skipped + 1] = true, line
+      end
+    end
+  end
+  return skipped
 end
 
 return spec

@@ -1,58 +1,133 @@
--- The records in specs/targets/.
+-- The known targets: the records in specs/targets/, and a user's that --target or FLASHKILN_TARGET names.
+local record = require "generator/lua/record"
 local util = require "generator/lua/util"
 
-local targets = { all = {}, names = {} }
+local targets = { all = {} }
 
-for _, path in ipairs(host.list("specs/targets/")) do
-  targets.all[#targets.all + 1] = require(path:match "^(.*)%.lua$")
-end
-table.sort(targets.all, function(a, b)
-  return a.capability < b.capability or a.capability == b.capability and a.name < b.name
-end)
-for i, target in ipairs(targets.all) do
-  targets.names[i] = target.name
+local function names_of(list)
+  local names = {}
+  for i, target in ipairs(list) do
+    names[i] = target.name
+  end
+  return names
 end
 
-local function named(name)
+-- "sm_90a", "SM90a", "9.0", "sm_90", "h100" and "NVIDIA H100" are one target.
+local function named(given)
+  local spelling = type(given) == "table" and "{...}" or tostring(given):sub(1, 60)
+  local letters = util.squeeze(spelling):gsub("^nvidia", ""):gsub("^geforce", ""):gsub("^tesla", "")
+  local capability, same_capability = tonumber(letters:match "^s?m?(%d+)$" or ""), nil
+  local names = names_of(targets.all)
   for _, target in ipairs(targets.all) do
-    if target.name == name then
+    if util.squeeze(target.name) == util.squeeze(spelling) then
       return target
     end
   end
-  return nil, util.unknown("target", name, targets.names)
+  for _, target in ipairs(targets.all) do
+    for _, alias in ipairs(target.aliases) do
+      if util.squeeze(alias) == letters then
+        return target
+      end
+      names[#names + 1] = alias
+    end
+    same_capability = same_capability or target.capability == capability and not target.portable and target or nil
+  end
+  if same_capability then
+    return same_capability
+  end
+  return nil, select(2, util.find_name("target", spelling, names, #names - #targets.all))
 end
 
--- The GPU's own record, or else the latest portable one that it can run.
+-- Records are kept by capability. A later one replaces one of its name, and follows others of its capability.
+local function add(fields)
+  local base, refusal
+  if fields.base then
+    base, refusal = named(fields.base)
+    base = base or fields.fail("base", refusal)
+  end
+  local target, kept = record.complete(fields, base), {}
+  for _, known in ipairs(targets.all) do
+    kept[#kept + 1] = util.squeeze(known.name) ~= util.squeeze(target.name) and known or nil
+  end
+  local at = #kept + 1
+  while at > 1 and kept[at - 1].capability > target.capability do
+    at = at - 1
+  end
+  table.insert(kept, at, target)
+  targets.all = kept
+  return target
+end
+
+local derived = {}
+for _, path in ipairs(host.list "specs/targets/") do
+  local fields = record.read(host.read_resource(path), path)
+  if fields.base then
+    derived[#derived + 1] = fields
+  else
+    add(fields)
+  end
+end
+for _, fields in ipairs(derived) do
+  add(fields)
+end
+
+function targets.runs_on(target, capability)
+  return target.capability == capability or target.portable and target.capability < capability
+end
+
+-- The latest record of the GPU's own, or else the latest portable one that it can run.
 local function machine_of(capability)
-  local portable
+  local own, portable
   for _, target in ipairs(targets.all) do
-    if target.portable and target.capability <= capability then
+    if target.capability == capability and (target.base or not target.portable) then
+      own = target
+    elseif targets.runs_on(target, capability) then
       portable = target
-    elseif target.capability == capability then
-      return target
     end
+  end
+  if own or portable then
+    return own or portable
   end
   local message = "no target describes this GPU, of compute capability %d.%d; known: %s"
-  return portable, message:format(capability // 10, capability % 10, table.concat(targets.names, ", "))
+  return nil, message:format(capability // 10, capability % 10, table.concat(names_of(targets.all), ", "))
 end
 
--- The target for a GPU, or nil and why there is none. Under FLASHKILN_TARGET that is the named one, with the
--- GPU's own record as the `machine` to compile for.
-function targets.for_capability(capability)
-  local machine, refusal = machine_of(capability)
-  if not machine or not host.forced_target then
-    return machine, not machine and refusal or nil
+-- The target, to run on a GPU. If that is another target's, it becomes the `machine` to compile for.
+function targets.place(target, capability)
+  if targets.runs_on(target, capability) then
+    return target
   end
-  local forced, unknown = named(host.forced_target)
-  return util.merge(forced or error("FLASHKILN_TARGET: " .. unknown, 0), { machine = machine })
+  local machine, refusal = machine_of(capability)
+  return machine and util.merge(target, { machine = machine }), refusal
 end
 
--- Returns the record, or nil and why there is none.
+-- The target for a GPU, or nil and why there is none.
+function targets.for_capability(capability)
+  if targets.forced then
+    return targets.place(targets.forced, capability)
+  end
+  return machine_of(capability)
+end
+
+-- Returns the record, or nil and why there is none. A spec's text comes here, so this opens no file.
 function targets.find(name)
-  if name == "native" then
+  if type(name) == "string" and util.squeeze(name:sub(1, 60)) == "native" then
     return targets.for_capability(host.native_capability())
   end
   return named(name)
+end
+
+-- Like `find`, but also takes the path of a record, and raises an error if there is none.
+function targets.choose(name, origin)
+  if name:lower():match "%.lua$" then
+    return add(record.read(host.read_file(name), name))
+  end
+  local target, refusal = targets.find(name)
+  return target or error((origin and origin .. ": " or "") .. refusal, 0)
+end
+
+if host.forced_target and host.forced_target:lower() ~= "native" then
+  targets.forced = targets.choose(host.forced_target, "--target or FLASHKILN_TARGET")
 end
 
 return targets

@@ -10,7 +10,7 @@ function util.sorted_keys(map)
     if type(a) ~= type(b) then
       return type(a) < type(b)
     end
-    return a < b
+    return (type(a) == "string" or type(a) == "number") and a < b
   end)
   return keys
 end
@@ -43,34 +43,41 @@ function util.contains(list, wanted)
   return false
 end
 
-local function edit_distance(a, b)
-  local above = {}
-  for j = 0, #b do
-    above[j] = j
-  end
-  for i = 1, #a do
-    local row = { [0] = i }
-    for j = 1, #b do
-      row[j] = math.min(above[j] + 1, row[j - 1] + 1, above[j - 1] + (a:byte(i) == b:byte(j) and 0 or 1))
-    end
-    above = row
-  end
-  return above[#b]
+-- Letters and digits alone, in lower case.
+function util.squeeze(name)
+  return (name:lower():gsub("[%s_.-]", ""))
 end
 
--- "unknown dtype 'bf61'; did you mean 'bf16'?", or the whole list when nothing is near.
-function util.unknown(what, name, known)
-  name = tostring(name):sub(1, 60)
-  local nearest, least = nil, math.max(2, #name // 3) + 1
-  for _, candidate in ipairs(known) do
-    local unfinished = #name > 1 and candidate:sub(1, #name) == name
-    local distance = unfinished and 0 or edit_distance(name:lower(), candidate)
-    if distance < least then
-      nearest, least = candidate, distance
-    end
+-- The known name that a person's spelling means, or nil and a message with the nearest. The message lists all but
+-- the last `unlisted`.
+function util.find_name(what, given, known, unlisted)
+  if util.contains(known, given) then
+    return given
   end
-  local hint = nearest and ("did you mean '%s'? Known: "):format(nearest) or "known: "
-  return ("unknown %s '%s'; %s%s"):format(what, name, hint, table.concat(known, ", "))
+  return host.find_name(what, type(given) == "table" and "{...}" or tostring(given), known, unlisted or 0)
+end
+
+-- A table's values under their known names; or nil, a message, and the key that it is about.
+function util.known_fields(what, values, names)
+  local fields = {}
+  for key, value in util.sorted_pairs(values) do
+    local name, refusal = util.find_name(what, key, names)
+    if not name or fields[name] ~= nil then
+      return nil, refusal or ("the %s '%s' is there twice"):format(what, name), key
+    end
+    fields[name] = value
+  end
+  return fields
+end
+
+-- The number, if it is a whole one from 1 to `most`; or nil and a message.
+function util.count(name, value, most)
+  local number = type(value) == "number" and math.tointeger(value)
+  if number and number >= 1 and number <= most then
+    return number
+  end
+  local spelt = type(value) == "number" and tostring(value) or "a " .. type(value)
+  return nil, ("%s is %s; it must be a whole number from 1 to %d"):format(name, spelt, most)
 end
 
 return util

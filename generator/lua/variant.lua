@@ -5,7 +5,15 @@ local families = require "templates/families"
 local targets = require "generator/lua/targets"
 local util = require "generator/lua/util"
 
-local variant = { LOADERS = { "registers", "cp_async", "tma" } }
+local variant = {
+  FAMILIES = {},
+  LOADERS = { "registers", "cp_async", "tma" },
+  SOFTMAXES = { "lazy", "classic" },
+  TUNING_FIELDS = { "family", "tile_q", "tile_kv", "stages", "warps", "loader", "softmax" },
+}
+for _, family in ipairs(families) do
+  variant.FAMILIES[#variant.FAMILIES + 1] = not util.contains(variant.FAMILIES, family.name) and family.name or nil
+end
 
 local PASS_TAGS = { forward = "fwd" }
 local TAGS = { tile_q = "q", tile_kv = "kv", stages = "s", warps = "w" }
@@ -25,6 +33,31 @@ local function full_name(v)
   parts[#parts + 1] = v.loader ~= v.usual_loader and v.loader or nil
   parts[#parts + 1] = v.softmax == "classic" and v.softmax or nil
   return problem_name(v) .. "." .. table.concat(parts, "-")
+end
+
+local function is_default(v)
+  if v.softmax ~= "lazy" or v.loader ~= v.usual_loader then
+    return false
+  end
+  for _, default in ipairs(v.family.default(v)) do
+    if full_name(util.merge(v, default)) == v.name then
+      return true
+    end
+  end
+end
+
+-- Every tuning field, also those that the name leaves out: "wgmma-q128-kv128-s2-w8-tma-lazy-default".
+function variant.tags(v)
+  local words = {}
+  for i, field in ipairs(variant.TUNING_FIELDS) do
+    words[i] = field == "family" and v.family.name or (TAGS[field] or "") .. v[field]
+  end
+  words[#words + 1] = is_default(v) and "default" or nil
+  return table.concat(words, "-")
+end
+
+function variant.is_tiled(tuning)
+  return tuning.tile_q or tuning.tile_kv or tuning.warps or tuning.stages
 end
 
 local function missing_feature(family, v, target)
@@ -83,16 +116,15 @@ function variant.resolve(problem, tuning)
     return nil, refusal, problem_name(base)
   end
   base.loader = tuning.loader
-  local tiled = tuning.tile_q or tuning.tile_kv or tuning.warps or tuning.stages
   local variants = {}
-  for i, default in ipairs(tiled and { {} } or base.family.default(base)) do
+  for i, default in ipairs(variant.is_tiled(tuning) and { {} } or base.family.default(base)) do
     local v = util.merge({ softmax = "lazy" }, default, tuning, base)
     v.family.complete(v)
     refusal = check_variant(v)
     if refusal then
       return nil, refusal, problem_name(base)
     end
-    v.name = full_name(v)
+    v.name, v.problem_name = full_name(v), problem_name(v)
     variants[i] = v
   end
   return variants
@@ -100,7 +132,7 @@ end
 
 local function positive(digits)
   local number = digits and #digits < 10 and tonumber(digits)
-  return number ~= 0 and number or nil
+  return number and util.count("", number, 65536) or nil
 end
 
 local function key_of(map, wanted)
@@ -111,38 +143,45 @@ local function key_of(map, wanted)
   end
 end
 
--- "warp-q128-kv64-w4-tma"
-local function read_tuning(text)
-  local tuning = { family = text:match "^%l+" }
-  for word in text:gmatch "%-([%w_]+)" do
+-- The tuning fields of tags such as "warp-q128-kv64-w4-tma", or nil if one is no tag.
+function variant.read_tags(text)
+  local tuning = {}
+  for word in (text .. "-"):gmatch "([^-]*)%-" do
     local tag, digits = word:match "^(%l+)(%d+)$"
-    if key_of(TAGS, tag) then
-      tuning[key_of(TAGS, tag)] = positive(digits)
-    elseif word == "classic" then
-      tuning.softmax = word
-    elseif util.contains(variant.LOADERS, word) then
-      tuning.loader = word
+    local field = positive(digits) and key_of(TAGS, tag)
+      or util.contains(variant.FAMILIES, word) and "family"
+      or util.contains(variant.LOADERS, word) and "loader"
+      or util.contains(variant.SOFTMAXES, word) and "softmax"
+    if field then
+      tuning[field] = positive(digits) or word
+    elseif word ~= "default" then
+      return nil
     end
   end
   return tuning
 end
 
--- Returns the variant that a name spells, or nil and why not. `place` may put its target on another machine.
-function variant.from_name(name, place)
-  local tag, dtype, dim, v_dim, mask, kind, number, tuning =
-    name:match "^(%l+)%-(%w+)%-d(%d+)v?(%d*)%-(%l+)%.(%l+)(%d%w*)%.([%w_-]+)$"
-  local malformed = ("'%s' is not a variant's name, like fwd-bf16-d128-causal.sm90a.wgmma-q128-kv128-s2"):format(name)
-  if not positive(dim) then
+-- Returns the variant that a name spells, or nil and why not. With a capability, it is compiled for that GPU.
+function variant.from_name(name, capability)
+  local tag, dtype, dim, v_dim, mask, target_name, tags =
+    name:sub(1, 160):match "^(%l+)%-(%w+)%-d(%d+)v?(%d*)%-(%l+)%.(%w+)%.([%w_-]+)$"
+  local example = "fwd-bf16-d128-causal.sm90a.wgmma-q128-kv128-s2"
+  local malformed = ("'%s' is not a variant's name, like %s, nor tags, like q128-kv64"):format(name, example)
+  local tuning = positive(dim) and variant.read_tags(tags)
+  if not tuning then
     return nil, malformed
   end
-  local target, refusal = targets.find(kind .. "_" .. number)
+  local target, refusal = targets.find(target_name)
+  if target and capability then
+    target, refusal = targets.place(target, capability)
+  end
   if not target then
     return nil, refusal
   end
-  local problem = { pass = key_of(PASS_TAGS, tag) or tag, dtype = dtype, mask = mask, target = place(target) }
+  local problem = { pass = key_of(PASS_TAGS, tag) or tag, dtype = dtype, mask = mask, target = target }
   problem.head_dim, problem.v_head_dim = positive(dim), positive(v_dim)
   local variants
-  variants, refusal = variant.resolve(problem, read_tuning(tuning))
+  variants, refusal = variant.resolve(problem, tuning)
   if not variants or variants[1].name ~= name then
     return nil, refusal or malformed
   end

@@ -2,9 +2,9 @@
 
 from ._attention import attention
 from ._flash_attn import flash_attn_func
-from ._forward import load_bundle
+from ._kernels import Problem, allow_jit, load_bundle, load_tuning, precompile
 from ._library import VERSION
 from ._sdpa import scaled_dot_product_attention
 
 __version__ = VERSION
-__all__ = ["attention", "flash_attn_func", "load_bundle", "scaled_dot_product_attention"]
+__all__ = ["Problem", "allow_jit", "attention", "flash_attn_func", "load_bundle", "load_tuning", "precompile", "scaled_dot_product_attention"]

@@ -5,6 +5,7 @@ from typing import Literal, overload
 from torch import Tensor
 
 from ._forward import Options, forward
+from ._kernels import forced_variant
 from ._library import DIAGONALS
 
 Diagonal = Literal["top_left", "bottom_right"]
@@ -14,11 +15,13 @@ Diagonal = Literal["top_left", "bottom_right"]
 @overload
 def attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., diagonal: Diagonal = ...,
               causal_offset: int = ..., scale: float | None = ..., return_lse: Literal[False] = ...,
-              out: Tensor | None = ..., variant: str | None = ...) -> Tensor: ...
+              out: Tensor | None = ..., variant: str | None = ..., tile: tuple[int, int] | None = ...,
+              warps: int | None = ...) -> Tensor: ...
 @overload
 def attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., diagonal: Diagonal = ...,
               causal_offset: int = ..., scale: float | None = ..., return_lse: Literal[True],
-              out: Tensor | None = ..., variant: str | None = ...) -> tuple[Tensor, Tensor]: ...
+              out: Tensor | None = ..., variant: str | None = ..., tile: tuple[int, int] | None = ...,
+              warps: int | None = ...) -> tuple[Tensor, Tensor]: ...
 # fmt: on
 def attention(
     q: Tensor,
@@ -32,6 +35,8 @@ def attention(
     return_lse: bool = False,
     out: Tensor | None = None,
     variant: str | None = None,
+    tile: tuple[int, int] | None = None,
+    warps: int | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Compute softmax(scale * q k') v on [batch, token, head, channel] tensors.
 
@@ -41,12 +46,13 @@ def attention(
         scale: any finite number. The default is 1 / sqrt(head size).
         return_lse: also return each row's log-sum-exp, as FP32 [batch, head, token].
         out: where to write the result. It must not overlap the inputs.
-        variant: the name of a kernel variant to use.
+        variant: the kernel to use, by its name or by tags such as "warp" or "s3-classic".
+        tile, warps: force a kernel with this tile of (queries, keys), or this many warps.
 
     A row that sees no key gives 0, and an LSE of -inf.
     """
     if diagonal not in DIAGONALS:
         raise ValueError(f"flashkiln: diagonal is {diagonal!r}; it must be 'top_left' or 'bottom_right'")
-    options = Options(False, diagonal if causal else None, causal_offset, scale, return_lse, variant)
+    options = Options(False, diagonal if causal else None, causal_offset, scale, return_lse, forced_variant(variant, tile, warps))
     result, lse = forward(q, k, v, options, out)
     return (result, lse) if return_lse else result

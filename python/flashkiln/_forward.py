@@ -1,7 +1,6 @@
 """The forward call that the public functions share. All that follows from shapes and options is prepared once."""
 
 import math
-import os
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +21,13 @@ class Options(NamedTuple):
     causal_offset: int = 0
     scale: float | None = None
     lse: bool = False
-    variant: str | None = None
+    variant: str | None = None  # a name, or tags
+
+
+def dtype_code(dtype: torch.dtype) -> int:
+    if dtype not in _DTYPES:
+        raise NotImplementedError(f"flashkiln: the dtype is {dtype}; it must be torch.float16 or torch.bfloat16")
+    return _DTYPES[dtype]
 
 
 def _axes(values: tuple[int, ...], options: Options) -> tuple[int, int, int, int]:
@@ -43,8 +48,7 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
             raise ValueError(f"flashkiln: {name} is on {x.device}; q, k and v must be on one {c.DEVICE_TYPE} device")
         if x.dtype != q.dtype:
             raise ValueError(f"flashkiln: {name} is {x.dtype}, but q is {q.dtype}")
-    if q.dtype not in _DTYPES:
-        raise NotImplementedError(f"flashkiln: the dtype is {q.dtype}; it must be torch.float16 or torch.bfloat16")
+    dtype_code(q.dtype)
     if k.shape[:3] != v.shape[:3] or q.shape[0] != k.shape[0] or q.shape[3] != k.shape[3]:
         shapes = f"q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}"
         raise ValueError(f"flashkiln: {shapes} must agree in batch, q and k in head size, k and v in length and heads")
@@ -79,7 +83,7 @@ class _Call:
             c.Problem(
                 variant=options.variant.encode() if options.variant else None,
                 device=self.ordinal,
-                dtype=_DTYPES[q.dtype],
+                dtype=dtype_code(q.dtype),
                 head_dim=head_dim,
                 v_head_dim=v_head_dim,
                 heads=heads or 1,
@@ -193,7 +197,6 @@ def refuse(option: str, value: object) -> NotImplementedError:
     return NotImplementedError(f"flashkiln: {option} is {shown}; that option is not supported yet")
 
 
-def load_bundle(path: str | os.PathLike[str]) -> None:
-    """Add the variants of a bundle from `flashkiln build`. Problems that they fit need no compiler."""
-    c.check(c.library.fk_load_bundle(c.runtime, os.fsencode(path)))
+def forget_plans() -> None:
+    """Let later calls select again."""
     _prepared.clear()

@@ -23,7 +23,11 @@ class Problem(ctypes.Structure):
 
 
 class JitOptions(ctypes.Structure):
-    _fields_ = (("size", c_size_t), ("cache_dir", c_char_p), ("overrides", c_char_p), ("nvrtc_dir", c_char_p))
+    _fields_ = (
+        ("size", c_size_t),
+        *((name, c_char_p) for name in ("cache_dir", "overrides", "nvrtc_dir")),
+        ("cache_limit", c_int64),
+    )
 
 
 # fk_args: size, stream, workspace and state; lengths and scale; five tensors of a pointer and three strides.
@@ -42,6 +46,9 @@ for _name, _result, _arguments in (
     ("fk_runtime_create", c_int, (POINTER(c_void_p),)),
     ("fk_set_log", None, (c_void_p, LogCallback, c_void_p)),
     ("fk_jit_enable", c_int, (c_void_p, POINTER(JitOptions))),
+    ("fk_jit_precompile", c_int, (c_void_p, POINTER(Problem), c_size_t)),
+    ("fk_jit_allow", c_int, (c_void_p, c_int)),
+    ("fk_load_tuning", c_int, (c_void_p, c_char_p)),
     ("fk_load_bundle", c_int, (c_void_p, c_char_p)),
     ("fk_plan_create", c_int, (c_void_p, POINTER(Problem), POINTER(c_void_p))),
     ("fk_plan_destroy", None, (c_void_p,)),

@@ -51,7 +51,7 @@ typedef enum fk_diagonal { FK_DIAGONAL_TOP_LEFT = 0, FK_DIAGONAL_BOTTOM_RIGHT = 
 
 typedef struct fk_problem {
   size_t size;
-  const char* variant; /* a variant to force, by name; NULL selects */
+  const char* variant; /* to force: a variant's name, or tags such as "q128-kv64"; NULL selects */
   int64_t device;      /* the CUDA ordinal */
   int64_t pass;        /* an fk_pass */
   int64_t dtype;       /* the fk_dtype of Q, K and V */
@@ -79,16 +79,21 @@ typedef struct fk_runtime fk_runtime;
 typedef enum fk_log_level { FK_LOG_WARNING = 1, FK_LOG_INFO = 2 } fk_log_level;
 typedef void (*fk_log_callback)(void* user, fk_log_level level, const char* message);
 
-/* Needs no driver. Destroy a runtime after its plans, once their launches and graphs are finished. */
+/* Needs no driver, and opens the files that FLASHKILN_TUNING and FLASHKILN_RECORD name. Destroy a runtime after its
+ * plans, once their launches and graphs are finished. */
 fk_status fk_runtime_create(fk_runtime** runtime);
 void fk_runtime_destroy(fk_runtime* runtime);
 
 /* Set it before the runtime is shared. The callback may run on any thread, and must not call flashkiln. */
 void fk_set_log(fk_runtime* runtime, fk_log_callback callback, void* user);
 
-/* Adds a bundle's variants, all or none. They replace loaded ones of the same name. The bytes are copied. */
+/* Adds a bundle's variants and tuning rows, all or none. Variants replace loaded ones of the same name. The bytes
+ * are copied. */
 fk_status fk_load_bundle(fk_runtime* runtime, const char* path);
 fk_status fk_load_bundle_memory(fk_runtime* runtime, const void* bytes, size_t size);
+
+/* Adds the rows of a table from `flashkiln tune`, for later plans. */
+fk_status fk_load_tuning(fk_runtime* runtime, const char* path);
 
 /* FK_OK if a variant fits the problem, or the JIT could build one. Compiles and loads nothing. */
 fk_status fk_supports(fk_runtime* runtime, const fk_problem* problem);
@@ -154,13 +159,22 @@ typedef struct fk_jit_options {
   const char* cache_dir; /* NULL means FLASHKILN_CACHE_DIR or the user's cache folder; "" means no cache */
   const char* overrides; /* a folder whose templates/ and specs/ files replace the built-in ones */
   const char* nvrtc_dir; /* where to look for NVRTC first, as a list with ':', unless FLASHKILN_NVRTC names it */
+  int64_t cache_limit;   /* in bytes; 0 means FLASHKILN_CACHE_LIMIT, or 1 GiB */
 } fk_jit_options;
 
-/* Lets plans compile what no loaded variant serves. Options may be NULL. Call it before the runtime is shared. */
+/* Lets plans compile what no loaded variant serves, and loads the shipped and the user's tuning tables. Options may
+ * be NULL. Call it before the runtime is shared, and before the functions below. */
 fk_status fk_jit_enable(fk_runtime* runtime, const fk_jit_options* options);
 
+/* Compiles, in parallel, and loads the best variants for an array of problems, whatever bundles are loaded. Plans of
+ * the same kinds then compile nothing, at any length. */
+fk_status fk_jit_precompile(fk_runtime* runtime, const fk_problem* problems, size_t count);
+
+/* With 0, what would compile or read the cache fails instead, as under FLASHKILN_JIT=0. */
+fk_status fk_jit_allow(fk_runtime* runtime, int allowed);
+
 /* Compiles a spec's variants, or takes them from the cache, and loads them. `name` stands for the spec in
- * messages; `target` replaces the spec's, and may be "native". Either may be NULL. Needs fk_jit_enable. */
+ * messages; `target` replaces the spec's, and may be "native" or a record's path. Either may be NULL. */
 fk_status fk_jit_load_spec(fk_runtime* runtime, const char* text, const char* name, const char* target);
 
 #if defined(__GNUC__)

@@ -2,7 +2,7 @@ return {
   name = "compute_80",
   gpus = "any later GPU",
   capability = 80,
-  portable = true, -- PTX, which the driver compiles for its GPU
+  architecture = "compute_80", -- PTX, which the driver compiles for its GPU
   notice = "this is a portable kernel; a target record for the GPU would give a faster one",
   features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "cp_async" },
   toolkits = { 12, 13 },

@@ -1,6 +1,7 @@
 return {
   name = "sm_100",
   gpus = "B200",
+  aliases = { "B200", "GB200" },
   capability = 100,
   features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "cp_async", "tma" },
   toolkits = { 12, 13 },

@@ -1,6 +1,7 @@
 return {
   name = "sm_103",
   gpus = "B300",
+  aliases = { "B300", "GB300" },
   capability = 103,
   features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "cp_async", "tma" },
   toolkits = { 12, 13 },

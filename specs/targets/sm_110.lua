@@ -1,6 +1,7 @@
 return {
   name = "sm_110",
   gpus = "Jetson Thor",
+  aliases = { "Thor", "Jetson Thor" },
   capability = 110,
   features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "cp_async", "tma" },
   toolkits = { 13, 13 },

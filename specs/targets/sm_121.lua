@@ -1,6 +1,7 @@
 return {
   name = "sm_121",
   gpus = "DGX Spark",
+  aliases = { "DGX Spark", "GB10" },
   capability = 121,
   features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "cp_async", "tma" },
   toolkits = { 12, 13 },

@@ -1,6 +1,7 @@
 return {
   name = "sm_60",
   gpus = "P100",
+  aliases = { "P100" },
   capability = 60,
   features = {},
   toolkits = { 12, 12 },

@@ -1,6 +1,7 @@
 return {
   name = "sm_61",
   gpus = "GTX 10 series, P40",
+  aliases = { "P40", "P4", "GTX 1060", "GTX 1070", "GTX 1080", "GTX 1080 Ti" },
   capability = 61,
   features = {},
   toolkits = { 12, 12 },

@@ -1,6 +1,7 @@
 return {
   name = "sm_70",
   gpus = "V100",
+  aliases = { "V100" },
   capability = 70,
   features = { "m8n8k4" },
   toolkits = { 12, 12 },

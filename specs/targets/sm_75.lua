@@ -1,6 +1,7 @@
 return {
   name = "sm_75",
   gpus = "T4, RTX 20 series",
+  aliases = { "T4", "RTX 2060", "RTX 2070", "RTX 2080", "RTX 2080 Ti" },
   capability = 75,
   features = { "m8n8k4", "m16n8k8", "ldmatrix" },
   toolkits = { 12, 13 },

@@ -1,6 +1,7 @@
 return {
   name = "sm_80",
   gpus = "A100, A30",
+  aliases = { "A100", "A800", "A30" },
   capability = 80,
   features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "cp_async" },
   toolkits = { 12, 13 },

@@ -1,6 +1,7 @@
 return {
   name = "sm_87",
   gpus = "Jetson Orin",
+  aliases = { "Orin", "Jetson Orin" },
   capability = 87,
   features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "cp_async" },
   toolkits = { 12, 13 },

@@ -1,6 +1,7 @@
 return {
   name = "sm_89",
   gpus = "RTX 40 series, L40S",
+  aliases = { "L4", "L40", "L40S", "RTX 4060", "RTX 4070", "RTX 4080", "RTX 4090" },
   capability = 89,
   features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "cp_async" },
   toolkits = { 12, 13 },

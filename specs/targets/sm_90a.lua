@@ -1,7 +1,9 @@
 return {
   name = "sm_90a",
   gpus = "H100, H200",
+  aliases = { "H100", "H200", "H800", "H20", "GH200" },
   capability = 90,
+  architecture = "sm_90a",
   features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "cp_async", "tma", "wgmma" },
   toolkits = { 12, 13 },
   shared_bytes = 227 * 1024,

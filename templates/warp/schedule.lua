@@ -7,6 +7,7 @@ local util = require "generator/lua/util"
 
 local BOOKKEEPING_REGISTERS = 32 -- the least that a thread needs beside its fragments
 local COMFORT_REGISTERS = 22 -- and what keeps it from spilling
+local ENOUGH_CANDIDATES = 24
 
 local function tile_bytes(rows, columns)
   return rows * 128 * ((columns + 63) // 64)
@@ -80,6 +81,37 @@ return function(family)
       end
     end
     return { fitting or choice }
+  end
+
+  local function tilings_within(v, fewest_warps, shortest_block)
+    local atom, tilings = family.atom(v), {}
+    for _, loader in ipairs { default_loader(v), util.contains(v.target.features, "tma") and "tma" or nil } do
+      for _, warps in ipairs { 1, 2, 4, 8 } do
+        for _, rows in ipairs(warps >= fewest_warps and atom.warp_rows or {}) do
+          for tile_kv = math.max(shortest_block, atom.kv_step), 128, atom.kv_step do
+            local tiling = { tile_q = rows * warps, tile_kv = tile_kv, warps = warps, stages = 1, loader = loader }
+            tilings[#tilings + 1] = not family.check(util.merge(v, tiling)) and tiling or nil
+          end
+        end
+      end
+    end
+    return tilings
+  end
+
+  -- Tilings for a search. Narrow ones and the classic softmax seldom win, so they join only where the target's limits
+  -- leave few others.
+  function family.candidates(v)
+    local tilings
+    for _, bounds in ipairs { { 4, 32 }, { 2, 32 }, { 1, 16 } } do
+      tilings = tilings_within(v, bounds[1], bounds[2])
+      if #tilings >= ENOUGH_CANDIDATES then
+        return tilings
+      end
+    end
+    for i = 1, #tilings do
+      tilings[#tilings + 1] = util.merge(tilings[i], { softmax = "classic" })
+    end
+    return tilings
   end
 
   function family.complete(v)

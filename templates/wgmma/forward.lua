@@ -1,4 +1,4 @@
--- The wgmma forward: which tilings are possible, what follows from one, and which to take by default.
+-- The wgmma forward: which tilings are possible, what follows from one, and which to take or to try.
 local family = {
   name = "wgmma",
   pass = "forward",
@@ -83,6 +83,20 @@ function family.default(v)
     return { { tile_q = 128, tile_kv = 64, stages = 3 } }
   end
   return { { tile_q = 128, tile_kv = 64, stages = 2 } }
+end
+
+-- Tilings for a search; those that `check` refuses are dropped. One consumer wins only on small problems, where the
+-- block's size matters less.
+function family.candidates()
+  local tilings = {}
+  for tile_q = 64, 192, 64 do
+    for tile_kv = tile_q == 64 and 32 or 48, 256, tile_q == 64 and 32 or 16 do
+      for stages = 2, 3 do
+        tilings[#tilings + 1] = { tile_q = tile_q, tile_kv = tile_kv, stages = stages }
+      end
+    end
+  end
+  return tilings
 end
 
 -- Fills in the tuning fields that a spec left out.

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -53,6 +54,8 @@ struct Kernel {
   std::string target;
   std::map<const Device*, Function> functions;
 };
+
+using Event = std::chrono::steady_clock::time_point;
 
 struct Library {
   void* handle;
@@ -137,7 +140,7 @@ Result cuDeviceGetAttribute(int* value, int attribute, int device) {
   const Device& d = devices[device];
   // The L2 is tiny, so that small problems already fall into several sections.
   const std::map<int, int> attributes = {
-      {16, d.sm_count}, {38, 1 << 20}, {75, d.capability / 10}, {76, d.capability % 10}, {97, d.shared_bytes}};
+      {16, d.sm_count}, {38, 1 << 20}, {75, d.capability / 10}, {76, d.capability % 10}, {81, d.shared_bytes + (d.capability >= 80 ? 1024 : 0)}, {97, d.shared_bytes}};
   return attributes.count(attribute) ? (*value = attributes.at(attribute), SUCCESS) : INVALID_VALUE;
 }
 
@@ -264,11 +267,14 @@ Result cuMemsetD8Async(void* to, unsigned char value, size_t bytes, void* /*stre
 
 Result cuStreamSynchronize(void* /*stream*/) { return current() ? SUCCESS : INVALID_CONTEXT; }
 
-// The emulator cannot show speed.
-Result cuEventCreate(void** /*event*/, unsigned /*flags*/) { return NOT_SUPPORTED; }
-Result cuEventDestroy_v2(void* /*event*/) { return NOT_SUPPORTED; }
-Result cuEventRecord(void* /*event*/, void* /*stream*/) { return NOT_SUPPORTED; }
-Result cuEventElapsedTime(float* /*milliseconds*/, void* /*start*/, void* /*end*/) { return NOT_SUPPORTED; }
+// Events tell the host's time. That lets the tuner be tested, and says nothing of a GPU's speed.
+Result cuEventCreate(Event** event, unsigned /*flags*/) { return *event = new Event, SUCCESS; }
+Result cuEventDestroy_v2(Event* event) { return delete event, SUCCESS; }
+Result cuEventRecord(Event* event, void* /*stream*/) { return *event = Event::clock::now(), SUCCESS; }
+
+Result cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
+  return *milliseconds = std::chrono::duration<float, std::milli>(*end - *start).count(), SUCCESS;
+}
 
 }  // extern "C"
 #pragma GCC visibility pop

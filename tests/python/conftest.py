@@ -15,6 +15,7 @@ if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0)
     os.environ["FLASHKILN_EMULATE"] = "sm_90a:3,sm_90a:7,sm_80"
 _cache = tempfile.TemporaryDirectory()
 os.environ.setdefault("FLASHKILN_CACHE_DIR", _cache.name)
+os.environ["XDG_DATA_HOME"] = _cache.name  # away from the tables that the developer has tuned
 os.environ["PYTHONPATH"] = str(BUILD / "python")
 sys.path.insert(0, os.environ["PYTHONPATH"])
 

@@ -34,7 +34,7 @@ def files_in(folder):
 
 
 def test_generated_has_not_drifted(tmp_path):
-    command("generate", ROOT / "specs" / "exemplars.lua", "-o", tmp_path)
+    command("generate", ROOT / "specs" / "exemplars.lua", "-o", tmp_path, env={"FLASHKILN_TUNING": "0"})
     names = files_in(tmp_path)
     advice = "run: cmake --build build --target regenerate"
     assert names == files_in(ROOT / "generated"), advice
@@ -153,7 +153,7 @@ def test_targets_say_how_far_they_were_verified():
     ("arguments", "message"),
     [
         ([], "usage: flashkiln COMMAND"),
-        (["biuld"], "unknown command 'biuld'"),
+        (["biuld"], "unknown command 'biuld'; did you mean 'build'?"),
         (["build", "a.lua"], "usage: flashkiln build"),
         (["build", "missing.lua", "-o", "a.fkb"], "cannot read missing.lua"),
         (["build", "spec.lua", "-o", "spec.lua"], "would overwrite its input"),
@@ -161,11 +161,11 @@ def test_targets_say_how_far_they_were_verified():
         (["build", "spec.lua", "-o", "a.fkb", "--target", "sm_12"], "unknown target 'sm_12'"),
         (["build", ".", "-o", "a.fkb"], "holds no .launch file"),
         (["generate", "spec.lua", "-o"], "--output needs a value"),
-        (["generate", "spec.lua", "-o", "out", "--fast"], "no flag '--fast'"),
+        (["generate", "spec.lua", "-o", "out", "--fast"], "unknown flag '--fast'"),
         (["inspect", "spec.lua"], "not a flashkiln bundle"),
         (["check", "spec.lua", "--case", "nothing"], "unknown case 'nothing'"),
         (["explain", "--target", "sm_90a"], "--dtype and --head-dim are required"),
-        (["explain", "--target", "sm_90a", "--dtype", "int4", "--head-dim", "64"], "--dtype is 'int4'"),
+        (["explain", "--target", "sm_90a", "--dtype", "int4", "--head-dim", "64"], "--dtype: unknown dtype 'int4'"),
         (["explain", "--target", "sm_90a", "--dtype", "bf16", "--head-dim", "100"], "head_dim is 100"),
     ],
 )

@@ -71,13 +71,13 @@ def test_a_mistake_names_its_line_and_leaves_nothing(fields, message, tmp_path):
     [
         ("", "my spec.lua: the spec has no attention"),
         ("\nattention { target = 'sm_90a', head_dim = 64 }", "my spec.lua:2: the field 'dtype' is required"),
-        ("attention { target = 'sm_90', dtype = 'bf16', head_dim = 64 }", "did you mean 'sm_90a'?"),
+        ("attention { target = 'sm_90b', dtype = 'bf16', head_dim = 64 }", "did you mean 'sm_90a'?"),
         ("io.open('x', 'w')", "my spec.lua:1: 'io' is not defined"),
         ("os.execute('true')", "'os' is not defined"),
         ("load('return 1')", "'load' is not defined"),
         ("math.random()", "random"),
-        ("\nwhile true do end", "my spec.lua:2: more than 100 million steps"),
-        ("local s = 'x' while true do s = s .. s end", "Lua may use at most"),
+        ("\nwhile true do end", "my spec.lua:2: more than 20 million steps"),
+        ("local s = 'x' while true do s = s .. s end", "too much memory; it may use 64 MiB"),
         ("\x1bLuaT", "binary chunk"),
     ],
 )

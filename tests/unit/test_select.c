@@ -6,17 +6,22 @@
 
 static char chosen_name[FK_NAME_BYTES];
 
+static const char* rows = "";  // the text of a tuning table
+
 static fk_status select_among(const char* const* descriptors, fk_problem given) {
   given.size = sizeof given, given.dtype = FK_DTYPE_BF16, given.head_dim = 64, given.heads = 1;
   fk_problem problem;
   assert_ok(fk_problem_read(&given, &problem));
-  const fk_facts facts = fk_facts_of(&problem, &(fk_device){.sm_count = 10});
-  fk_variants variants = {0};
-  for (; *descriptors; descriptors++) assert_ok(fk_variants_add(&variants, *descriptors, strlen(*descriptors), "test"));
-  fk_variant* chosen = NULL;
-  const fk_status status = fk_select(&variants, &facts, &chosen);
-  snprintf(chosen_name, sizeof chosen_name, "%s", chosen ? chosen->descriptor.name : "");
-  fk_variants_free(&variants);
+  const fk_facts facts = fk_facts_of(&problem, &(fk_device){.capability = 90, .sm_count = 10});
+  fk_bundle bundle = {0};
+  for (; *descriptors; descriptors++) assert_ok(fk_variants_add(&bundle.variants, *descriptors, strlen(*descriptors), "test"));
+  assert_ok(fk_table_parse(&bundle.tuning, rows, strlen(rows), "rows", FK_BUNDLED));
+  fk_catalog catalog = {0};
+  assert_ok(fk_catalog_add(&catalog, &bundle));
+  fk_choice choice;
+  const fk_status status = fk_select(&catalog, &facts, &choice);
+  snprintf(chosen_name, sizeof chosen_name, "%s", choice.variant ? choice.variant->descriptor.name : "");
+  fk_catalog_free(&catalog);
   return status;
 }
 

@@ -1,0 +1,59 @@
+#include "timer.h"
+
+#include <math.h>
+#include <time.h>
+
+#include "plan.h"
+
+enum { REST_MILLISECONDS = 50, TIMED_MILLISECONDS = 4, MOST_RUNS = 500 };
+
+typedef struct stopwatch {
+  const fk_plan* plan;
+  const fk_args* args;
+  cu_event start, end;
+} stopwatch;
+
+static fk_status time_runs(const stopwatch* s, int runs, double* seconds) {
+  const fk_driver* driver = s->plan->driver;
+  FK_TRY(FK_DRIVER(driver, cuEventRecord, s->start, NULL));
+  for (int i = 0; i < runs; i++) FK_TRY(fk_run(s->plan, s->args));
+  FK_TRY(FK_DRIVER(driver, cuEventRecord, s->end, NULL));
+  FK_TRY(FK_DRIVER(driver, cuStreamSynchronize, NULL));
+  float milliseconds = 0;
+  FK_TRY(FK_DRIVER(driver, cuEventElapsedTime, &milliseconds, s->start, s->end));
+  *seconds = 1e-3 * milliseconds / runs;
+  return FK_OK;
+}
+
+static fk_status sample(stopwatch* s, double* seconds) {
+  const double wanted = 1e-3 * TIMED_MILLISECONDS;
+  FK_TRY(FK_DRIVER(s->plan->driver, cuEventCreate, &s->start, 0));
+  FK_TRY(FK_DRIVER(s->plan->driver, cuEventCreate, &s->end, 0));
+  FK_TRY(time_runs(s, 1, seconds));
+  if (*seconds < 2 * wanted) FK_TRY(time_runs(s, 1, seconds));  // a first launch may have loaded the kernel
+  const int runs = (int)fmin(ceil(wanted / *seconds), MOST_RUNS);
+  if (!fk_emulating()) nanosleep(&(struct timespec){.tv_nsec = REST_MILLISECONDS * 1000000L}, NULL);
+  FK_TRY(fk_run(s->plan, s->args));  // so that the latency of a launch into an idle GPU is not timed
+  return time_runs(s, runs, seconds);
+}
+
+fk_status fk_time_plan(fk_trial* trial, const fk_plan* plan, double* seconds) {
+  FK_TRY(fk_trial_equip(trial, plan, true));
+  stopwatch s = {.plan = plan, .args = &trial->args};
+  const fk_status status = sample(&s, seconds);
+  if (s.start) plan->driver->cuEventDestroy_v2(s.start);
+  if (s.end) plan->driver->cuEventDestroy_v2(s.end);
+  return status;
+}
+
+double fk_count_flops(const fk_problem* p) {
+  double scores = 0;
+  const int64_t step = 1 + p->q_len / 65536;  // beyond that a sample of the queries is near enough
+  for (int64_t query = step / 2; query < p->q_len; query += step) scores += (double)step * (double)fk_keys_seen(p, query);
+  return 2 * scores * (double)p->batch * (double)p->heads * (double)(p->head_dim + p->v_head_dim);
+}
+
+fk_status fk_check_emulable(const fk_problem* problem) {
+  if (!fk_emulating() || fk_count_flops(problem) <= 2e10) return FK_OK;
+  return FK_FAIL(FK_INVALID, "that is too large to emulate; try --batch 1 --heads 2 --q-len 512");
+}

@@ -1,0 +1,71 @@
+-- The variants that a request comes to: those that it spells out, or else the defaults and the tuning tables' winners;
+-- and for a search, the family's candidates too.
+local targets = require "generator/lua/targets"
+local util = require "generator/lua/util"
+local variant = require "generator/lua/variant"
+
+local MAX_VARIANTS = 5000
+
+local VariantSet = {}
+VariantSet.__index = VariantSet
+
+-- `request.tuned` lists the tables' rows as { name, capability }, and `request.candidates` asks for a search.
+function VariantSet.new(request)
+  local set = setmetatable({ variants = {}, by_name = {}, winners = {}, searches = request.candidates }, VariantSet)
+  for _, row in ipairs(request.tuned) do
+    local problem_name, tags = row.name:match "^(.*)%.([^.]*)$"
+    if problem_name then
+      set.winners[problem_name] = set.winners[problem_name] or {}
+      set.winners[problem_name][row.name .. " " .. row.capability] = { tags = tags, capability = row.capability }
+    end
+  end
+  return set
+end
+
+function VariantSet:add(variants)
+  for _, v in ipairs(variants or {}) do
+    if not self.by_name[v.name] then
+      self.by_name[v.name], self.variants[#self.variants + 1] = v, v
+    end
+  end
+  if #self.variants > MAX_VARIANTS then
+    error(("that makes more than %d variants; ask for them in parts"):format(MAX_VARIANTS), 0)
+  end
+end
+
+-- Adds a tiling if it is possible, and agrees with the fields that were asked for.
+function VariantSet:offer(problem, asked, tuning)
+  for field, value in next, asked do
+    if (tuning[field] or value) ~= value then
+      return
+    end
+  end
+  self:add((variant.resolve(problem, util.merge(tuning, asked))))
+end
+
+-- Returns nothing, or why the problem can have no such variant, and the problem's name.
+function VariantSet:add_problem(problem, asked)
+  local variants, refusal, name = variant.resolve(problem, asked)
+  if not variants then
+    return refusal, name
+  end
+  self:add(variants)
+  local first = variants[1]
+  if self.searches then
+    self:add((variant.resolve(problem, { family = asked.family }))) -- what the search must beat
+  end
+  if variant.is_tiled(asked) then
+    return
+  end
+  for _, winner in util.sorted_pairs(self.winners[first.problem_name] or {}) do
+    local tuning = variant.read_tags(winner.tags)
+    if tuning and (winner.capability == 0 or targets.runs_on(first.target.machine or first.target, winner.capability)) then
+      self:offer(problem, asked, tuning)
+    end
+  end
+  for _, tuning in ipairs(self.searches and first.family.candidates(first) or {}) do
+    self:offer(problem, asked, tuning)
+  end
+end
+
+return VariantSet

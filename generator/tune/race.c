@@ -1,0 +1,70 @@
+#include "race.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "clock.h"
+
+// How far behind the leader an entrant may be after each round. A disturbance only ever adds time, so each counts
+// with its best sample, and one sample alone drops only the hopeless.
+static const double MARGINS[FK_RACE_ROUNDS] = {1.25, 1.08, 1.05, 1.03, 1.02, 1.02, 1.02};
+
+enum { SOUND_ROUNDS = 3 };  // from which a median is trusted
+
+static double best_sample(const fk_entrant* entrant, int rounds) {
+  double best = INFINITY;
+  for (int i = 0; i < rounds && i < entrant->rounds && !entrant->failed; i++) best = fmin(best, entrant->samples[i]);
+  return best;
+}
+
+// Returns how many are left.
+static size_t drop_losers(fk_race* race, int round) {
+  fk_entrant* const end = race->entrants + race->count;
+  double lead = INFINITY;
+  size_t left = 0;
+  for (fk_entrant* e = race->entrants; e < end; e++) lead = fmin(lead, best_sample(e, round + 1));
+  for (fk_entrant* e = race->entrants; e < end; e++) {
+    e->dropped |= !race->exhaustive && !e->is_default && best_sample(e, round + 1) > MARGINS[round] * lead;
+    left += !e->dropped && !e->failed;
+  }
+  return left;
+}
+
+bool fk_race_run(fk_race* race) {
+  fk_entrant* const end = race->entrants + race->count;
+  for (fk_entrant* e = race->entrants; e < end; e++) e->dropped = false;
+  for (int round = 0; round < FK_RACE_ROUNDS; round++) {
+    for (fk_entrant* e = race->entrants; e < end; e++) {
+      if (e->dropped || e->failed || e->rounds > round) continue;
+      const fk_turn turn = race->time(race->user, e, &e->samples[round]);
+      if (turn == FK_TURN_STOP) return false;
+      e->failed = turn == FK_TURN_FAILED;
+      e->rounds += !e->failed;
+    }
+    if (drop_losers(race, round) <= 1 && round + 1 >= SOUND_ROUNDS) break;
+  }
+  return true;
+}
+
+static int compare_medians(const void* first, const void* second) {
+  const fk_entrant *a = first, *b = second;
+  return (a->median > b->median) - (a->median < b->median);
+}
+
+fk_entrant* fk_race_judge(fk_race* race) {
+  fk_entrant *const end = race->entrants + race->count, *winner = NULL, *usual = NULL;
+  for (fk_entrant* e = race->entrants; e < end; e++) {
+    double sorted[FK_RACE_ROUNDS];
+    memcpy(sorted, e->samples, sizeof sorted);
+    e->median = e->rounds && !e->failed ? fk_median(sorted, (size_t)e->rounds) : INFINITY;
+  }
+  qsort(race->entrants, race->count, sizeof *end, compare_medians);
+  for (fk_entrant* e = race->entrants; e < end && isfinite(e->median); e++) {
+    if (!winner && !e->dropped) winner = e;
+    if (e->is_default) usual = e;
+  }
+  if (!winner || !usual) return winner;
+  const double noise = winner->rounds >= SOUND_ROUNDS ? 1.005 : 1.03;
+  return usual->median <= noise * winner->median ? usual : winner;
+}

@@ -1,0 +1,89 @@
+#include "names.h"
+
+#include <stdio.h>
+
+enum { LONGEST = 60 };  // of a name that is compared or shown
+
+// clang-format off
+static const char* const synonyms[][2] = {
+  {"float16", "fp16"}, {"half", "fp16"}, {"f16", "fp16"}, {"torchfloat16", "fp16"}, {"torchhalf", "fp16"},
+  {"bfloat16", "bf16"}, {"torchbfloat16", "bf16"},
+  {"float32", "fp32"}, {"float", "fp32"}, {"f32", "fp32"}, {"torchfloat32", "fp32"},
+  {"float8e4m3fn", "e4m3"}, {"fp8e4m3", "e4m3"}, {"float8e5m2", "e5m2"}, {"fp8e5m2", "e5m2"},
+  {"fwd", "forward"}, {"bwd", "backward"},
+};
+// clang-format on
+
+static void squeeze(fk_text name, char letters[LONGEST + 1]) {
+  size_t length = 0;
+  for (; name.at < name.end && length < LONGEST; name.at++) {
+    if (!strchr("_-. \t", *name.at)) letters[length++] = fk_lower_case(*name.at);
+  }
+  letters[length] = '\0';
+}
+
+static size_t least(size_t a, size_t b) { return a < b ? a : b; }
+
+static size_t edit_distance(const char* a, const char* b) {
+  const size_t length = strlen(b);
+  size_t row[LONGEST + 1];
+  for (size_t j = 0; j <= length; j++) row[j] = j;
+  for (; *a; a++) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j <= length; j++) {
+      const size_t above = row[j];
+      row[j] = least(least(above, row[j - 1]) + 1, diagonal + (*a != b[j - 1]));
+      diagonal = above;
+    }
+  }
+  return row[length];
+}
+
+static bool find_letters(const fk_names* names, const char* letters, size_t* index) {
+  for (*index = 0; *letters && *index < names->count; ++*index) {
+    char known[LONGEST + 1];
+    squeeze(fk_text_of(names->items[*index]), known);
+    if (strcmp(known, letters) == 0) return true;
+  }
+  return false;
+}
+
+typedef struct suggestion {
+  const char* name;
+  size_t distance;
+} suggestion;
+
+static void consider(suggestion* best, const char* letters, const char* spelling, const char* name) {
+  char known[LONGEST + 1];
+  squeeze(fk_text_of(spelling), known);
+  const bool unfinished = strlen(letters) > 2 && strncmp(known, letters, strlen(letters)) == 0;
+  const size_t distance = unfinished ? 0 : edit_distance(letters, known);
+  if (*known && distance < best->distance) *best = (suggestion){name, distance};
+}
+
+static fk_status refuse(const fk_names* names, fk_text given, const char* letters) {
+  suggestion best = {NULL, strlen(letters) < 9 ? 3 : strlen(letters) / 3 + 1};
+  for (size_t i = 0; i < names->count; i++) consider(&best, letters, names->items[i], names->items[i]);
+  for (size_t i = 0, index = 0; i < FK_COUNT(synonyms); i++) {
+    if (find_letters(names, synonyms[i][1], &index)) consider(&best, letters, synonyms[i][0], names->items[index]);
+  }
+  char list[FK_MESSAGE_BYTES / 2] = "";
+  for (size_t i = 0; i < names->count - names->unlisted; i++) {
+    const size_t used = strlen(list);
+    if (*names->items[i]) snprintf(list + used, sizeof list - used, "%s%s", used ? ", " : "", names->items[i]);
+  }
+  const int shown = (int)least((size_t)fk_text_length(given), LONGEST);
+  if (!best.name) return FK_FAIL(FK_INVALID, "unknown %s '%.*s'; known: %s", names->what, shown, given.at, list);
+  return FK_FAIL(FK_INVALID, "unknown %s '%.*s'; did you mean '%s'? Known: %s", names->what, shown, given.at, best.name,
+                 list);
+}
+
+fk_status fk_name_find(const fk_names* names, fk_text given, size_t* index) {
+  char letters[LONGEST + 1];
+  squeeze(given, letters);
+  if (find_letters(names, letters, index)) return FK_OK;
+  for (size_t i = 0; i < FK_COUNT(synonyms); i++) {
+    if (strcmp(synonyms[i][0], letters) == 0 && find_letters(names, synonyms[i][1], index)) return FK_OK;
+  }
+  return refuse(names, given, letters);
+}

@@ -1,0 +1,10 @@
+-- The instructions that a target record may claim. A family names those that it needs.
+return {
+  "m8n8k4", -- mma.sync on FP16, from Volta on
+  "m16n8k8", -- from Turing on
+  "m16n8k16", -- on FP16 and BF16, from Ampere on
+  "ldmatrix", -- from Turing on
+  "cp_async", -- from Ampere on
+  "tma", -- from Hopper on
+  "wgmma", -- only sm_90a
+}
