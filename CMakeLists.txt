@@ -3,6 +3,7 @@ project(flashkiln VERSION 0.1.0 LANGUAGES C)
 
 option(FLASHKILN_DEVELOPER "Build the emulator, the tests, the examples and the benchmarks" ON)
 option(FLASHKILN_WERROR "Treat warnings as errors" OFF)
+set(FLASHKILN_SANITIZE "" CACHE STRING "Sanitizers for the C code, as -fsanitize takes them")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -17,6 +18,10 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra $<$<BOOL:${FLASHKILN_WERROR}>:-Werror>)
+if(FLASHKILN_SANITIZE) # not the emulator's C++, whose fibers switch stacks unannounced
+  add_compile_options("$<$<COMPILE_LANGUAGE:C>:-fsanitize=${FLASHKILN_SANITIZE};-fno-sanitize-recover=all;-g>")
+  add_link_options("$<$<LINK_LANGUAGE:C>:-fsanitize=${FLASHKILN_SANITIZE}>")
+endif()
 
 include(cmake/dependencies.cmake)
 include(cmake/helpers.cmake)

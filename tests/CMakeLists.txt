@@ -1,4 +1,11 @@
 add_subdirectory(emulator)
+add_subdirectory(fuzz)
+
+add_executable(test_threads threads.c)
+target_link_libraries(test_threads PRIVATE runtime generator check)
+add_dependencies(test_threads flashkiln_emulator)
+add_test(NAME threads COMMAND test_threads "${CMAKE_CURRENT_SOURCE_DIR}/fuzz/corpus/table/tuned")
+set_tests_properties(threads PROPERTIES ENVIRONMENT "FLASHKILN_EMULATE=sm_90a;FLASHKILN_CACHE_DIR=cache;FLASHKILN_CACHE_LIMIT=0")
 
 find_path(CMOCKA_INCLUDE_DIR cmocka.h)
 find_library(CMOCKA_LIBRARY cmocka)

@@ -14,6 +14,7 @@ static fk_bytes two_variants(const char* code) {
   add(&buffer, FK_SECTION_CUBIN, code);
   add(&buffer, FK_SECTION_DESCRIPTOR, HEAD("two") "step k\n");
   add(&buffer, FK_SECTION_CUBIN, "other code");
+  add(&buffer, FK_SECTION_TUNING, "dtype\thead_dim\theads\tbatch\tq_len\tkv_len\tvariant\nbf16\t8\t1\t1\t1\t1\tone\n");
   assert_ok(fk_bundle_finish(&buffer, &bundle));
   return bundle;
 }

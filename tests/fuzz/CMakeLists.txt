@@ -1,0 +1,13 @@
+# With FLASHKILN_SANITIZE=fuzzer-no-link these are libFuzzer's programs. Either way, ctest replays the corpus.
+foreach(subject IN ITEMS bundle table template)
+  add_executable(fuzz_${subject} fuzz_${subject}.c)
+  set_target_properties(fuzz_${subject} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
+  target_link_libraries(fuzz_${subject} PRIVATE runtime generator)
+  if(FLASHKILN_SANITIZE MATCHES "fuzzer")
+    target_link_options(fuzz_${subject} PRIVATE -fsanitize=fuzzer)
+  else()
+    target_sources(fuzz_${subject} PRIVATE replay.c)
+  endif()
+  file(GLOB corpus CONFIGURE_DEPENDS corpus/${subject}/*)
+  add_test(NAME fuzz_${subject} COMMAND fuzz_${subject} ${corpus})
+endforeach()
