@@ -16,7 +16,7 @@ typedef struct fk_build_event {
 typedef struct fk_build_options {
   const fk_toolchain* toolchain;
   const fk_cache* cache;  // may be NULL
-  long threads;              // 0 for one on each core
+  long threads;           // 0 for one on each core
   // Called from the building threads, one at a time. May be NULL.
   void (*notify)(void* user, const fk_build_event* event);
   // Lower ranks are built first, and a negative one leaves the variant out. May be NULL.

@@ -25,7 +25,8 @@ static fk_status read_limit(const char* setting, int64_t* limit) {
   if (fk_text_integer(digits, limit) && has_unit_only && !__builtin_mul_overflow(*limit, INT64_C(1) << shift, limit)) {
     return FK_OK;
   }
-  return FK_FAIL(FK_INVALID, "FLASHKILN_CACHE_LIMIT is '%s'; it must be a whole number of bytes, or like 500M or 2G", setting);
+  return FK_FAIL(FK_INVALID, "FLASHKILN_CACHE_LIMIT is '%s'; it must be a whole number of bytes, or like 500M or 2G",
+                 setting);
 }
 
 fk_status fk_cache_open(const char* folder, int64_t limit, fk_cache* cache) {

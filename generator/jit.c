@@ -133,7 +133,8 @@ static fk_status load_tables(jit* j) {
   fk_bundle tables = {0};
   const fk_status status = fk_tuning_load_shipped(j->overrides, &tables.tuning);
   if (status) return fk_bundle_free(&tables), status;
-  if (fk_tuning_load_folder(&tables.tuning)) fk_log(j->runtime, FK_LOG_WARNING, "a tuning table is ignored: %s", fk_last_error());
+  if (fk_tuning_load_folder(&tables.tuning))
+    fk_log(j->runtime, FK_LOG_WARNING, "a tuning table is ignored: %s", fk_last_error());
   return fk_runtime_adopt(j->runtime, &tables);
 }
 

@@ -165,11 +165,11 @@ static void open_libraries(lua_State* lua) {
   }
   static const luaL_Reg functions[] = {{"render", host_render},
                                        {"list", host_list},
-{"read_resource", host_read_resource},
-{"read_file", host_read_file},
-{"find_name", host_find_name},
-{"confine", fk_lua_confine},
-{"check_limits", fk_lua_check_limits},
+                                       {"read_resource", host_read_resource},
+                                       {"read_file", host_read_file},
+                                       {"find_name", host_find_name},
+                                       {"confine", fk_lua_confine},
+                                       {"check_limits", fk_lua_check_limits},
                                        {"line_of_call", host_line_of_call},
                                        {"native_capability", host_native_capability},
                                        {NULL, NULL}};

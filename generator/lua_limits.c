@@ -112,5 +112,6 @@ fk_status fk_lua_failure(lua_State* lua, fk_status status) {
   if (ran_out_of_memory(lua)) {
     return FK_FAIL(FK_INVALID, "the generator's Lua needs more than its %d MiB", (int)(OURS.memory / MIB));
   }
-  return FK_FAIL(status, "%s", lua_type(lua, -1) == LUA_TSTRING ? lua_tostring(lua, -1) : "Lua raised an error with no text");
+  return FK_FAIL(status, "%s",
+                 lua_type(lua, -1) == LUA_TSTRING ? lua_tostring(lua, -1) : "Lua raised an error with no text");
 }

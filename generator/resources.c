@@ -46,7 +46,8 @@ fk_status fk_resource_read(const char* overrides, const char* path, fk_bytes* by
 fk_status fk_resource_list(const char* overrides, const char* folder, const char* suffix, fk_files* names) {
   for (size_t i = 0; i < FK_COUNT(embedded); i++) {
     const char* path = embedded[i].path;
-    if (strncmp(path, folder, strlen(folder)) == 0 && fk_ends_with(path, suffix)) FK_TRY(fk_files_add(names, path, "", 0));
+    if (strncmp(path, folder, strlen(folder)) == 0 && fk_ends_with(path, suffix))
+      FK_TRY(fk_files_add(names, path, "", 0));
   }
   char full[FK_PATH_BYTES];
   return overridden(overrides, folder, full) ? fk_files_list(names, full, folder, suffix) : FK_OK;

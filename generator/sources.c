@@ -97,7 +97,8 @@ fk_status fk_sources_from_spec(const fk_generator* generator, const fk_bytes* sp
                                fk_sources* sources) {
   spec_input input = {.generator = generator, .origin = origin};
   FK_TRY(fk_text_open(spec->data, spec->size, FK_MAX_SPEC_MIB, origin, &input.text));
-  return generate((fk_lua_call){generator->overrides, "from_spec", push_spec, &input, .device = generator->device}, sources);
+  return generate((fk_lua_call){generator->overrides, "from_spec", push_spec, &input, .device = generator->device},
+                  sources);
 }
 
 typedef struct facts_input {
@@ -127,7 +128,8 @@ static int push_facts(lua_State* lua, const void* input) {
 fk_status fk_sources_from_facts(const fk_generator* generator, const fk_facts* problems, size_t count,
                                 fk_sources* sources) {
   const facts_input input = {generator, problems, count};
-  return generate((fk_lua_call){generator->overrides, "from_facts", push_facts, &input, .device = generator->device}, sources);
+  return generate((fk_lua_call){generator->overrides, "from_facts", push_facts, &input, .device = generator->device},
+                  sources);
 }
 
 fk_status fk_sources_from_rows(const fk_generator* generator, const fk_table* problems, fk_sources* sources) {

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "resources.h"
+#include "write.h"
 
 #define VARIABLE "FLASHKILN_TUNING"
 
@@ -25,7 +26,9 @@ fk_status fk_tuning_load_shipped(const char* overrides, fk_table* table) {
 static fk_status users_folder(char folder[FK_PATH_BYTES]) {
   const char *data = fk_environment("XDG_DATA_HOME"), *home = fk_environment("HOME");
   *folder = '\0';
-  return data ? fk_path(folder, "%s/flashkiln/", data) : home ? fk_path(folder, "%s/.local/share/flashkiln/", home) : FK_OK;
+  return data   ? fk_path(folder, "%s/flashkiln/", data)
+         : home ? fk_path(folder, "%s/.local/share/flashkiln/", home)
+                : FK_OK;
 }
 
 fk_status fk_tuning_load_folder(fk_table* table) {
@@ -65,7 +68,8 @@ fk_status fk_tuning_path(const char* gpu, char path[FK_PATH_BYTES]) {
 static int compare_rows(const void* first, const void* second) {
   const fk_table_row *a = first, *b = second;
   const int by_problem = fk_row_compare(a, b);
-  if (by_problem || a->authority != b->authority) return by_problem ? by_problem : (int)a->authority - (int)b->authority;
+  if (by_problem || a->authority != b->authority)
+    return by_problem ? by_problem : (int)a->authority - (int)b->authority;
   return (a->order > b->order) - (a->order < b->order);
 }
 
@@ -77,7 +81,8 @@ static bool have_one_target(const fk_table_row* a, const fk_table_row* b) {
 
 static bool is_superseded(const fk_table* sorted, size_t index) {
   const fk_table_row* row = &sorted->rows[index];
-  for (const fk_table_row* later = row + 1; later < sorted->rows + sorted->count && !fk_row_compare(row, later); later++) {
+  for (const fk_table_row* later = row + 1; later < sorted->rows + sorted->count && !fk_row_compare(row, later);
+       later++) {
     if (have_one_target(row, later)) return true;
   }
   return false;
@@ -107,4 +112,33 @@ fk_status fk_tuning_text(fk_table* table, fk_bytes* text) {
   if (fclose(stream) == 0 && !failed) return FK_OK;
   fk_bytes_free(text);
   return FK_NO_MEMORY();
+}
+
+static fk_status join_comments(const fk_bytes* old, const char* path, const fk_bytes* rows, fk_bytes* text) {
+  fk_text rest, lines = {rows->data, rows->data + rows->size};
+  FK_TRY(fk_text_open(old->data ? old->data : "", old->size, FK_MAX_TABLE_MIB, path, &rest));
+  const fk_text title = fk_text_line(&lines);
+  fk_buffer buffer = {0};
+  fk_buffer_print(&buffer, "%.*s\n", FK_TEXT_ARGUMENTS(title));
+  while (rest.at < rest.end) {
+    const fk_text line = fk_text_trim(fk_text_line(&rest));
+    const bool is_title = memmem(line.at, (size_t)fk_text_length(line), FK_TABLE_TITLE, strlen(FK_TABLE_TITLE));
+    if (line.at < line.end && *line.at == '#' && !is_title) fk_buffer_print(&buffer, "%.*s\n", FK_TEXT_ARGUMENTS(line));
+  }
+  fk_buffer_print(&buffer, "%s", lines.at);
+  return fk_buffer_finish(&buffer, text);
+}
+
+fk_status fk_tuning_save(const char* path, const fk_table_row* row) {
+  fk_table table = {0};
+  fk_bytes old = {0}, rows = {0}, text = {0};
+  fk_status status = access(path, F_OK) == 0 ? fk_file_read(path, FK_MAX_TABLE_MIB, &old) : FK_OK;
+  if (!status && old.data) status = fk_table_parse(&table, old.data, old.size, path, row->authority);
+  if (!status) status = fk_table_add(&table, row);
+  if (!status) status = fk_tuning_text(&table, &rows);
+  if (!status) status = join_comments(&old, path, &rows, &text);
+  if (!status) status = fk_write_file(path, &text);
+  fk_bytes_free(&old), fk_bytes_free(&rows), fk_bytes_free(&text);
+  fk_table_free(&table);
+  return status;
 }

@@ -49,7 +49,7 @@ static fk_status write_draft(const char* path, uint64_t tag, const fk_bytes* byt
   FILE* file = fopen(draft, "wbxe");
   if (!file) return write_failure(path);
   const bool written = fwrite(bytes->data, 1, bytes->size, file) == bytes->size &&
-      (!syncs || (fflush(file) == 0 && (fsync(fileno(file)) == 0 || errno == EINVAL)));
+                       (!syncs || (fflush(file) == 0 && (fsync(fileno(file)) == 0 || errno == EINVAL)));
   if (fclose(file) == 0 && written) return FK_OK;
   const fk_status status = write_failure(path);
   unlink(draft);

@@ -31,8 +31,8 @@ typedef struct fk_variant {
   fk_section_kind code_kind;
   void* code;
   size_t code_bytes;
-  cu_library library;  // loaded by the first plan
-  bool was_forced;     // the JIT built it on request, and not because it is good
+  cu_library library;                 // loaded by the first plan
+  bool was_forced;                    // the JIT built it on request, and not because it is good
   atomic_bool jit_was_asked, warned;  // for something better, and that it is slow
 } fk_variant;
 

@@ -307,8 +307,8 @@ fk_status fk_descriptor_require(const fk_descriptor* descriptor, fk_stage stage,
   for (size_t i = 0; i < descriptor->requirement_count; i++) {
     const fk_requirement* r = &descriptor->requirements[i];
     if (r->stage != stage || slots[r->holds]) continue;
-    return FK_FAIL(status, "%.*s is %" PRId64 "; %.*s", FK_TEXT_ARGUMENTS(r->subject_name),
-                   slots[r->subject], FK_TEXT_ARGUMENTS(r->rule));
+    return FK_FAIL(status, "%.*s is %" PRId64 "; %.*s", FK_TEXT_ARGUMENTS(r->subject_name), slots[r->subject],
+                   FK_TEXT_ARGUMENTS(r->rule));
   }
   return FK_OK;
 }

@@ -154,7 +154,8 @@ static fk_status emit(fk_scope* scope, operation_code code, const fk_slot operan
 
 static fk_status parse_number(fk_scope* scope, fk_text word, fk_slot* slot) {
   int64_t value = 0;
-  if (!fk_text_integer(word, &value)) return FK_FAIL(FK_INVALID, "'%.*s' is not a 64-bit integer", FK_TEXT_ARGUMENTS(word));
+  if (!fk_text_integer(word, &value))
+    return FK_FAIL(FK_INVALID, "'%.*s' is not a 64-bit integer", FK_TEXT_ARGUMENTS(word));
   return fk_scope_constant(scope, value, slot);
 }
 

@@ -64,8 +64,8 @@ static double ratio(double a, double b) { return a > b ? (a + 1) / (b + 1) : (b 
 // The product of the ratios of the sizes, doubled for each other difference: 1 for the same problem.
 static double distance(const fk_facts* row, const fk_facts* facts) {
   const int64_t *a = row->value, *b = facts->value;
-  double product = ratio((double)a[FK_FACT_batch] * (double)a[FK_FACT_heads],
-                         (double)b[FK_FACT_batch] * (double)b[FK_FACT_heads]);
+  double product =
+      ratio((double)a[FK_FACT_batch] * (double)a[FK_FACT_heads], (double)b[FK_FACT_batch] * (double)b[FK_FACT_heads]);
   for (int fact = 0; fact <= FK_FACT_device_sm_count; fact++) {
     if (a[fact] == b[fact] || (fact >= FK_FACT_device_capability && !a[fact])) continue;
     const bool shares_work = fact == FK_FACT_batch || fact == FK_FACT_heads || fact == FK_FACT_kv_heads;
@@ -160,7 +160,8 @@ const char* fk_reason_text(const fk_choice* choice, const fk_facts* facts, char 
   if (facts->variant) return "it was forced";
   if (choice->reason == FK_BY_OWN_ROW) return "a tuning row names it for this problem";
   if (choice->reason == FK_BY_NEAR_ROW) {
-    snprintf(text, FK_REASON_TEXT_BYTES, "the nearest tuning row names it, for %s", fk_problem_text(&choice->tuned_for, row));
+    snprintf(text, FK_REASON_TEXT_BYTES, "the nearest tuning row names it, for %s",
+             fk_problem_text(&choice->tuned_for, row));
   } else if (choice->fitting > 1) {
     snprintf(text, FK_REASON_TEXT_BYTES, "it is the best ranked of the %zu variants that fit", choice->fitting);
   } else {

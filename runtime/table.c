@@ -6,7 +6,7 @@
 #include "file.h"
 #include "names.h"
 
-enum { MAX_MIB = 16, MAX_ROWS = 50000, MAX_CELLS = 64, NO_COLUMN = -1 };
+enum { MAX_ROWS = 50000, MAX_CELLS = 64, NO_COLUMN = -1 };
 
 // A column is a fact, the variant or a note. The device's facts come first, and then the problem's in their order.
 enum {
@@ -44,15 +44,23 @@ static int fact_of(int column) {
 
 fk_table_row fk_row_of(const fk_facts* facts, const char* variant) {
   fk_table_row row = {.facts.options = facts->options, .authority = FK_USERS_OWN};
-  for (int column = 0; column < FACT_COLUMNS; column++) row.facts.value[fact_of(column)] = facts->value[fact_of(column)];
+  for (int column = 0; column < FACT_COLUMNS; column++)
+    row.facts.value[fact_of(column)] = facts->value[fact_of(column)];
   snprintf(row.variant, sizeof row.variant, "%s", variant);
   return row;
 }
 
 int fk_row_compare(const fk_table_row* a, const fk_table_row* b) {
-  static const int leading[] = {FK_FACT_device_capability, FK_FACT_device_sm_count, FK_FACT_pass,  FK_FACT_dtype,
-                                FK_FACT_head_dim,          FK_FACT_v_head_dim,      FK_FACT_mask,  FK_FACT_q_len,
-                                FK_FACT_kv_len,            FK_FACT_batch};
+  static const int leading[] = {FK_FACT_device_capability,
+                                FK_FACT_device_sm_count,
+                                FK_FACT_pass,
+                                FK_FACT_dtype,
+                                FK_FACT_head_dim,
+                                FK_FACT_v_head_dim,
+                                FK_FACT_mask,
+                                FK_FACT_q_len,
+                                FK_FACT_kv_len,
+                                FK_FACT_batch};
   for (int i = 0; i < (int)FK_COUNT(leading) + FACT_COLUMNS; i++) {
     const int fact = i < (int)FK_COUNT(leading) ? leading[i] : fact_of(i - (int)FK_COUNT(leading));
     if (a->facts.value[fact] != b->facts.value[fact]) return a->facts.value[fact] < b->facts.value[fact] ? -1 : 1;
@@ -115,7 +123,8 @@ static fk_status check_separator(fk_text line) {
   const size_t length = (size_t)fk_text_length(line);
   for (size_t i = 0; i < FK_COUNT(others) && !memchr(line.at, '\t', length); i++) {
     if (!memchr(line.at, *others[i][0], length)) continue;
-    return FK_FAIL(FK_INVALID, "this line is separated by %s; a table has tabs between its cells, and '#' before a comment",
+    return FK_FAIL(FK_INVALID,
+                   "this line is separated by %s; a table has tabs between its cells, and '#' before a comment",
                    others[i][1]);
   }
   return FK_OK;
@@ -190,7 +199,7 @@ static fk_status parse_line(parser* p, fk_text line) {
 
 fk_status fk_table_parse(fk_table* table, const char* bytes, size_t size, const char* origin, fk_authority authority) {
   fk_text text;
-  FK_TRY(fk_text_open(bytes, size, MAX_MIB, origin, &text));
+  FK_TRY(fk_text_open(bytes, size, FK_MAX_TABLE_MIB, origin, &text));
   parser p = {.authority = authority};
   fk_status status = FK_OK;
   for (int number = 1; !status && text.at < text.end; number++) {
@@ -204,7 +213,7 @@ fk_status fk_table_parse(fk_table* table, const char* bytes, size_t size, const 
 
 fk_status fk_table_load(fk_table* table, const char* path) {
   fk_bytes bytes;
-  FK_TRY(fk_file_read(path, MAX_MIB, &bytes));
+  FK_TRY(fk_file_read(path, FK_MAX_TABLE_MIB, &bytes));
   const fk_status status = fk_table_parse(table, bytes.data, bytes.size, path, FK_USERS_OWN);
   fk_bytes_free(&bytes);
   return status;

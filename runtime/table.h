@@ -19,6 +19,7 @@ enum {
   FK_NOTE_COUNT,
   FK_NOTE_BYTES = 64,
   FK_TABLE_FORMAT = 1,
+  FK_MAX_TABLE_MIB = 16,
 };
 // clang-format on
 

@@ -19,8 +19,14 @@ static void require(fk_status status) {
 }
 
 static fk_problem problem_of(int kind, int64_t length) {
-  return (fk_problem){sizeof(fk_problem), .dtype = FK_DTYPE_FP16, .head_dim = 16 + 8 * (kind / 2), .heads = 2, .batch = 1,
-                      .q_len = length, .kv_len = length, .mask = kind % 2};
+  return (fk_problem){sizeof(fk_problem),
+                      .dtype = FK_DTYPE_FP16,
+                      .head_dim = 16 + 8 * (kind / 2),
+                      .heads = 2,
+                      .batch = 1,
+                      .q_len = length,
+                      .kv_len = length,
+                      .mask = kind % 2};
 }
 
 static void verify(const fk_plan* plan, fk_problem problem) {

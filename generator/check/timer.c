@@ -49,7 +49,8 @@ fk_status fk_time_plan(fk_trial* trial, const fk_plan* plan, double* seconds) {
 double fk_count_flops(const fk_problem* p) {
   double scores = 0;
   const int64_t step = 1 + p->q_len / 65536;  // beyond that a sample of the queries is near enough
-  for (int64_t query = step / 2; query < p->q_len; query += step) scores += (double)step * (double)fk_keys_seen(p, query);
+  for (int64_t query = step / 2; query < p->q_len; query += step)
+    scores += (double)step * (double)fk_keys_seen(p, query);
   return 2 * scores * (double)p->batch * (double)p->heads * (double)(p->head_dim + p->v_head_dim);
 }
 

@@ -63,7 +63,8 @@ static fk_status check_paths(const fk_options* options) {
   struct stat input, output;
   if (stat(options->input, &input) != 0) return FK_OK;  // reading it will say why
   if (S_ISDIR(input.st_mode) && (options->target || options->candidates)) {
-    return FK_FAIL(FK_INVALID, "%s applies to a spec; the source in %s is generated already", options->target ? "--target" : "--candidates", options->input);
+    return FK_FAIL(FK_INVALID, "%s applies to a spec; the source in %s is generated already",
+                   options->target ? "--target" : "--candidates", options->input);
   }
   if (stat(options->output, &output) == 0 && output.st_dev == input.st_dev && output.st_ino == input.st_ino) {
     return FK_FAIL(FK_INVALID, "the bundle would overwrite its input, %s", options->input);

@@ -25,7 +25,8 @@ fk_status fk_command_cache(const fk_options* options) {
   enum { LIST, CLEAR };
   static const char* const actions[] = {[LIST] = "list", [CLEAR] = "clear"};
   size_t action = LIST;
-  if (options->input) FK_TRY(fk_name_find(&(fk_names){"action", actions, FK_COUNT(actions), 0}, fk_text_of(options->input), &action));
+  if (options->input)
+    FK_TRY(fk_name_find(&(fk_names){"action", actions, FK_COUNT(actions), 0}, fk_text_of(options->input), &action));
   fk_cache cache;
   FK_TRY(fk_cache_open(NULL, 0, &cache));
   if (!*cache.folder) return printf("There is no cache: neither HOME nor FLASHKILN_CACHE_DIR is set.\n"), FK_OK;
@@ -34,7 +35,8 @@ fk_status fk_command_cache(const fk_options* options) {
   fk_status status = fk_cache_list(&cache, &listing);
   if (!status && action == LIST) print_listing(&cache, &listing);
   if (!status && action == CLEAR) status = fk_cache_trim(&cache, 0);
-  if (!status && action == CLEAR) printf("removed %zu files, %.1f MiB, from %s\n", listing.count, mebibytes(listing.bytes), cache.folder);
+  if (!status && action == CLEAR)
+    printf("removed %zu files, %.1f MiB, from %s\n", listing.count, mebibytes(listing.bytes), cache.folder);
   free(listing.files);
   return status;
 }

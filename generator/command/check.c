@@ -20,8 +20,8 @@ static bool check_variant(const fk_options* options, fk_runtime* runtime, const 
     if (!fk_case_applies(c, descriptor) || (options->only_case && strcmp(options->only_case, c->name) != 0)) continue;
     fk_accuracy accuracy;
     if (fk_case_run(c, runtime, device, descriptor, &accuracy)) {
-      printf("FAILED %s: %s\n  again: flashkiln check '%s' --variant %s --case '%s'", descriptor->name,
-             fk_last_error(), options->input, descriptor->name, c->name);
+      printf("FAILED %s: %s\n  again: flashkiln check '%s' --variant %s --case '%s'", descriptor->name, fk_last_error(),
+             options->input, descriptor->name, c->name);
       if (fk_environment("FLASHKILN_TARGET")) printf(" --target '%s'", fk_environment("FLASHKILN_TARGET"));
       printf("\n");
       return false;

@@ -52,7 +52,13 @@ fk_status fk_command_cache(const fk_options* options);
 
 // ---- The input
 
-typedef enum fk_input_type { FK_NO_INPUT, FK_SPEC_INPUT, FK_FOLDER_INPUT, FK_BUNDLE_INPUT, FK_TABLE_INPUT } fk_input_type;
+typedef enum fk_input_type {
+  FK_NO_INPUT,
+  FK_SPEC_INPUT,
+  FK_FOLDER_INPUT,
+  FK_BUNDLE_INPUT,
+  FK_TABLE_INPUT
+} fk_input_type;
 
 fk_input_type fk_input_type_of(const fk_options* options);
 

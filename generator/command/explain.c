@@ -38,7 +38,8 @@ static void print_verdict(const fk_descriptor* d, const fk_facts* facts, const f
   }
 }
 
-static fk_status explain(const fk_options* options, const fk_target* target, const fk_facts* facts, fk_runtime* runtime) {
+static fk_status explain(const fk_options* options, const fk_target* target, const fk_facts* facts,
+                         fk_runtime* runtime) {
   FK_TRY(load_descriptors(options, facts, runtime));
   char problem[FK_PROBLEM_TEXT_BYTES];
   printf("On %s with %" PRId64 " SMs: %s\n", target->name, target->device.sm_count, fk_problem_text(facts, problem));

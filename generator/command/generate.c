@@ -1,4 +1,5 @@
-// flashkiln generate and flashkiln templates. A manifest of hashes tells what we wrote from what the user has edited since.
+// flashkiln generate and flashkiln templates. A manifest of hashes tells what we wrote from what the user has edited
+// since.
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -35,7 +35,8 @@ static fk_status generate_spec(const fk_generator* generator, const char* path, 
 }
 
 // The table's own rows go into the bundle too, so that it chooses as they do.
-static fk_status generate_table(const fk_generator* generator, const char* path, fk_table* tuning, fk_sources* sources) {
+static fk_status generate_table(const fk_generator* generator, const char* path, fk_table* tuning,
+                                fk_sources* sources) {
   fk_table rows = {0};
   fk_status status = fk_table_load(&rows, path);
   if (!status && !rows.count) status = FK_FAIL(FK_INVALID, "%s has no rows", path);
@@ -46,7 +47,8 @@ static fk_status generate_table(const fk_generator* generator, const char* path,
 }
 
 static fk_status generate(const fk_options* options, const fk_facts* facts, fk_table* tuning, fk_sources* sources) {
-  const fk_generator generator = {options->overrides, options->target, tuning, options->candidates, options->problem.device};
+  const fk_generator generator = {options->overrides, options->target, tuning, options->candidates,
+                                  options->problem.device};
   if (!options->candidates) FK_TRY(fk_tuning_load_all(options->overrides, tuning));
   if (options->tuning) FK_TRY(fk_table_load(tuning, options->tuning));
   switch (fk_input_type_of(options)) {
@@ -81,7 +83,8 @@ fk_status fk_input_regenerate(const fk_options* options, const fk_variants* vari
     for (size_t j = 0; j < d->match_count; j++) facts.value[d->matches[j].fact] = d->matches[j].value;
     FK_TRY(fk_sources_from_facts(&(fk_generator){.overrides = options->overrides}, &facts, 1, sources));
   }
-  if (sources->files.count) fprintf(stderr, "the emulator cannot run cubins: using source generated from their names\n");
+  if (sources->files.count)
+    fprintf(stderr, "the emulator cannot run cubins: using source generated from their names\n");
   return FK_OK;
 }
 
@@ -117,8 +120,9 @@ fk_status fk_input_compile(const fk_options* options, const fk_sources* sources,
   fk_cache cache;
   if (to_run) FK_TRY(fk_cache_open(NULL, 0, &cache));
   progress p = {.order = order};
-  const fk_build_options build = {&toolchain, to_run ? &cache : NULL, options->jobs, show_progress, count_and_rank, &p,
-                                  options->candidates, order ? order->deadline : 0};
+  const fk_build_options build = {
+      &toolchain,          to_run ? &cache : NULL,     options->jobs, show_progress, count_and_rank, &p,
+      options->candidates, order ? order->deadline : 0};
   const fk_status status = fk_build(sources, &build, bundle);
   fk_progress_clear();
   if (status || bundle->size > FK_BUNDLE_HEADER_BYTES) return status;

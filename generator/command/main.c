@@ -56,7 +56,9 @@ static void print_overview(FILE* to) {
   for (size_t i = 0; i < FK_COUNT(subcommands); i++) {
     fprintf(to, "  %-9s %s\n", subcommands[i].name, subcommands[i].summary);
   }
-  fprintf(to, "\nAn INPUT is a spec, a generated folder, a bundle or a table.\n`flashkiln COMMAND --help` lists a command's flags.\n");
+  fprintf(to,
+          "\nAn INPUT is a spec, a generated folder, a bundle or a table.\n`flashkiln COMMAND --help` lists a "
+          "command's flags.\n");
 }
 
 static bool asks_for_help(const char* argument) { return !strcmp(argument, "--help") || !strcmp(argument, "-h"); }

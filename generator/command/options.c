@@ -78,7 +78,8 @@ static fk_status read_value(const flag* f, const char* text, fk_options* options
   } else if (f->type == INPUT_KIND) {
     known = fk_input_kind_find(text, where);
   } else if (fk_value_name((int)f->where, 1)) {
-    const fk_status status = fk_value_read((int)f->where, fk_text_of(text), fk_problem_field(&options->problem, (int)f->where));
+    const fk_status status =
+        fk_value_read((int)f->where, fk_text_of(text), fk_problem_field(&options->problem, (int)f->where));
     return status ? FK_FAIL(status, "%s: %s", f->name, fk_last_error()) : FK_OK;
   } else {
     const int64_t least = f->where == FK_FACT_causal_offset ? UNSET + 1 : 0;

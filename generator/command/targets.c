@@ -47,7 +47,8 @@ static fk_status read_records(lua_State* lua, void* output) {
 // All the records, or the named one.
 static fk_status read_targets(const fk_options* options, const char* name, target_list* targets) {
   *targets = (target_list){0};
-  return fk_lua_run(&(fk_lua_call){options->overrides, "targets", fk_lua_push_text, name, read_records, targets, options->problem.device});
+  return fk_lua_run(&(fk_lua_call){options->overrides, "targets", fk_lua_push_text, name, read_records, targets,
+                                   options->problem.device});
 }
 
 fk_status fk_target_find(const fk_options* options, const char* name, fk_target* target) {
@@ -99,14 +100,16 @@ static fk_status read_draft(lua_State* lua, void* output) {
 
 fk_status fk_command_draft(const fk_options* options) {
   const char* path = options->output;
-  if (path && !fk_ends_with(path, ".lua")) return FK_FAIL(FK_INVALID, "the record's name must end in .lua, and %s does not", path);
+  if (path && !fk_ends_with(path, ".lua"))
+    return FK_FAIL(FK_INVALID, "the record's name must end in .lua, and %s does not", path);
   if (path && !options->force && access(path, F_OK) == 0) {
     return FK_FAIL(FK_INVALID, "%s exists; choose another name, or pass --force", path);
   }
   fk_device device;
   fk_bytes draft = {0};
   FK_TRY(fk_device_open(options->problem.device, &device));
-  FK_TRY(fk_lua_run(&(fk_lua_call){options->overrides, "draft", push_device, &device, read_draft, &draft, device.ordinal}));
+  FK_TRY(fk_lua_run(
+      &(fk_lua_call){options->overrides, "draft", push_device, &device, read_draft, &draft, device.ordinal}));
   const fk_status status = path ? fk_write_file(path, &draft) : FK_OK;
   if (!status && path) printf("wrote %s; --target and FLASHKILN_TARGET take its path\n", path);
   if (!path) fputs(draft.data, stdout);

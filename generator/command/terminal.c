@@ -52,7 +52,8 @@ void fk_print_chart(const fk_race* race, const fk_entrant* winner, double flops)
     const fk_entrant* e = &race->entrants[i];
     if (i >= SHOWN && !e->is_default && e != winner) continue;
     double low = INFINITY, high = 0;
-    for (int round = 0; round < e->rounds; round++) low = fmin(low, e->samples[round]), high = fmax(high, e->samples[round]);
+    for (int round = 0; round < e->rounds; round++)
+      low = fmin(low, e->samples[round]), high = fmax(high, e->samples[round]);
     printf("%c %-*s ", e == winner ? '*' : ' ', width, tiling_of(e));
     print_bar(stdout, race->entrants[0].median / e->median, BAR);
     printf(" %9.1f us %6.1f TFLOP/s  spread %.1f%% in %d%s\n", 1e6 * e->median, flops / e->median / 1e12,

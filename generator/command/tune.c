@@ -10,7 +10,6 @@
 #include "timer.h"
 #include "tuning.h"
 #include "workload.h"
-#include "write.h"
 
 enum { BUDGET_FOR_A_PROBLEM = 50, TIMEOUT = 20 };  // seconds
 
@@ -20,7 +19,7 @@ typedef struct tuner {
   fk_workload work;
   char output[FK_PATH_BYTES];
   fk_searcher searcher;
-  fk_files failed;  // the variants that were reported
+  fk_files failed;                              // the variants that were reported
   size_t current, tuned, unfinished, hopeless;  // problems
   double gains;                                 // the sum of their logarithms
   size_t gain_count;
@@ -28,34 +27,16 @@ typedef struct tuner {
 
 // ---- The table
 
-static fk_status read_output(const tuner* t, fk_table* table) {
-  if (access(t->output, F_OK) != 0) return FK_OK;
-  const fk_status status = fk_table_load(table, t->output);
-  return status ? FK_FAIL(status, "the output exists, and is not a table to add to: %s", fk_last_error()) : FK_OK;
-}
-
 static fk_status choose_output(tuner* t) {
-  if (!t->options.output && fk_emulating() && (!fk_environment("FLASHKILN_TUNING") || fk_environment_is_off("FLASHKILN_TUNING"))) {
+  if (!t->options.output && fk_emulating() &&
+      (!fk_environment("FLASHKILN_TUNING") || fk_environment_is_off("FLASHKILN_TUNING"))) {
     return FK_FAIL(FK_INVALID, "the emulator's times must not steer a GPU, so -o must say where to write the table");
   }
   FK_TRY(t->options.output ? fk_path(t->output, "%s", t->options.output) : fk_tuning_path(t->work.gpu, t->output));
   fk_table old = {0};
-  const fk_status status = read_output(t, &old);
+  const fk_status status = access(t->output, F_OK) == 0 ? fk_table_load(&old, t->output) : FK_OK;
   fk_table_free(&old);
-  return status;
-}
-
-// The file is read anew, in case another tuner has added to it.
-static fk_status save_row(const tuner* t, const fk_table_row* row) {
-  fk_table table = {0};
-  fk_bytes text = {0};
-  fk_status status = read_output(t, &table);
-  if (!status) status = fk_table_add(&table, row);
-  if (!status) status = fk_tuning_text(&table, &text);
-  if (!status) status = fk_write_file(t->output, &text);
-  fk_bytes_free(&text);
-  fk_table_free(&table);
-  return status;
+  return status ? FK_FAIL(status, "the output exists, and is not a table to add to: %s", fk_last_error()) : FK_OK;
 }
 
 static fk_status keep_winner(tuner* t, const fk_facts* facts, const fk_outcome* outcome) {
@@ -63,7 +44,8 @@ static fk_status keep_winner(tuner* t, const fk_facts* facts, const fk_outcome* 
   fk_table_row row = fk_row_of(facts, winner->variant->descriptor.name);
   snprintf(row.notes[FK_NOTE_microseconds], FK_NOTE_BYTES, "%.2f", 1e6 * winner->median);
   snprintf(row.notes[FK_NOTE_gpu], FK_NOTE_BYTES, "%.*s", FK_NOTE_BYTES - 1, t->work.gpu);
-  snprintf(row.notes[FK_NOTE_compiler], FK_NOTE_BYTES, "%.*s", FK_NOTE_BYTES - 1, winner->variant->descriptor.report.compiler);
+  snprintf(row.notes[FK_NOTE_compiler], FK_NOTE_BYTES, "%.*s", FK_NOTE_BYTES - 1,
+           winner->variant->descriptor.report.compiler);
   snprintf(row.notes[FK_NOTE_code_hash], FK_NOTE_BYTES, "%016" PRIx64, fk_variant_hash(winner->variant));
   printf("%s wins", row.variant);
   for (const fk_entrant* e = outcome->race.entrants; e < outcome->race.entrants + outcome->race.count; e++) {
@@ -74,7 +56,7 @@ static fk_status keep_winner(tuner* t, const fk_facts* facts, const fk_outcome* 
   }
   printf("%s\n", outcome->finished ? "" : ", as far as the budget reached");
   t->tuned++;
-  return save_row(t, &row);
+  return fk_tuning_save(t->output, &row);
 }
 
 // ---- The search
@@ -118,22 +100,30 @@ static fk_status tune_problem(tuner* t) {
 
 static fk_status open_searcher(tuner* t, double budget) {
   const fk_options* options = &t->options;
-  const fk_worker worker = {.bundle = &t->work.bundle, .device = t->work.device.ordinal, .timeout = options->timeout ? (double)options->timeout : TIMEOUT};
-  t->searcher = (fk_searcher){&t->work.candidates, worker, .deadline = t->start + budget, .exhaustive = options->exhaustive,
-                              .on_turn = show_turn, .on_failure = report_failure, .user = t};
+  const fk_worker worker = {.bundle = &t->work.bundle,
+                            .device = t->work.device.ordinal,
+                            .timeout = options->timeout ? (double)options->timeout : TIMEOUT};
+  t->searcher = (fk_searcher){&t->work.candidates,
+                              worker,
+                              .deadline = t->start + budget,
+                              .exhaustive = options->exhaustive,
+                              .on_turn = show_turn,
+                              .on_failure = report_failure,
+                              .user = t};
   fk_cache cache;
   char setup[2 * FK_NAME_BYTES], path[FK_PATH_BYTES] = "";
   FK_TRY(fk_cache_open(NULL, 0, &cache));
   snprintf(setup, sizeof setup, "flashkiln " FK_VERSION " on %s, driver %d", t->work.gpu, fk_driver_version());
   if (*cache.folder) FK_TRY(fk_cache_journal_path(&cache, setup, path));
   fk_journal_open(&t->searcher.journal, path, options->fresh);
-  if (!t->searcher.journal.file) fprintf(stderr, "the cache cannot be written, so an interrupted search will start again\n");
+  if (!t->searcher.journal.file)
+    fprintf(stderr, "the cache cannot be written, so an interrupted search will start again\n");
   return FK_OK;
 }
 
 static fk_status conclude(const tuner* t) {
-  printf("\nTuned %zu of %zu problems in %.0f s, with %zu new samples and %zu from before", t->tuned, t->work.problems.count,
-         fk_now() - t->start, t->searcher.measured, t->searcher.recalled);
+  printf("\nTuned %zu of %zu problems in %.0f s, with %zu new samples and %zu from before", t->tuned,
+         t->work.problems.count, fk_now() - t->start, t->searcher.measured, t->searcher.recalled);
   if (t->gain_count) printf("; the mean gain is %.3fx", exp(t->gains / (double)t->gain_count));
   printf(".\n%s", t->unfinished ? "The budget is spent; the same command goes on from here.\n" : "");
   if (fk_emulating()) printf("These times are the emulator's, and say nothing of a GPU.\n");
@@ -141,15 +131,18 @@ static fk_status conclude(const tuner* t) {
     printf("wrote %s, which %s\n", t->output,
            !t->options.output ? "new processes and `build` will use" : "FLASHKILN_TUNING or --tuning can name");
   }
-  if (t->hopeless) return FK_FAIL(FK_DRIVER_FAILED, "%zu of %zu problems could not be tuned", t->hopeless, t->work.problems.count);
+  if (t->hopeless)
+    return FK_FAIL(FK_DRIVER_FAILED, "%zu of %zu problems could not be tuned", t->hopeless, t->work.problems.count);
   return t->tuned ? FK_OK : FK_FAIL(FK_DRIVER_FAILED, "the budget ended before any candidate was timed");
 }
 
 static fk_status tune(tuner* t) {
   FK_TRY(fk_workload_read(&t->options, &t->work));
   FK_TRY(choose_output(t));
-  const double budget = t->options.budget ? (double)t->options.budget : BUDGET_FOR_A_PROBLEM * (double)t->work.problems.count;
-  printf("Tuning %zu problem%s on %s, within %.0f s\n", t->work.problems.count, t->work.problems.count == 1 ? "" : "s", t->work.gpu, budget);
+  const double budget =
+      t->options.budget ? (double)t->options.budget : BUDGET_FOR_A_PROBLEM * (double)t->work.problems.count;
+  printf("Tuning %zu problem%s on %s, within %.0f s\n", t->work.problems.count, t->work.problems.count == 1 ? "" : "s",
+         t->work.gpu, budget);
   FK_TRY(fk_workload_compile(&t->work, t->start + budget / 2));
   FK_TRY(open_searcher(t, budget));
   for (t->current = 0; t->current < t->work.problems.count; t->current++) FK_TRY(tune_problem(t));

@@ -98,7 +98,8 @@ fk_status fk_workload_read(const fk_options* options, fk_workload* w) {
   fk_device_name(&w->device, w->gpu);
   FK_TRY(read_input(w));
   fk_tuning_tidy(&w->problems);
-  return w->problems.count ? FK_OK : FK_FAIL(FK_INVALID, "there is no problem to tune: each needs a batch, queries and keys");
+  return w->problems.count ? FK_OK
+                           : FK_FAIL(FK_INVALID, "there is no problem to tune: each needs a batch, queries and keys");
 }
 
 // ---- The candidates
@@ -111,7 +112,8 @@ static double rank_candidate(void* user, const fk_descriptor* descriptor) {
     const fk_problem problem = fk_problem_of(&facts);
     int64_t cost = 0;
     if (fk_judge(descriptor, &facts, &cost)) continue;
-    return fk_descriptor_answers_to(descriptor, FK_DEFAULT_TAG) ? 0 : (1 + (double)cost) / (1 + fk_count_flops(&problem));
+    return fk_descriptor_answers_to(descriptor, FK_DEFAULT_TAG) ? 0
+                                                                : (1 + (double)cost) / (1 + fk_count_flops(&problem));
   }
   return -1;
 }
@@ -144,10 +146,12 @@ fk_status fk_workload_compile(fk_workload* w, double deadline) {
     const fk_descriptor* d = &variants->items[i]->descriptor;
     if (!fk_report_is_poor(&d->report) || fk_descriptor_answers_to(d, FK_DEFAULT_TAG)) continue;
     if (d->report.serialised) fprintf(stderr, "dropped %s: its wgmma is serialised\n", d->name);
-    if (!d->report.serialised) fprintf(stderr, "dropped %s: it spills %" PRId64 " bytes\n", d->name, d->report.spill_bytes);
+    if (!d->report.serialised)
+      fprintf(stderr, "dropped %s: it spills %" PRId64 " bytes\n", d->name, d->report.spill_bytes);
   }
   if (variants->count < wanted && fk_now() > deadline) {
-    printf("Half the budget compiled %zu of %zu candidates; the same command goes on from there.\n", variants->count, wanted);
+    printf("Half the budget compiled %zu of %zu candidates; the same command goes on from there.\n", variants->count,
+           wanted);
   }
   return FK_OK;
 }

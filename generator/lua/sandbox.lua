@@ -23,11 +23,12 @@ local function number(value)
   return (tonumber(value) or 0) + 0.0
 end
 
--- The worst case of backtracking: each repetition, and the start, may try every length.
+-- The worst case of backtracking: each repetition, and the start, may try every length. String methods are the
+-- limited ones while this runs, so it calls none.
 local function pattern_steps(text, pattern, _, plain)
-  local length, items = #tostring(text) + 1.0, tostring(pattern):gsub("%%[^b%d]", "x")
-  local _, repetitions = items:gsub("[*+%%-]", "")
-  local _, options = items:gsub("%?", "")
+  local length, items = #tostring(text) + 1.0, string.gsub(tostring(pattern), "%%[^b%d]", "x")
+  local _, repetitions = string.gsub(items, "[*+%%-]", "")
+  local _, options = string.gsub(items, "%?", "")
   return #items * length * (plain == true and 1 or length ^ repetitions * 2.0 ^ options)
 end
 

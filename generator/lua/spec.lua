@@ -162,14 +162,18 @@ end
 function spec.expand(text, file, target, set)
   local place = sandbox.places(text, file, "attention")
   local skipped, seen, found = {}, {}, {}
+  local function find_target(spelling, block)
+    local refusal
+    if not found[spelling] then
+      found[spelling], refusal = targets.find(spelling)
+    end
+    return found[spelling] or error(("%s: %s"):format(place(block.line, "target"), refusal), 0)
+  end
+
   for _, block in ipairs(read_blocks(text, file, place, { target = target and target.name })) do
     for _, combination in ipairs(block.each) do
-      local spelling, refusal, name = combination.target, nil, nil
-      if not target and not found[spelling] then
-        found[spelling], refusal = targets.find(spelling)
-      end
-      combination.target = target or found[spelling] or error(("%s: %s"):format(place(block.line, "target"), refusal), 0)
-      refusal, name = set:add_problem(split_tuning(combination))
+      combination.target = target or find_target(combination.target, block)
+      local refusal, name = set:add_problem(split_tuning(combination))
       local line = refusal and ("%s: %s: %s"):format(place(block.line, refusal:match "^[%w_]+"), name, refusal)
       if line and not seen[line] then
         seen[line], skipped[#skipped + 1] = true, line

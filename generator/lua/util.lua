@@ -54,7 +54,12 @@ function util.find_name(what, given, known, unlisted)
   if util.contains(known, given) then
     return given
   end
-  return host.find_name(what, type(given) == "table" and "{...}" or tostring(given), known, unlisted or 0)
+  local spelling = type(given) == "table" and "{...}" or tostring(given):sub(1, 60)
+  local separator = string.match(spelling, "[,;|]")
+  if separator then
+    return nil, ([[%s '%s' is separated by '%s'; a list is written { "a", "b" }]]):format(what, spelling, separator)
+  end
+  return host.find_name(what, spelling, known, unlisted or 0)
 end
 
 -- A table's values under their known names; or nil, a message, and the key that it is about.

@@ -51,6 +51,7 @@ function VariantSet:add_problem(problem, asked)
   end
   self:add(variants)
   local first = variants[1]
+  local machine = first.target.machine or first.target
   if self.searches then
     self:add((variant.resolve(problem, { family = asked.family }))) -- what the search must beat
   end
@@ -59,7 +60,7 @@ function VariantSet:add_problem(problem, asked)
   end
   for _, winner in util.sorted_pairs(self.winners[first.problem_name] or {}) do
     local tuning = variant.read_tags(winner.tags)
-    if tuning and (winner.capability == 0 or targets.runs_on(first.target.machine or first.target, winner.capability)) then
+    if tuning and (winner.capability == 0 or targets.runs_on(machine, winner.capability)) then
       self:offer(problem, asked, tuning)
     end
   end

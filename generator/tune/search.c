@@ -13,7 +13,8 @@ typedef struct search {
 } search;
 
 uint64_t fk_variant_hash(const fk_variant* variant) {
-  return XXH64(variant->code, variant->code_bytes, XXH64(variant->descriptor.text, strlen(variant->descriptor.text), 0));
+  return XXH64(variant->code, variant->code_bytes,
+               XXH64(variant->descriptor.text, strlen(variant->descriptor.text), 0));
 }
 
 // From the journal, or else from the worker. A failure is tried again if the timeout has grown since.
@@ -26,7 +27,8 @@ static fk_turn measure(search* s, const fk_entrant* entrant, fk_task_kind kind, 
   const uint64_t key = XXH64(&task, sizeof task, fk_variant_hash(entrant->variant) + round);
 
   fk_measurement found;
-  if (fk_journal_find(&searcher->journal, key, &found) && !(*found.failure && found.seconds < searcher->worker.timeout)) {
+  if (fk_journal_find(&searcher->journal, key, &found) &&
+      !(*found.failure && found.seconds < searcher->worker.timeout)) {
     searcher->recalled += kind == FK_TASK_TIME;
   } else {
     if (heeds_deadline && fk_now() > searcher->deadline) return FK_TURN_STOP;
@@ -62,7 +64,8 @@ static fk_turn verify(search* s, const fk_entrant* winner) {
 
 static int compare_promise(const void* first, const void* second) {
   const fk_entrant *a = first, *b = second;
-  return a->is_default != b->is_default ? b->is_default - a->is_default : (a->median > b->median) - (a->median < b->median);
+  return a->is_default != b->is_default ? b->is_default - a->is_default
+                                        : (a->median > b->median) - (a->median < b->median);
 }
 
 // Until the race, an entrant's `median` holds its estimated cost.

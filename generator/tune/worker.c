@@ -117,7 +117,8 @@ fk_status fk_worker_serve(void) {
   double seconds = 0;
   fk_task task;
   fk_status status = take_greeting(&s);
-  while (answer(status, seconds) && receive_all(STDIN_FILENO, &task, sizeof task)) status = perform(&s, &task, &seconds);
+  while (answer(status, seconds) && receive_all(STDIN_FILENO, &task, sizeof task))
+    status = perform(&s, &task, &seconds);
   return s.runtime ? FK_OK : status;
 }
 

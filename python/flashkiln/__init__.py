@@ -7,4 +7,13 @@ from ._library import VERSION
 from ._sdpa import scaled_dot_product_attention
 
 __version__ = VERSION
-__all__ = ["Problem", "allow_jit", "attention", "flash_attn_func", "load_bundle", "load_tuning", "precompile", "scaled_dot_product_attention"]
+__all__ = [
+    "Problem",
+    "allow_jit",
+    "attention",
+    "flash_attn_func",
+    "load_bundle",
+    "load_tuning",
+    "precompile",
+    "scaled_dot_product_attention",
+]

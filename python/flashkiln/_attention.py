@@ -53,6 +53,8 @@ def attention(
     """
     if diagonal not in DIAGONALS:
         raise ValueError(f"flashkiln: diagonal is {diagonal!r}; it must be 'top_left' or 'bottom_right'")
-    options = Options(False, diagonal if causal else None, causal_offset, scale, return_lse, forced_variant(variant, tile, warps))
+    options = Options(
+        False, diagonal if causal else None, causal_offset, scale, return_lse, forced_variant(variant, tile, warps)
+    )
     result, lse = forward(q, k, v, options, out)
     return (result, lse) if return_lse else result

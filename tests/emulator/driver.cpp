@@ -139,8 +139,12 @@ Result cuDeviceGetName(char* name, int size, int device) {
 Result cuDeviceGetAttribute(int* value, int attribute, int device) {
   const Device& d = devices[device];
   // The L2 is tiny, so that small problems already fall into several sections.
-  const std::map<int, int> attributes = {
-      {16, d.sm_count}, {38, 1 << 20}, {75, d.capability / 10}, {76, d.capability % 10}, {81, d.shared_bytes + (d.capability >= 80 ? 1024 : 0)}, {97, d.shared_bytes}};
+  const std::map<int, int> attributes = {{16, d.sm_count},
+                                         {38, 1 << 20},
+                                         {75, d.capability / 10},
+                                         {76, d.capability % 10},
+                                         {81, d.shared_bytes + (d.capability >= 80 ? 1024 : 0)},
+                                         {97, d.shared_bytes}};
   return attributes.count(attribute) ? (*value = attributes.at(attribute), SUCCESS) : INVALID_VALUE;
 }
 

@@ -3,8 +3,10 @@
 import ctypes
 import math
 import os
+import resource
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -16,6 +18,7 @@ BUILD = Path(os.environ["FLASHKILN_TEST_BUILD"])
 DEVICE = c.DEVICE_TYPE
 NO_EMULATOR = {"FLASHKILN_EMULATE": ""}
 EMULATOR = {"FLASHKILN_EMULATE": "sm_90a"}
+RUNNING_MEANS = "gave 1 1.5 2 2.5 3 3.5 4 4.5\n"  # what the C examples print
 
 
 def run(program, *arguments, status=0, env=None, **options):
@@ -36,6 +39,24 @@ def run(program, *arguments, status=0, env=None, **options):
 
 def command(*arguments, **options):
     return run(BUILD / "bin" / "flashkiln", *arguments, **options)
+
+
+def python(script, **options):
+    """Run a script in a new process, with `torch`, `flashkiln` and `x(length, dim, dtype)`, which makes a tensor."""
+    prelude = f"""import torch, flashkiln
+def x(length=8, dim=16, dtype=torch.bfloat16): return torch.ones(1, length, 1, dim, dtype=dtype, device="{DEVICE}")
+"""
+    return run(sys.executable, "-c", prelude + script, **options)
+
+
+def full_disk(size=300):
+    """An option for `run`: no file can grow past this many bytes."""
+    return {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))}
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
 
 
 def write_spec(folder, fields):

@@ -5,7 +5,7 @@ import re
 import shutil
 
 import pytest
-from support import BUILD, DEVICE, EMULATOR, NO_EMULATOR, ROOT, command, run, write_spec
+from support import BUILD, DEVICE, EMULATOR, NO_EMULATOR, ROOT, command, edit, full_disk, run, write_spec
 
 SMALL = 'dtype = "bf16", head_dim = 16, tile = { q = 64, kv = 16 }, stages = 2'
 NAME = "fwd-bf16-d16-none.sm90a.wgmma-q64-kv16-s2"
@@ -22,11 +22,6 @@ def spec(tmp_path):
 def folder(spec, tmp_path):
     command("generate", spec, "-o", tmp_path / "my kernels é")
     return tmp_path / "my kernels é"
-
-
-def edit(path, old, new):
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new))
 
 
 def files_in(folder):
@@ -82,6 +77,27 @@ def test_a_failed_build_names_the_line_and_keeps_the_old_bundle(folder, tmp_path
     )
     assert bundle.read_bytes() == old
     assert files_in(bundle.parent) == ["a.fkb"]
+
+
+def test_a_full_disk_or_a_kill_keeps_the_old_bundle(spec, tmp_path):
+    bundle = tmp_path / "out" / "a.fkb"
+    command("build", spec, "-o", bundle, env=NO_EMULATOR)
+    old = bundle.read_bytes()
+    arguments = "build", write_spec(tmp_path, SMALL + ', mask = "causal"'), "-o", bundle
+    assert "cannot write" in command(*arguments, status=1, env=NO_EMULATOR, **full_disk(len(old) // 2))
+    assert files_in(bundle.parent) == ["a.fkb"]
+    run(
+        "timeout",
+        "-s",
+        "KILL",
+        "--foreground",
+        "0.1",
+        BUILD / "bin" / "flashkiln",
+        *arguments,
+        status=137,
+        env=NO_EMULATOR,
+    )
+    assert bundle.read_bytes() == old
 
 
 def test_a_missing_compiler_is_named_and_leaves_nothing(spec, tmp_path):
@@ -162,6 +178,8 @@ def test_targets_say_how_far_they_were_verified():
         (["build", ".", "-o", "a.fkb"], "holds no .launch file"),
         (["generate", "spec.lua", "-o"], "--output needs a value"),
         (["generate", "spec.lua", "-o", "out", "--fast"], "unknown flag '--fast'"),
+        (["cache", "claer"], "unknown action 'claer'; did you mean 'clear'?"),
+        (["tune", "spec.lua", "--head_dim", "64"], "unknown flag '--head_dim'; did you mean '--head-dim'?"),
         (["inspect", "spec.lua"], "not a flashkiln bundle"),
         (["check", "spec.lua", "--case", "nothing"], "unknown case 'nothing'"),
         (["explain", "--target", "sm_90a"], "--dtype and --head-dim are required"),

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import BUILD, DEVICE, CRun, assert_accurate, c_args, ramp, randn, random_qkv, rows, run
+from support import BUILD, DEVICE, CRun, assert_accurate, c_args, python, ramp, randn, random_qkv, rows, run
 
 from flashkiln import _library as c
 from flashkiln import attention, flash_attn_func, scaled_dot_product_attention
@@ -217,3 +217,28 @@ def test_the_kernel_follows_the_problems_device():
         assert_accurate(call(), q, k, v, offset=0)
     with pytest.raises(ValueError, match="device is 3; this process sees 3"):
         CRun(q, k, v, device=3)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_calls_of_one_shape_share_nothing_that_depends_on_dtype_or_strides(order):
+    q, k, v = random_qkv(33 + order, 50, batch=2, heads=2)
+    interleaved = torch.stack((k, v), dim=2).unbind(2)
+    broadcast = [x[:1].expand_as(x) for x in (k, v)]
+    for inputs in [(q, k, v), (q, *interleaved), (q.half(), k.half(), v.half()), (q, *broadcast)][::order]:
+        assert_accurate(attention(*inputs), *inputs)
+
+
+@pytest.mark.parametrize("major", [12, 13])
+def test_every_compiler_gives_an_exact_mean_every_time(major, tmp_path):
+    nvrtc = BUILD / "deps" / "nvrtc" / f"libnvrtc.so.{major}"
+    if major == 12 and (DEVICE == "cpu" or not nvrtc.exists()):
+        pytest.skip("needs a Hopper GPU, and NVRTC 12 in build/deps")
+    script = """
+for dtype in (torch.float16, torch.bfloat16):
+    zeros = 0 * x(1024, 128, dtype)
+    v = zeros + (torch.arange(1024, device=zeros.device) % 8).view(1, -1, 1, 1)
+    q = zeros if zeros.is_cuda else zeros[:, :64]
+    print(sum(int((flashkiln.attention(q, zeros, v) != 3.5).sum()) for _ in range(1000 if zeros.is_cuda else 2)))
+"""
+    env = {"FLASHKILN_NVRTC": str(nvrtc) if nvrtc.exists() else nvrtc.name, "FLASHKILN_CACHE_DIR": str(tmp_path)}
+    assert python(script, env=env).split()[-2:] == ["0", "0"]

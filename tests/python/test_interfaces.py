@@ -144,3 +144,19 @@ def test_a_new_length_never_compiles(caplog):
         for q_len, kv_len in [(1, 700), (400, 20), (193, 193)]:
             flash_attn_func(*random_qkv(q_len, kv_len, dim=120))
     assert [record.message.split()[0] for record in caplog.records] == ["planned"] * 3
+
+
+@pytest.mark.parametrize(
+    ("forced", "error", "message"),
+    [
+        ({"tile": (100, 64)}, NotImplementedError, "tile.q is 100; it must be 64, 128 or 192"),
+        ({"tile": (128, 64), "warps": 4}, NotImplementedError, "warps is 4"),
+        ({"tile": 128}, ValueError, "tile must be"),
+        ({"tile": (128, -64)}, ValueError, "tile must be"),
+        ({"warps": 4.0}, ValueError, "warps is 4.0"),
+        ({"warps": 4, "variant": "fwd-bf16-d64-none.sm90a.wgmma-q64-kv64-s2"}, ValueError, "cannot be given too"),
+    ],
+)
+def test_a_tiling_that_cannot_be_forced_says_why(forced, error, message):
+    with pytest.raises(error, match=message):
+        attention(*random_qkv(4, 4), **forced)

@@ -1,12 +1,11 @@
-"""The examples, the JIT and its cache."""
+"""The examples, and the JIT as an application uses it."""
 
+import re
 import shutil
-import subprocess
 
 import pytest
-from support import BUILD, NO_EMULATOR, ROOT, command, run
+from support import BUILD, NO_EMULATOR, ROOT, RUNNING_MEANS, command, python, run
 
-RUNNING_MEANS = "gave 1 1.5 2 2.5 3 3.5 4 4.5\n"
 SPEC = 'attention { dtype = "bf16", head_dim = 128, mask = "causal", tile = { q = 64, kv = 16 } }'
 
 
@@ -45,47 +44,58 @@ def test_the_libraries_export_only_the_header():
         assert [symbol for symbol in symbols if f" {symbol}(" not in header] == []
 
 
-def test_the_cache_serves_the_next_process_and_mends_itself(tmp_path):
-    first = from_jit(tmp_path, SPEC)
-    assert "compiled" in first
-    assert first.endswith(f"-q64-kv16-s2 {RUNNING_MEANS}")
-    assert "compiled" not in from_jit(tmp_path, SPEC)
-    (entry,) = tmp_path.iterdir()
-    whole = entry.read_bytes()
-    for damaged in (b"", whole[: len(whole) // 2], whole[:-1] + bytes([whole[-1] ^ 1])):
-        entry.write_bytes(damaged)
-        output = from_jit(tmp_path, SPEC)
-        assert "compiled" in output
-        assert output.endswith(RUNNING_MEANS)
-    assert "compiled" not in from_jit(tmp_path, SPEC)
-
-
-def test_processes_may_race_on_a_cold_cache(tmp_path):
-    example, options = BUILD / "bin" / "example_from_jit", {"stdout": subprocess.PIPE, "text": True}
-    racers = [subprocess.Popen(["env", f"FLASHKILN_CACHE_DIR={tmp_path}", example, SPEC], **options) for _ in range(4)]
-    assert all(racer.communicate()[0].endswith(RUNNING_MEANS) for racer in racers)
-    assert len(list(tmp_path.iterdir())) == 1
-
-
-def test_an_unwritable_cache_costs_one_warning(tmp_path):
-    (tmp_path / "file").touch()
-    output = from_jit(tmp_path / "file" / "cache", SPEC.replace("kv = 16", "kv = { 16, 32 }"))
-    assert output.count("warning:") == 1
-    assert output.endswith(RUNNING_MEANS)
-
-
-def test_an_edited_header_is_not_served_from_the_cache(tmp_path):
-    from_jit(tmp_path / "cache", SPEC)
-    header = tmp_path / "overrides" / "templates" / "contracts" / "mask_causal.cuh"
-    header.parent.mkdir(parents=True)
-    header.write_text("DEVICE int keys_seen(const Arguments&, int) { return 3; }\n")
-    output = from_jit(tmp_path / "cache", SPEC, FLASHKILN_OVERRIDES=str(tmp_path / "overrides"))
-    assert output.endswith("gave 2 2 2 2 2 2 2 2\n")
-
-
 def test_the_jit_can_be_forbidden(tmp_path):
     assert "is not loaded, and FLASHKILN_JIT=0 forbids compiling" in from_jit(tmp_path, status=1, FLASHKILN_JIT="0")
     assert not list(tmp_path.iterdir())
+
+
+def test_an_application_compiles_ahead_forbids_more_and_becomes_a_bundle(tmp_path):
+    calls = """
+flashkiln.attention(x(30), x(70), x(70), causal=True)
+flashkiln.attention(x(30), x(70), x(70), causal=True, scale=2.0)
+flashkiln.attention(*[x(200, 20, torch.float16)] * 3, tile=(64, 32), warps=4)
+"""
+    ahead = """
+flashkiln.precompile([flashkiln.Problem(dtype=torch.bfloat16, head_dim=16, causal=True),
+                      flashkiln.Problem(dtype=torch.float16, head_dim=20, tile=(64, 32))])
+flashkiln.allow_jit(False)
+print("warm", flush=True)
+"""
+    late = """
+try: flashkiln.attention(x(), x(), x())
+except NotImplementedError as error: print(error)
+"""
+    record = tmp_path / "what ran é"
+    env = {"FLASHKILN_LOG": "1", "FLASHKILN_CACHE_DIR": str(tmp_path / "cache"), "FLASHKILN_TUNING": "0"}
+    before, after = python(ahead + calls + late, env=env | {"FLASHKILN_RECORD": str(record)}).split("warm\n")
+    assert (before.count("compiled "), after.count("compiled ")) == (2, 0)
+    assert "30 queries, 70 keys, heads 1/1: it is the only variant that fits" in after
+    assert re.search(r"planned fwd-fp16-d24-none\S+-q64-kv32-\S+ for .*: it was forced", after)
+    assert "is not loaded, and the program forbids compiling" in after
+    assert record.read_text().count("\t30\t70\t") == 1
+
+    assert command("build", record, "-o", tmp_path / "app.fkb").count("\nfwd-") == 2
+    alone = env | {"FLASHKILN_NVRTC": "/nowhere", "FLASHKILN_JIT": "0"}
+    again = python(f"flashkiln.load_bundle({str(tmp_path / 'app.fkb')!r})" + calls, env=alone)
+    assert re.findall(r"planned \S+", again) == re.findall(r"planned \S+", after)
+
+
+def test_a_recorded_c_program_then_runs_on_the_runtime_alone(tmp_path):
+    for _ in range(2):
+        first = from_jit(tmp_path / "cache", FLASHKILN_RECORD=str(tmp_path / "used.tsv"))
+    assert (tmp_path / "used.tsv").read_text().count("fwd-") == 1
+    command("build", tmp_path / "used.tsv", "-o", tmp_path / "used.fkb")
+    assert run(BUILD / "bin" / "example_from_bundle", tmp_path / "used.fkb") in first
+    (tmp_path / "essay.txt").write_text("My own words.\n")
+    assert "FLASHKILN_RECORD: " in from_jit(tmp_path / "cache", status=1, FLASHKILN_RECORD=str(tmp_path / "essay.txt"))
+    assert (tmp_path / "essay.txt").read_text() == "My own words.\n"
+
+
+def test_a_forced_tiling_does_not_become_the_default():
+    script = "for tile in ((64, 16), None): flashkiln.attention(x(300), x(300), x(300), tile=tile)"
+    forced, chosen = re.findall(r"planned (\S+)", python(script, env={"FLASHKILN_LOG": "1"}))
+    assert "-q64-kv16-" in forced
+    assert chosen != forced
 
 
 def test_a_mistake_in_spec_text_names_its_line(tmp_path):

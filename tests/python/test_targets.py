@@ -4,10 +4,9 @@ import re
 import sys
 
 import pytest
-from support import BUILD, DEVICE, NO_EMULATOR, ROOT, command, run
+from support import BUILD, DEVICE, NO_EMULATOR, ROOT, RUNNING_MEANS, command, run
 
 TARGETS = [re.split(r"  +", line) for line in command("targets").splitlines()[1:]]
-RUNNING_MEANS = "gave 1 1.5 2 2.5 3 3.5 4 4.5\n"
 GENERATIONS = {
     "sm_61": "pascal",
     "sm_70": "volta",

@@ -14,7 +14,8 @@ static fk_status select_among(const char* const* descriptors, fk_problem given) 
   assert_ok(fk_problem_read(&given, &problem));
   const fk_facts facts = fk_facts_of(&problem, &(fk_device){.capability = 90, .sm_count = 10});
   fk_bundle bundle = {0};
-  for (; *descriptors; descriptors++) assert_ok(fk_variants_add(&bundle.variants, *descriptors, strlen(*descriptors), "test"));
+  for (; *descriptors; descriptors++)
+    assert_ok(fk_variants_add(&bundle.variants, *descriptors, strlen(*descriptors), "test"));
   assert_ok(fk_table_parse(&bundle.tuning, rows, strlen(rows), "rows", FK_BUNDLED));
   fk_catalog catalog = {0};
   assert_ok(fk_catalog_add(&catalog, &bundle));
@@ -89,7 +90,8 @@ static const char* tuned_choice(const char* const* variants, const char* table, 
 TEST(the_nearest_row_that_names_a_fitting_variant_decides) {
   const char* const variants[] = {VARIANT("usual", "cost 100"), VARIANT("a", "cost 110\nreport 1, 8, 0, \"c\""),
                                   VARIANT("b", "cost 120"), VARIANT("other", "match dtype = fp16"), NULL};
-  const char* table = ROWS ROW(90, 100, "a") ROW(90, 10000, "b") ROW(80, 500, "b") ROW(90, 600, "other") ROW(90, 700, "gone");
+  const char* table =
+      ROWS ROW(90, 100, "a") ROW(90, 10000, "b") ROW(80, 500, "b") ROW(90, 600, "other") ROW(90, 700, "gone");
   for (int64_t q_len = 100; q_len < 1000; q_len += 100) assert_string_equal(tuned_choice(variants, table, q_len), "a");
   assert_string_equal(tuned_choice(variants, table, 1100), "b");
   assert_string_equal(tuned_choice(variants, ROWS ROW(80, 100, "a"), 100), "usual");
@@ -97,7 +99,8 @@ TEST(the_nearest_row_that_names_a_fitting_variant_decides) {
 }
 
 TEST(a_row_does_not_carry_over_to_where_its_variant_falls_behind) {
-  const char* const variants[] = {VARIANT("fine", "cost q_len"), VARIANT("coarse", "cost 1050 * ceil_div(q_len, 1000)"), NULL};
+  const char* const variants[] = {VARIANT("fine", "cost q_len"), VARIANT("coarse", "cost 1050 * ceil_div(q_len, 1000)"),
+                                  NULL};
   const char* table = ROWS ROW(90, 1000, "coarse");
   assert_string_equal(tuned_choice(variants, table, 1000), "coarse");
   assert_string_equal(tuned_choice(variants, table, 3000), "coarse");
@@ -112,17 +115,20 @@ TEST(the_index_finds_what_a_search_of_all_variants_finds) {
     int size = snprintf(text, sizeof text, HEAD("v%d") "step k\n", i % 200);
     for (int fact = FK_FACT_head_dim; fact <= FK_FACT_kv_heads; fact++) {
       const int value = (int)(next_random(&seed) % 4);
-      if (value) size += snprintf(text + size, sizeof text - (size_t)size, "match %s = %d\n", fk_fact_name(fact), value);
+      if (value)
+        size += snprintf(text + size, sizeof text - (size_t)size, "match %s = %d\n", fk_fact_name(fact), value);
     }
     fk_bundle bundle = {0};
     assert_ok(fk_variants_add(&bundle.variants, text, (size_t)size, "test"));
     assert_ok(fk_catalog_add(&catalog, &bundle));
 
     fk_facts facts = {0};
-    for (int fact = FK_FACT_head_dim; fact <= FK_FACT_kv_heads; fact++) facts.value[fact] = 1 + (int64_t)(next_random(&seed) % 3);
+    for (int fact = FK_FACT_head_dim; fact <= FK_FACT_kv_heads; fact++)
+      facts.value[fact] = 1 + (int64_t)(next_random(&seed) % 3);
     size_t fitting = 0;
     int64_t cost = 0;
-    for (size_t j = 0; j < catalog.variants.count; j++) fitting += !fk_judge(&catalog.variants.items[j]->descriptor, &facts, &cost);
+    for (size_t j = 0; j < catalog.variants.count; j++)
+      fitting += !fk_judge(&catalog.variants.items[j]->descriptor, &facts, &cost);
     fk_choice chosen;
     fk_select(&catalog, &facts, &chosen);
     assert_int_equal(chosen.fitting, fitting);

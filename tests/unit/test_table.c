@@ -8,7 +8,8 @@ static fk_status parse(const char* text, fk_table* table) {
 }
 
 static fk_table_row random_row(uint64_t* seed) {
-  fk_problem given = {sizeof given, .dtype = FK_DTYPE_FP16 + (int64_t)(next_random(seed) % 2), .head_dim = 64, .kv_heads = 1};
+  fk_problem given = {sizeof given, .dtype = FK_DTYPE_FP16 + (int64_t)(next_random(seed) % 2), .head_dim = 64,
+                      .kv_heads = 1};
   int64_t* const sizes[] = {&given.heads, &given.batch, &given.q_len, &given.kv_len};
   for (size_t i = 0; i < FK_COUNT(sizes); i++) *sizes[i] = 1 + (int64_t)(next_random(seed) % 2 << 40);
   given.mask = (int64_t)(next_random(seed) % 2);
@@ -51,7 +52,9 @@ TEST(a_written_table_is_sorted_and_reads_back_with_the_latest_row_of_each_proble
 
 TEST(one_problem_keeps_a_row_for_each_target) {
   fk_table table = {0};
-  assert_ok(parse(HEADER "bf16\t64\t1\t1\t1\t1\tk.sm90a.a\nbf16\t64\t1\t1\t1\t1\tk.sm80.b\nbf16\t64\t1\t1\t1\t1\tk.sm90a.c", &table));
+  assert_ok(parse(HEADER
+                  "bf16\t64\t1\t1\t1\t1\tk.sm90a.a\nbf16\t64\t1\t1\t1\t1\tk.sm80.b\nbf16\t64\t1\t1\t1\t1\tk.sm90a.c",
+                  &table));
   fk_tuning_tidy(&table);
   assert_int_equal(table.count, 2);
   assert_string_equal(table.rows[0].variant, "k.sm80.b");
@@ -63,7 +66,8 @@ TEST(a_table_means_the_same_however_it_was_saved) {
   static const char* const spellings[] = {
       HEADER "bf16\t64\t8\t2\t100\t200\tk.sm90a.t\n",
       "\xef\xbb\xbf" HEADER "bf16\t64\t8\t2\t100\t200\tk.sm90a.t",
-      "\"# flashkiln tuning table 1\"\t\t\r\n\r\n" HEADER "\t\t\t\r\n  bfloat16 \t64\t8\t2\t100\t200 \tK.SM90A.T\t\t \r\n \r\n",
+      "\"# flashkiln tuning table 1\"\t\t\r\n\r\n" HEADER
+      "\t\t\t\r\n  bfloat16 \t64\t8\t2\t100\t200 \tK.SM90A.T\t\t \r\n \r\n",
       "\tVariant\tKV len\tQ-len\tBATCH\tHeads\tHeadDim\tDType\r\tk.sm90a.t\t\"200\"\t100\t2\t8\t64\ttorch.bfloat16\r",
       "# a note, with commas\n" HEADER HEADER "BF16\t64\t8\t2\t100\t200\tk.sm90a.t\n# the end",
   };
@@ -84,12 +88,15 @@ TEST(a_mistake_names_its_line_and_adds_no_row) {
       {"dtype,head_dim,heads\n", "t.tsv:1: this line is separated by commas"},
       {"\ndtype;head_dim\n", "t.tsv:2: this line is separated by semicolons"},
       {HEADER "bf16 64 1 1 1 1\n", "t.tsv:2: this line is separated by spaces"},
-      {"\xff\xfe" "d", "t.tsv: it is UTF-16"},
+      {"\xff\xfe"
+       "d",
+       "t.tsv: it is UTF-16"},
       {"# flashkiln tuning table 2\n", "format is version 2"},
       {"dtype\thead_dmi\n", "unknown column 'head_dmi'; did you mean 'head_dim'?"},
       {"dtype\thead_dim\n", "the column 'heads' is missing"},
       {"dtype\tDTYPE\n", "'dtype' is there twice"},
-      {HEADER "bf16\t64\t1\t1\t1\t1\nbflaot16\t64\t1\t1\t1\t1\n", "t.tsv:3: unknown dtype 'bflaot16'; did you mean 'bf16'?"},
+      {HEADER "bf16\t64\t1\t1\t1\t1\nbflaot16\t64\t1\t1\t1\t1\n",
+       "t.tsv:3: unknown dtype 'bflaot16'; did you mean 'bf16'?"},
       {HEADER "bf16\t64\t1\t1\t1,024\t1\n", "q_len is '1,024'; it must be a whole number"},
       {HEADER "bf16\t64\t1\t1\t99999999999999999999\t1\n", "it must be a whole number"},
       {HEADER "bf16\t64\t1\t-1\t1\t1\n", "batch is -1"},
