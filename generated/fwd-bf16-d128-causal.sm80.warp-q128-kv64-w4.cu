@@ -9,6 +9,7 @@
 // Several CTAs share an SM, and fill each other's gaps.
 //
 // The Atom holds the fragments and makes the products; a Loader brings one buffer its tiles.
+#include "contracts/span.cuh"
 #include "ptx/math.cuh"
 
 using Element = Bf16;
@@ -24,63 +25,53 @@ constexpr int REFERENCE_LOG2 = -32;
 constexpr int HEADROOM_LOG2 = 8;
 
 struct Arguments {
-  int diagonal;
   u32 section_heads;
-  int q_lead;
   u32 tiles;
-  u32 q_tiles;
+  u32 head_tiles;
   u32 batch_heads;
   u32 heads;
   u32 group;
-  u16* q;
-  i64 q_batch_stride;
-  i64 q_token_stride;
-  i64 q_head_stride;
-  u16* k;
-  i64 k_batch_stride;
-  i64 k_token_stride;
-  i64 k_head_stride;
-  u16* v;
-  i64 v_batch_stride;
-  i64 v_token_stride;
-  i64 v_head_stride;
-  u16* o;
-  i64 o_batch_stride;
-  i64 o_token_stride;
-  i64 o_head_stride;
-  float* lse;
-  i64 lse_batch_stride;
-  i64 lse_token_stride;
-  i64 lse_head_stride;
   int q_len;
   int kv_len;
+  int lower;
+  int upper;
+  int lead;
   float scale;
+  Strided<u16> q;
+  Strided<u16> k;
+  Strided<u16> v;
+  Strided<u16> o;
+  Strided<float> lse;
 };
 
-struct NoKeysArguments {
-  u16* o;
-  i64 o_batch_stride;
-  i64 o_token_stride;
-  i64 o_head_stride;
-  float* lse;
-  i64 lse_batch_stride;
-  i64 lse_token_stride;
-  i64 lse_head_stride;
-  i64 rows;
+struct EmptyRowsArguments {
+  Strided<u16> o;
+  Strided<float> lse;
+  float* sinks;
+  int* q_starts;
   i64 heads;
-  i64 q_len;
+  int batch;
+  int q_len;
+  int attends;
 };
 
 // The contracts build on the constants and arguments above.
-#include "contracts/mask_causal.cuh"
-#include "contracts/no_keys.cuh"
-#include "contracts/output.cuh"
+#include "contracts/batch_dense.cuh"
 #include "contracts/score.cuh"
+#include "contracts/output.cuh"
 #include "contracts/softmax.cuh"
+
+using Mask = Band</*LOWER=*/false, /*UPPER=*/true>;
+using Score = ScoreOf<>;
+using Dropout = NoDropout;
+using Sink = NoSink;
+using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
+
+#include "contracts/empty_rows.cuh"
 #include "warp/atom_m16n8.cuh"
 #include "warp/loader_cp_async.cuh"
 
-using Atom = M16N8Atom<MmaM16N8K16<Element>, /*HOLDS_QUERIES=*/false>;
+using Atom = M16N8Atom<WARP_ROWS, TILE_KV, HEAD_DIM, V_HEAD_DIM, MmaM16N8K16<Element>, /*HOLDS_QUERIES=*/false>;
 using QueryTile = Tile<TILE_Q, 128>;  // O leaves through it too
 using KeyBlock = Tile<TILE_KV, HEAD_DIM>;
 using ValueBlock = Tile<TILE_KV, V_HEAD_DIM>;
@@ -101,26 +92,28 @@ class Walker {
         q_loader(shared.q),
         k_loader(shared.k),
         v_loader(shared.v),
-        softmax(score_unit(args)) {}
+        softmax(Score::unit(args)) {}
 
   DEVICE void attend(const Work& work) {
-    const Keys keys = {key_source(args, work), value_source(args, work), work.blocks};
+    const Span span = work.sequence.keys(args);
+    const Keys keys = {{args.k, span, work.kv_head}, {args.v, span, work.kv_head}, origin_of<Side>(args, work), work.blocks};
     q_loader.prepare_reuse();
     sync_cta();  // every warp has finished with the tile before
-    q_loader.fetch(query_source(args, work), work.query);
-    k_loader.fetch(keys.k, 0);
+    q_loader.fetch({args.q, work.sequence.queries(args), work.head}, work.row);
+    k_loader.fetch(keys.k, keys.origin);
     q_loader.finish();
     sync_cta();
 
     atom.begin_tile(shared.q, first_row);
     softmax.begin(outputs);
-    Blocks own = blocks_seen(args, work.query + first_row, WARP_ROWS);
-    if (score_applies(args)) own.full = 0;
+    scoring = {args, work};
+    Blocks own = blocks_of<Side>(args, work, work.row + first_row, WARP_ROWS);
+    if (Score::mixes_all(args)) own.mix_all();
     int block = 0;
     NO_UNROLL
-    for (; block < own.full; block++) step<false>(keys, block, 0);
+    for (; block < Mask::untested_end(own); block++) step(work, keys, block, false);
     NO_UNROLL
-    for (; block < own.end; block++) step<true>(keys, block, work.query + first_row);
+    for (; block < own.end; block++) step(work, keys, block, Mask::tests_as_mixed(own, block));
     NO_UNROLL
     for (; block < work.blocks; block++) {  // only other warps see these, but this one loads its share
       await_keys(keys, block);
@@ -134,7 +127,7 @@ class Walker {
 
   struct Keys {
     Source k, v;
-    int blocks;
+    int origin, blocks;
   };
 
   const Arguments& args;
@@ -144,6 +137,7 @@ class Walker {
   Loader<KeyBlock, HEAD_DIM> k_loader;
   Loader<ValueBlock, V_HEAD_DIM> v_loader;
   Atom atom;
+  Scoring<Side, Score, Dropout> scoring;
   Outputs outputs;
   Softmax<Atom::Scores> softmax;
 
@@ -151,33 +145,32 @@ class Walker {
   DEVICE void await_keys(const Keys& keys, int block) {
     k_loader.finish();
     named_sync<THREADS>(1);  // K is full, and V is free
-    v_loader.fetch(keys.v, block * TILE_KV);
+    v_loader.fetch(keys.v, keys.origin + block * TILE_KV);
   }
 
   DEVICE void await_values(const Keys& keys, int block) {
     v_loader.finish();
     named_sync<THREADS>(1);  // V is full, and K is free
-    k_loader.fetch(keys.k, (block + 1) * TILE_KV, block + 1 < keys.blocks);
+    k_loader.fetch(keys.k, keys.origin + (block + 1) * TILE_KV, block + 1 < keys.blocks);
   }
 
-  template <bool MIXED>
-  DEVICE void step(const Keys& keys, int block, int first_query) {
+  DEVICE void step(const Work& work, const Keys& keys, int block, bool is_mixed) {
+    const Place<Atom::Scores> place = {work.row + first_row, keys.origin + block * TILE_KV};
     Atom::Scores scores;
     Atom::Weights weights;
     await_keys(keys, block);
     atom.multiply_scores(scores, shared.q, first_row, shared.k);
     await_values(keys, block);
-    if (MIXED) {
-      apply_score(args, scores);
-      hide_scores(args, scores, first_query, block);
-    }
+    scoring.adjust(args, work, scores, place, is_mixed);
     softmax.next_block(scores, weights, outputs);
+    scoring.thin(args, weights, place);
     atom.add_outputs(outputs, weights, shared.v);
   }
 
-  // Through this warp's own rows of Q, so that global stores are whole chunks, eight to a row.
   DEVICE void write_results(const Work& work) {
-    const auto result = softmax.finish();
+    const auto result = finish_rows<Dropout, Sink>(args, work, softmax);
+    const Span queries = work.sequence.queries(args);
+    // Through this warp's own rows of Q, so that global stores are whole chunks, eight to a row.
     UNROLL
     for (int i = 0; i < Outputs::COUNT; i += 2) {
       const u32 column = Outputs::first_column() + Outputs::column_of(i);
@@ -186,19 +179,19 @@ class Walker {
     }
     sync_warp();
 
-    u16* const o = args.o + work.batch * args.o_batch_stride + work.head * args.o_head_stride;
+    u16* const o = args.o.first_row(queries, work.head);
     const int lane_chunk = lane_index() % 8;
     NO_UNROLL
     for (int row = first_row + lane_index() / 8; row < first_row + WARP_ROWS; row += 4) {
-      const int query = work.query + row;
+      const int query = work.row + row;
       UNROLL
       for (int chunk = 0; chunk < V_HEAD_DIM / 8; chunk += 8) {
-        if (query < 0 || query >= args.q_len || chunk + lane_chunk >= V_HEAD_DIM / 8) continue;
-        store_global(o + query * args.o_token_stride + (chunk + lane_chunk) * 8,
+        if (!queries.has(query) || chunk + lane_chunk >= V_HEAD_DIM / 8) continue;
+        store_global(o + query * args.o.token_stride + (chunk + lane_chunk) * 8,
                      load_shared(shared.q.chunk(row, lane_chunk, 0, chunk)));
       }
     }
-    store_lse<Outputs>(args, work, work.query + first_row, result);
+    store_lse<Outputs>(args, work, work.row + first_row, result);
   }
 };
 
@@ -206,5 +199,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS)
     fwd_bf16_d128_causal_sm80_warp_q128_kv64_w4(const Arguments args) {
   Walker walker(args, shared_memory<Shared>());
   NO_UNROLL
-  for (u32 index = cta_index(); index < args.tiles; index += cta_count()) walker.attend(work_at(args, index));
+  for (u32 index = cta_index(); index < args.tiles; index += cta_count()) {
+    const Work work = work_at<Side>(args, index);
+    if (!work.is_gap()) walker.attend(work);
+  }
 }

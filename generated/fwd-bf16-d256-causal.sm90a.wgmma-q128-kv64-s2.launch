@@ -13,6 +13,11 @@ match out_dtype = bf16
 match head_dim = 256
 match v_head_dim = 256
 match mask = causal
+match packed = 0
+match soft_cap = 0
+match alibi = 0
+match sinks = 0
+match dropout = 0
 accept deterministic
 require device.shared_bytes, device.shared_bytes >= 230400, "it must be at least 230400"
 
@@ -36,40 +41,54 @@ require args.o.batch_stride, args.o.batch_stride % 8 == 0 and within(args.o.batc
 require args.o.token_stride, args.o.token_stride % 8 == 0 and within(args.o.token_stride, 0, 549755813887), "it must be a multiple of 8, from 0 to 2^39 - 8"
 require args.o.head_stride, args.o.head_stride % 8 == 0 and within(args.o.head_stride, 0, 549755813887), "it must be a multiple of 8, from 0 to 2^39 - 8"
 
-step fwd_bf16_d256_causal_sm90a_wgmma_q128_kv64_s2
-  # Keys past the last query's diagonal are hidden from all, and may hold NaN: the tensor maps end before them.
-  let shift = causal_offset + select(diagonal == bottom_right, args.kv_len - args.q_len, 0)
-  let keys = max(0, min(args.kv_len, args.q_len + shift))
-  let planned_shift = causal_offset + select(diagonal == bottom_right, kv_len - q_len, 0)
-  let planned_keys = max(0, min(kv_len, q_len + planned_shift))
-  let planned_first_keys = max(0, min(kv_len, 1 + planned_shift))
-  # Clamped, so that no query plus the diagonal overflows.
-  int diagonal = max(0 - args.q_len, min(shift, args.kv_len))
+let ctas = max(1, device.sm_count - spare_sms)
+let group = heads / kv_heads
+let batch_entries = args.batch
+let planned_queries = q_len
+let planned_length = kv_len
+let shift = causal_offset + select(diagonal == bottom_right, args.kv_len - args.q_len, 0)
+# The mask's bounds are clamped, so that no row plus one of them overflows. Keys past the last query's are hidden from
+# all, and may hold NaN, so a walk over keys ends before them.
+let lower = 0
+let upper = max(0 - args.q_len, min(shift, args.kv_len))
+let keys = min(args.kv_len, args.q_len + upper)
+let attends = args.batch > 0 and args.q_len > 0 and keys > 0
 
-  # Tiles, in sections of whole query groups whose keys and values fit a sixth of L2: Q and O pass through it
-  # too, and each half of the GPU keeps its own copy.
-  let ctas = max(1, device.sm_count - spare_sms)
+# Keys that the last query sees, and that the first does, at the plan's bounds.
+let planned_shift = causal_offset + select(diagonal == bottom_right, planned_length - planned_queries, 0)
+let widest = planned_length
+let planned_keys = max(0, min(widest, planned_queries + planned_shift))
+let planned_first_keys = max(0, min(widest, 1 + planned_shift))
+
+step fwd_bf16_d256_causal_sm90a_wgmma_q128_kv64_s2
+  # Tiles, in sections of whole query groups whose walked tensors fit a sixth of L2: the others pass through it too,
+  # and each half of the GPU keeps its own copy.
   let planned_tiles = batch * heads * ceil_div(q_len, 128)
-  let q_tiles = ceil_div(args.q_len, 128)
-  let batch_heads = args.batch * heads
-  let tiles = batch_heads * q_tiles
-  let group = heads / kv_heads
-  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 128 queries must be below 2^31"
-  let fitting_kv_heads = max(1, device.l2_bytes / 6 / (keys * 1024))
-  u32 section_heads = group * ceil_div(batch_heads / group, ceil_div(batch_heads / group, fitting_kv_heads))
-  int q_lead = (q_tiles * 128 - args.q_len) / 64 * 64
+  let head_tiles = ceil_div(args.q_len, 128)
+  let batch_heads = batch_entries * heads
+  let tiles = batch_heads * head_tiles
+  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  let groups = batch_heads / group
+  let sections = ceil_div(groups, max(1, device.l2_bytes / 6 / (keys * 1024)))
+  u32 section_heads = group * ceil_div(groups, sections)
   u32 tiles = tiles
-  u32 q_tiles = q_tiles
+  u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads
   u32 heads = heads
   u32 group = group
+  int q_len = args.q_len
+  int kv_len = keys
+  int lower = lower
+  int upper = upper
+  int lead = (head_tiles * 128 - args.q_len) / 64 * 64
+  float scale = args.scale
 
   # Tiles of unequal cost are dealt by a counter.
   let uneven = 1
   region counter zeroed = select(uneven, 4, 0)
   u32* counter = select(uneven and tiles > ctas, counter, 0)
 
-  when keys > 0
+  when attends
   grid min(tiles, ctas)
   threads 384
   shared 230400
@@ -97,14 +116,10 @@ step fwd_bf16_d256_causal_sm90a_wgmma_q128_kv64_s2
   i64 lse_batch_stride = args.lse.batch_stride
   i64 lse_token_stride = args.lse.token_stride
   i64 lse_head_stride = args.lse.head_stride
-  int q_len = args.q_len
-  int kv_len = keys
-  float scale = args.scale
 
-step no_keys
-  when keys == 0
-  let rows = args.batch * args.q_len * heads
-  grid min(ceil_div(rows, 256), 8 * device.sm_count)
+step empty_rows
+  when attends == 0
+  grid min(ceil_div(batch_entries * args.q_len * heads, 256), 8 * device.sm_count)
   threads 256
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
@@ -114,18 +129,21 @@ step no_keys
   i64 lse_batch_stride = args.lse.batch_stride
   i64 lse_token_stride = args.lse.token_stride
   i64 lse_head_stride = args.lse.head_stride
-  i64 rows = rows
+  float* sinks = args.sinks
+  int* q_starts = args.q_starts
   i64 heads = heads
-  i64 q_len = args.q_len
+  int batch = args.batch
+  int q_len = args.q_len
+  int attends = attends
 
 # Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
 let most_blocks = ceil_div(planned_keys, 64)
 let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127), 64)
-let busy_warpgroups = ceil_div(q_len % 128, 64)
+let busy_warpgroups = ceil_div(planned_queries % 128, 64)
 let part_cycles = select(busy_warpgroups == 1, 1544, select(busy_warpgroups == 2, 2128, 3192))
 let part_tile = select(busy_warpgroups, least_blocks * part_cycles + 1500, 0)
-let whole_tiles = batch * heads * (q_len / 128)
+let whole_tiles = batch * heads * (planned_queries / 128)
 let mean_tile = (most_blocks + least_blocks) * 2128 / 2 + 1500
 let even_share = (whole_tiles * mean_tile + batch * heads * part_tile) / ctas
-let longest_tile = most_blocks * select(q_len < 128, part_cycles, 2128) + 1500
+let longest_tile = most_blocks * select(planned_queries < 128, part_cycles, 2128) + 1500
 cost max(even_share + least_blocks * 2128 / 2, longest_tile)

@@ -12,9 +12,10 @@
 // S = Q K' of one block and O += P V of the block before, and the softmax then runs beside the others' turns.
 //
 // Every buffer has a Gate: its writer waits on `free` and its readers on `full`.
+#include "contracts/span.cuh"
+#include "ptx/tma.cuh"
 #include "ptx/wgmma_fp16_n128.cuh"
 #include "ptx/wgmma_fp16_n64.cuh"
-#include "wgmma/tile.cuh"
 
 using Element = Fp16;
 constexpr int HEAD_DIM = 64;
@@ -32,47 +33,51 @@ constexpr int HEADROOM_LOG2 = 15;
 
 struct Arguments {
   u32 section_heads;
-  int q_lead;
   u32 tiles;
-  u32 q_tiles;
+  u32 head_tiles;
   u32 batch_heads;
   u32 heads;
   u32 group;
+  int q_len;
+  int kv_len;
+  int lower;
+  int upper;
+  int lead;
+  float scale;
   u32* counter;
   TensorMap q;
   TensorMap k;
   TensorMap v;
   TensorMap o;
-  float* lse;
-  i64 lse_batch_stride;
-  i64 lse_token_stride;
-  i64 lse_head_stride;
-  int q_len;
-  int kv_len;
-  float scale;
+  Strided<float> lse;
 };
 
-struct NoKeysArguments {
-  u16* o;
-  i64 o_batch_stride;
-  i64 o_token_stride;
-  i64 o_head_stride;
-  float* lse;
-  i64 lse_batch_stride;
-  i64 lse_token_stride;
-  i64 lse_head_stride;
-  i64 rows;
+struct EmptyRowsArguments {
+  Strided<u16> o;
+  Strided<float> lse;
+  float* sinks;
+  int* q_starts;
   i64 heads;
-  i64 q_len;
+  int batch;
+  int q_len;
+  int attends;
 };
 
 // The contracts build on the constants and arguments above.
-#include "contracts/mask_none.cuh"
-#include "contracts/no_keys.cuh"
-#include "contracts/output.cuh"
+#include "contracts/batch_dense.cuh"
 #include "contracts/score.cuh"
+#include "contracts/output.cuh"
 #include "contracts/softmax.cuh"
+
+using Mask = Band</*LOWER=*/false, /*UPPER=*/false>;
+using Score = ScoreOf<>;
+using Dropout = NoDropout;
+using Sink = NoSink;
+using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
+
+#include "contracts/empty_rows.cuh"
 #include "wgmma/pipe.cuh"
+#include "wgmma/tile.cuh"
 
 struct Shared {
   Tile<64, HEAD_DIM> q[WARPGROUPS][Q_STAGES];
@@ -101,18 +106,19 @@ DEVICE void load_queries(const Arguments& args, Shared& shared) {
   u32 index = cta_index();
   NO_UNROLL
   for (u32 n = 0;; n++, cursor.advance()) {
-    const Work work = work_at(args, index);
+    const Work work = work_past_gaps<Side>(args, index);
     shared.queue.post(n, work);
     if (!work.blocks) return;
+    const Span queries = work.sequence.queries(args);
     // One buffer comes free just before it is needed, so come as near as L2. Rows that split sectors lose by that.
     if (Q_STAGES == 1 && HEAD_DIM % 16 == 0 && n > 0) {
-      for (int w = 0; w < WARPGROUPS; w++) shared.q[w][0].prefetch(args.q, work.query + 64 * w, work.head, work.batch);
+      for (int w = 0; w < WARPGROUPS; w++) shared.q[w][0].prefetch(args.q, work.row + 64 * w, work.head, queries);
     }
     NO_UNROLL
     for (int w = 0; w < WARPGROUPS; w++) {
       cursor.wait_free(shared.q_gates[w]);
       Barrier& full = shared.q_gates[w][cursor.stage].full;
-      shared.q[w][cursor.stage].load(full, args.q, work.query + 64 * w, work.head, work.batch);
+      shared.q[w][cursor.stage].load(full, args.q, work.row + 64 * w, work.head, queries);
     }
     shared.work_wanted.wait(n % 2);  // the later a CTA draws, the more evenly the CTAs finish
     index = next_work_index(args, index);
@@ -120,17 +126,19 @@ DEVICE void load_queries(const Arguments& args, Shared& shared) {
 }
 
 template <bool ASKS_FOR_WORK, class Block>
-DEVICE void load_blocks(const TensorMap& map, Shared& shared, Block (&buffers)[STAGES], Gate (&gates)[STAGES]) {
+DEVICE void load_blocks(const Arguments& args, const TensorMap& map, Shared& shared, Block (&buffers)[STAGES], Gate (&gates)[STAGES]) {
   constexpr int NOTICE_BLOCKS = 3;  // time enough to draw a tile and load its Q
   Cursor<STAGES> cursor;
   NO_UNROLL
   for (u32 n = 0;; n++) {
     const Work work = shared.queue.take(n);
     if (!work.blocks) return;
+    const int origin = origin_of<Side>(args, work);
+    const Span keys = work.sequence.keys(args);
     NO_UNROLL
     for (int block = 0; block < work.blocks; block++, cursor.advance()) {
       cursor.wait_free(gates);
-      buffers[cursor.stage].load(gates[cursor.stage].full, map, block * TILE_KV, work.kv_head, work.batch);
+      buffers[cursor.stage].load(gates[cursor.stage].full, map, origin + block * TILE_KV, work.kv_head, keys);
       if (ASKS_FOR_WORK) shared.work_wanted.arrive(block == max(work.blocks - NOTICE_BLOCKS, 0));
     }
   }
@@ -144,9 +152,10 @@ DEVICE void store_outputs(const Arguments& args, Shared& shared) {
     if (!work.blocks) return;
     NO_UNROLL
     for (int w = 0; w < WARPGROUPS; w++) {
-      const int query = work.query + 64 * w;
+      const int query = work.row + 64 * w;
+      const Span queries = work.sequence.queries(args);
       shared.o_gates[w].full.wait(n % 2);
-      if (query >= 0 && query < args.q_len) shared.o[w % O_STAGES].store(args.o, query, work.head, work.batch);
+      if (queries.has(query)) shared.o[w % O_STAGES].store(args.o, query, work.head, queries);
       tma_wait_stores();
       shared.o_gates[(w + O_STAGES) % WARPGROUPS].free.arrive();  // the buffer's next writer
     }
@@ -156,7 +165,7 @@ DEVICE void store_outputs(const Arguments& args, Shared& shared) {
 class Consumer {
  public:
   DEVICE Consumer(const Arguments& args, Shared& shared, int warpgroup, int warp)
-      : args(args), shared(shared), warpgroup(warpgroup), warp(warp), turns(warpgroup), softmax(score_unit(args)) {}
+      : args(args), shared(shared), warpgroup(warpgroup), warp(warp), turns(warpgroup), softmax(Score::unit(args)) {}
 
   DEVICE void run() {
     bool scored = false;  // the tile's first Q K' is done
@@ -166,18 +175,20 @@ class Consumer {
         begin_tile(n);
         multiply_scores_only();
       }
-      if (blocks.full == 0) adjust_scores(0);
+      const Work& work = shared.queue.peek(n);
+      scoring.adjust(args, work, scores, place(0), !blocks.is_full(0));
       softmax.first_block(scores, weights);
+      scoring.thin(args, weights, place(0));
 
       int block = 1;
       NO_UNROLL
-      for (; block < blocks.full; block++) step<false>(block);
+      for (; block < Mask::untested_end(blocks); block++) step(work, block, false);
       NO_UNROLL
-      for (; block < blocks.end; block++) step<true>(block);
+      for (; block < blocks.end; block++) step(work, block, Mask::tests_as_mixed(blocks, block));
       q_cursor.advance();
 
       // The last P V shares a turn with the next tile's first Q K', so the tensor cores never drain.
-      const int unseen_blocks = uniform(shared.queue.peek(n).blocks) - block;
+      const int unseen_blocks = uniform(work.blocks) - block;
       scored = !unseen_blocks && has_work(n + 1);
       if (scored) {
         begin_tile(n + 1);
@@ -203,6 +214,8 @@ class Consumer {
   Cursor<STAGES> k_cursor, v_cursor;
   Blocks blocks = {};  // that this warpgroup's queries see
   int warp_query = 0;  // the first of this warp's 16
+  int origin = 0;      // the first key of block 0
+  Scoring<Side, Score, Dropout> scoring;
 
   Scores scores;
   PackedFragment<Element, TILE_KV> weights;
@@ -212,25 +225,26 @@ class Consumer {
   DEVICE bool has_work(u32 n) { return uniform(shared.queue.take(n).blocks) > 0; }
 
   DEVICE void begin_tile(u32 n) {
-    const int first_query = uniform(shared.queue.peek(n).query) + 64 * warpgroup;
+    const Work& work = shared.queue.peek(n);
+    const int first_query = uniform(work.row) + 64 * warpgroup;
     warp_query = first_query + 16 * warp;
-    blocks = blocks_seen(args, first_query, 64);
-    if (score_applies(args)) blocks.full = 0;
+    origin = origin_of<Side>(args, work);
+    blocks = blocks_of<Side>(args, work, first_query, 64);
+    if (PACKED || Mask::HAS_LOWER) blocks = uniform(blocks);  // they then follow from more than the row
+    if (Score::mixes_all(args)) blocks.mix_all();
+    scoring = {args, work};
     q_cursor.wait_full(shared.q_gates[warpgroup]);
   }
 
-  template <bool MIXED>
-  DEVICE void step(int block) {
+  DEVICE void step(const Work& work, int block, bool is_mixed) {
     multiply_both(block, block > 1);
-    if (MIXED) adjust_scores(block);
+    scoring.adjust(args, work, scores, place(block), is_mixed);
     softmax.next_block_blind(scores, weights, [&](bool first_time) { await_outputs(first_time); });
+    scoring.thin(args, weights, place(block));
     v_cursor.advance();
   }
 
-  DEVICE void adjust_scores(int block) {
-    apply_score(args, scores);
-    hide_scores(args, scores, warp_query, block);
-  }
+  DEVICE Place<Scores> place(int block) const { return {warp_query, origin + block * TILE_KV}; }
 
   // Returns with the scores ready, and P V still under way.
   DEVICE void multiply_both(int block, bool adds) {
@@ -264,13 +278,6 @@ class Consumer {
       skip(k_cursor, shared.k_gates);
       skip(v_cursor, shared.v_gates);
     }
-  }
-
-  DEVICE static void skip(Cursor<STAGES>& cursor, Gate (&gates)[STAGES]) {
-    cursor.wait_full(gates);  // or this arrival could count towards the lap before
-    sync_warp();
-    cursor.release(gates);
-    cursor.advance();
   }
 
   DEVICE void issue_scores() {
@@ -317,7 +324,9 @@ class Consumer {
   }
 
   DEVICE void write_results(u32 n) {
-    const auto result = softmax.finish();
+    const Work& work = shared.queue.peek(n);
+    const auto result = finish_rows<Dropout, Sink>(args, work, softmax);
+    const auto first_query = [&] { return work.row + 64 * warpgroup + 16 * warp; };
     Gate& gate = shared.o_gates[warpgroup];
     gate.free.wait(n % 2);
     shared.o[warpgroup % O_STAGES].write_rows(16 * warp, [&](int i) { return output_pair<Element>(outputs, result, i); });
@@ -325,8 +334,7 @@ class Consumer {
     sync_warp();
     gate.full.arrive(lane_index() == 0);
 
-    const Work& work = shared.queue.peek(n);  // after the fence, which would wait for these stores
-    store_lse<Outputs>(args, work, work.query + 64 * warpgroup + 16 * warp, result);
+    store_lse<Outputs>(args, work, first_query(), result);  // after any fence, which would wait for these stores
   }
 };
 
@@ -345,8 +353,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     release_registers<32>();
     if (!elect_lane()) return;
     if (warp == 0) load_queries(args, shared);
-    if (warp == 1) load_blocks<true>(args.k, shared, shared.k, shared.k_gates);
-    if (warp == 2) load_blocks<false>(args.v, shared, shared.v, shared.v_gates);
+    if (warp == 1) load_blocks<true>(args, args.k, shared, shared.k, shared.k_gates);
+    if (warp == 2) load_blocks<false>(args, args.v, shared, shared.v, shared.v_gates);
     if (warp == 3) store_outputs(args, shared);
   } else {
     claim_registers<160>();

@@ -13,6 +13,11 @@ match out_dtype = fp16
 match head_dim = 64
 match v_head_dim = 64
 match mask = none
+match packed = 0
+match soft_cap = 0
+match alibi = 0
+match sinks = 0
+match dropout = 0
 accept deterministic
 require device.shared_bytes, device.shared_bytes >= 173056, "it must be at least 173056"
 
@@ -36,35 +41,47 @@ require args.o.batch_stride, args.o.batch_stride % 8 == 0 and within(args.o.batc
 require args.o.token_stride, args.o.token_stride % 8 == 0 and within(args.o.token_stride, 0, 549755813887), "it must be a multiple of 8, from 0 to 2^39 - 8"
 require args.o.head_stride, args.o.head_stride % 8 == 0 and within(args.o.head_stride, 0, 549755813887), "it must be a multiple of 8, from 0 to 2^39 - 8"
 
-step fwd_fp16_d64_none_sm90a_wgmma_q192_kv128_s3
-  # Keys that some query sees, and that the first query sees: in this run, and at the plan's bounds.
-  let keys = args.kv_len
-  let planned_keys = kv_len
-  let planned_first_keys = kv_len
+let ctas = max(1, device.sm_count - spare_sms)
+let group = heads / kv_heads
+let batch_entries = args.batch
+let planned_queries = q_len
+let planned_length = kv_len
+let lower = 0
+let upper = 0
+let keys = args.kv_len
+let attends = args.batch > 0 and args.q_len > 0 and keys > 0
 
-  # Tiles, in sections of whole query groups whose keys and values fit a sixth of L2: Q and O pass through it
-  # too, and each half of the GPU keeps its own copy.
-  let ctas = max(1, device.sm_count - spare_sms)
+# Keys that the last query sees, and that the first does, at the plan's bounds.
+let planned_keys = planned_length
+let planned_first_keys = planned_length
+
+step fwd_fp16_d64_none_sm90a_wgmma_q192_kv128_s3
+  # Tiles, in sections of whole query groups whose walked tensors fit a sixth of L2: the others pass through it too,
+  # and each half of the GPU keeps its own copy.
   let planned_tiles = batch * heads * ceil_div(q_len, 192)
-  let q_tiles = ceil_div(args.q_len, 192)
-  let batch_heads = args.batch * heads
-  let tiles = batch_heads * q_tiles
-  let group = heads / kv_heads
-  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 192 queries must be below 2^31"
+  let head_tiles = ceil_div(args.q_len, 192)
+  let batch_heads = batch_entries * heads
+  let tiles = batch_heads * head_tiles
+  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 192 rows must be below 2^31"
   u32 section_heads = 1
-  int q_lead = (q_tiles * 192 - args.q_len) / 64 * 64
   u32 tiles = tiles
-  u32 q_tiles = q_tiles
+  u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads
   u32 heads = heads
   u32 group = group
+  int q_len = args.q_len
+  int kv_len = keys
+  int lower = lower
+  int upper = upper
+  int lead = (head_tiles * 192 - args.q_len) / 64 * 64
+  float scale = args.scale
 
   # Tiles of unequal cost are dealt by a counter.
   let uneven = q_len > 192 and within(q_len % 192, 1, 128)
   region counter zeroed = select(uneven, 4, 0)
   u32* counter = select(uneven and tiles > ctas, counter, 0)
 
-  when keys > 0
+  when attends
   grid min(tiles, ctas)
   threads 512
   shared 173056
@@ -92,14 +109,10 @@ step fwd_fp16_d64_none_sm90a_wgmma_q192_kv128_s3
   i64 lse_batch_stride = args.lse.batch_stride
   i64 lse_token_stride = args.lse.token_stride
   i64 lse_head_stride = args.lse.head_stride
-  int q_len = args.q_len
-  int kv_len = keys
-  float scale = args.scale
 
-step no_keys
-  when keys == 0
-  let rows = args.batch * args.q_len * heads
-  grid min(ceil_div(rows, 256), 8 * device.sm_count)
+step empty_rows
+  when attends == 0
+  grid min(ceil_div(batch_entries * args.q_len * heads, 256), 8 * device.sm_count)
   threads 256
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
@@ -109,17 +122,20 @@ step no_keys
   i64 lse_batch_stride = args.lse.batch_stride
   i64 lse_token_stride = args.lse.token_stride
   i64 lse_head_stride = args.lse.head_stride
-  i64 rows = rows
+  float* sinks = args.sinks
+  int* q_starts = args.q_starts
   i64 heads = heads
-  i64 q_len = args.q_len
+  int batch = args.batch
+  int q_len = args.q_len
+  int attends = attends
 
 # Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
 let most_blocks = ceil_div(planned_keys, 128)
 let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 191), 128)
-let busy_warpgroups = ceil_div(q_len % 192, 64)
+let busy_warpgroups = ceil_div(planned_queries % 192, 64)
 let part_cycles = select(busy_warpgroups == 1, 1352, select(busy_warpgroups == 2, 1736, 1995))
 let part_tile = select(busy_warpgroups, least_blocks * part_cycles + 1500, 0)
-let whole_tiles = batch * heads * (q_len / 192)
+let whole_tiles = batch * heads * (planned_queries / 192)
 let mean_tile = (most_blocks + least_blocks) * 1995 / 2 + 1500
 let even_share = (whole_tiles * mean_tile + batch * heads * part_tile) / ctas
 cost max(ceil_div(whole_tiles, ctas) * mean_tile, max(even_share, ceil_div(planned_tiles, ctas) * part_tile))

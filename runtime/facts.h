@@ -4,7 +4,7 @@
 #include "device.h"
 #include "text.h"
 
-// X(field, kind, names of its values). A variant serves a problem that sets an OPTION only if its descriptor
+// X(field, kind, names of its values). A variant serves a problem that sets an OPTION or a SWITCH only if its descriptor
 // names that option, so a bundle never ignores an option that is younger than it.
 #define FK_PROBLEM_FACTS(X)             \
   X(pass, SIZE, passes)                 \
@@ -20,13 +20,22 @@
   X(mask, OPTION, masks)                \
   X(diagonal, OPTION, diagonals)        \
   X(causal_offset, SIGNED_OPTION, NULL) \
-  X(deterministic, OPTION, NULL)        \
-  X(batch_invariant, OPTION, NULL)      \
+  X(deterministic, SWITCH, NULL)        \
+  X(batch_invariant, SWITCH, NULL)      \
   X(spare_sms, OPTION, NULL)            \
-  X(workspace_limit, SIZE, NULL)
+  X(workspace_limit, SIZE, NULL) \
+  X(window_left, SIGNED_OPTION, NULL) \
+  X(window_right, SIGNED_OPTION, NULL) \
+  X(packed, SWITCH, NULL) \
+  X(soft_cap, SWITCH, NULL) \
+  X(alibi, SWITCH, NULL) \
+  X(sinks, SWITCH, NULL) \
+  X(dropout, SWITCH, NULL) \
+  X(accumulate, SWITCH, NULL)
 
-#define FK_RUN_FACTS(X) X(batch) X(q_len) X(kv_len) X(scale)  // the scale is an FP32's bits
-#define FK_TENSORS(X) X(q) X(k) X(v) X(o) X(lse)
+// The scale and the soft cap are an FP32's bits, and dropout is its chance times 2^32.
+#define FK_RUN_FACTS(X) X(batch) X(q_len) X(kv_len) X(scale) X(q_starts) X(kv_starts) X(soft_cap) X(sinks) X(dropout) X(dropout_seed) X(d_sinks)
+#define FK_TENSORS(X) X(q) X(k) X(v) X(o) X(lse) X(slopes) X(d_o) X(d_lse) X(d_q) X(d_k) X(d_v)
 
 // clang-format off
 enum {
@@ -67,7 +76,7 @@ fk_status fk_facts_read(const fk_problem* given, fk_device* device, fk_facts* fa
 fk_problem fk_problem_of(const fk_facts* facts);
 
 // Such as "bf16, head size 128/128, mask causal, batch 4, 4096 queries, 4096 keys, heads 32/8".
-enum { FK_PROBLEM_TEXT_BYTES = 256 };
+enum { FK_PROBLEM_TEXT_BYTES = 400 };
 const char* fk_problem_text(const fk_facts* facts, char text[FK_PROBLEM_TEXT_BYTES]);
 
 // The field that a fact comes from, or NULL if it is not the problem's.

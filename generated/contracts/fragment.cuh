@@ -37,4 +37,22 @@ struct PackedFragment {
   u32 pair[BANDS * COLUMNS / 4];
 
   DEVICE void set_pair(int i, float low, float high) { pair[i] = Element::pack(low, high); }
+  DEVICE void keep_pair(int i, bool low, bool high) { pair[i] &= (low ? 0xffffu : 0u) | (high ? 0xffff0000u : 0u); }
+};
+
+// Where a warp's fragment of scores lies in its sequence. Its rows are keys if OF_KEYS, and else queries.
+template <class Scores, bool OF_KEYS = false>
+struct Place {
+  int first_row, first_column;
+
+  DEVICE int row(int r) const { return first_row + Scores::row(r); }
+  DEVICE int column(int i) const { return first_column + Scores::first_column() + Scores::column_of(i); }
+  DEVICE int query(int i) const { return OF_KEYS ? column(i) : row(Scores::row_of(i)); }
+  DEVICE int key(int i) const { return OF_KEYS ? row(Scores::row_of(i)) : column(i); }
+
+  // query(i) - key(i), with one conversion for each row.
+  DEVICE float lead(int i) const {
+    const float ahead = static_cast<float>(row(Scores::row_of(i)) - column(0)) - Scores::column_of(i);
+    return OF_KEYS ? -ahead : ahead;
+  }
 };

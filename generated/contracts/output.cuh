@@ -1,16 +1,36 @@
-// Output: a finished row's LSE, and its O in the dtype.
+// Output: a finished row's LSE, and its O in the dtype or in FP32.
 #pragma once
 
+#include "rows.cuh"
 #include "work.cuh"
+
+// The sink, when there is none. sinks.cuh has the same members.
+struct NoSink {
+  template <class AnyArguments>
+  DEVICE static float score(const AnyArguments& /*args*/, i64 /*head*/) { return minus_infinity(); }
+  DEVICE static void join(float /*sink*/, float& /*lse*/, float& /*gain*/) {}
+};
+
+template <class Dropout, class Sink, class Rows>
+DEVICE auto finish_rows(const Arguments& args, const Work& work, const Rows& softmax) {
+  auto result = softmax.finish();
+  UNROLL
+  for (int r = 0; r < Rows::ROWS; r++) {
+    if (Dropout::IS_ON) result.gain[r] *= Dropout::gain(args);
+    Sink::join(Sink::score(args, work.head), result.lse[r], result.gain[r]);
+  }
+  return result;
+}
 
 template <class Outputs, class Result>
 DEVICE void store_lse(const Arguments& args, const Work& work, int first_query, const Result& result) {
-  if (!args.lse || Outputs::first_column() != 0) return;
-  float* const lse = args.lse + work.batch * args.lse_batch_stride + work.head * args.lse_head_stride;
+  if (!args.lse.data || Outputs::first_column() != 0) return;
+  const Span queries = work.sequence.queries(args);
+  float* const lse = args.lse.first_row(queries, work.head);
   UNROLL
   for (int r = 0; r < Outputs::ROWS; r++) {
     const int query = first_query + Outputs::row(r);
-    if (query >= 0 && query < args.q_len) lse[query * args.lse_token_stride] = result.lse[r];
+    if (queries.has(query)) lse[query * args.lse.token_stride] = result.lse[r];
   }
 }
 
@@ -23,4 +43,14 @@ DEVICE u32 output_pair(const Outputs& outputs, const Result& result, int i) {
   const float low = outputs.value[2 * i], high = outputs.value[2 * i + 1];
   const u32 pair = Element::pack_finite(fmaf(low, result.gain[r], low * 0.f), fmaf(high, result.gain[r], high * 0.f));
   return pair & (result.empty[r] ? 0u : ~0u);
+}
+
+// FP32 goes straight from the registers: four lanes fill a sector.
+template <class Outputs, class Result>
+DEVICE void store_wide_rows(const Strided<float>& o, const Span& queries, int head, int first_query, const Outputs& outputs, const Result& result) {
+  each_pair<Outputs, V_HEAD_DIM>(o, queries, head, first_query, [&](int i, float* at) {
+    const int r = Outputs::row_of(i);
+    const auto mean = [&](float sum) { return result.empty[r] ? 0.f : sum * result.gain[r]; };
+    store_global(at, mean(outputs.value[i]), mean(outputs.value[i + 1]));
+  });
 }

@@ -94,7 +94,6 @@ class Softmax {
   }
 
  private:
-  static constexpr float LOG2_E = 1.4426950408889634f;
   static constexpr float LARGEST = 0x1.fffffep127f;
   static constexpr float UNIT_WEIGHT = 1.f / (u64{1} << -REFERENCE_LOG2);
   static constexpr float FAR_EXPONENT = 1 << (22 - PRECISION_BITS);

@@ -3,6 +3,9 @@
 
 #include "base.cuh"
 
+constexpr float LOG2_E = 1.4426950408889634f;
+
+DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
 DEVICE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 bits_from_float(float x) { return __float_as_uint(x); }
 
@@ -17,6 +20,9 @@ DEVICE float float_from_half(u16 half) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));
   return x;
 }
+
+// A product that is never fused with a sum.
+DEVICE float multiply_rounded(float a, float b) { return __fmul_rn(a, b); }
 
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

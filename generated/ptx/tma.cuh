@@ -1,4 +1,5 @@
-// The tensor memory accelerator: asynchronous copies of one box of a [batch, head, token, channel] tensor.
+// The tensor memory accelerator: asynchronous copies of one box of a [batch, head, token, channel] tensor, or of
+// one with five axes.
 #pragma once
 
 #include "barrier.cuh"
@@ -28,6 +29,14 @@ DEVICE void tma_load(void* to, Barrier& full, const TensorMap& map, int channel,
       : "memory");
 }
 
+DEVICE void tma_load(void* to, Barrier& full, const TensorMap& map, const int (&at)[5]) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5, %6, %7}], [%1];" ::
+          "r"(shared_address(to)),
+      "r"(shared_address(&full)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+      : "memory");
+}
+
 DEVICE void tma_prefetch(const TensorMap& map, int channel, int token, int head, int batch) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(channel),
                "r"(token), "r"(head), "r"(batch));
@@ -38,6 +47,12 @@ DEVICE void tma_store(const void* from, const TensorMap& map, int channel, int t
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(shared_address(from)),
       "l"(&map), "r"(channel), "r"(token), "r"(head), "r"(batch)
+      : "memory");
+}
+
+DEVICE void tma_store(const void* from, const TensorMap& map, const int (&at)[5]) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];" ::"r"(shared_address(from)),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
       : "memory");
 }
 

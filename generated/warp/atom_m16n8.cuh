@@ -16,7 +16,7 @@ struct MmaM16N8K8 {
   }
 };
 
-template <class Mma, bool HOLDS_QUERIES>
+template <int WARP_ROWS, int TILE_KV, int HEAD_DIM, int V_HEAD_DIM, class Mma, bool HOLDS_QUERIES>
 class M16N8Atom {
   static constexpr int BANDS = WARP_ROWS / 16;
   static constexpr int STEPS = (HEAD_DIM + 15) / 16;

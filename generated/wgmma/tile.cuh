@@ -2,8 +2,8 @@
 // whose 128-byte rows are swizzled in 16-byte chunks. TMA fills the columns past the tensor's with zeros.
 #pragma once
 
+#include "../contracts/box.cuh"
 #include "../ptx/matrix.cuh"
-#include "../ptx/tma.cuh"
 
 template <int ROWS, int COLUMNS>
 struct Tile {
@@ -12,20 +12,20 @@ struct Tile {
 
   char panel[PANELS][PANEL_BYTES];  // must start on a multiple of 1024
 
-  DEVICE void load(Barrier& full, const TensorMap& map, int token, int head, int batch) {
+  DEVICE void load(Barrier& full, const TensorMap& map, int token, int head, const Span& span) {
     full.arrive_expecting(sizeof(panel));
     UNROLL
-    for (int i = 0; i < PANELS; i++) tma_load(panel[i], full, map, 64 * i, token, head, batch);
+    for (int i = 0; i < PANELS; i++) load_box(panel[i], full, map, 64 * i, token, head, span);
   }
 
-  DEVICE static void prefetch(const TensorMap& map, int token, int head, int batch) {
+  DEVICE static void prefetch(const TensorMap& map, int token, int head, const Span& span) {
     UNROLL
-    for (int i = 0; i < PANELS; i++) tma_prefetch(map, 64 * i, token, head, batch);
+    for (int i = 0; i < PANELS; i++) prefetch_box(map, 64 * i, token, head, span);
   }
 
-  DEVICE void store(const TensorMap& map, int token, int head, int batch) const {
+  DEVICE void store(const TensorMap& map, int token, int head, const Span& span) const {
     UNROLL
-    for (int i = 0; i < PANELS; i++) tma_store(panel[i], map, 64 * i, token, head, batch);
+    for (int i = 0; i < PANELS; i++) store_box(panel[i], map, 64 * i, token, head, span);
   }
 
   // A warp writes its 16 rows. pair(i) holds values 2i and 2i + 1 of its fragment.

@@ -1,6 +1,5 @@
 #include "cases.h"
 
-#include "hash.h"
 #include "select.h"
 
 #define TOP FK_DIAGONAL_TOP_LEFT
@@ -17,19 +16,19 @@ const fk_case fk_cases[] = {
   {"no keys",             2,    2, 1,    5,    0, FK_INPUT_random,   1, TOP,       0, FK_CASE_SCATTERED},
   {"no queries",          1,    1, 1,    0,    4, FK_INPUT_random,   1, TOP,       0, 0},
   {"top left",            1,    1, 1,    2,    5, FK_INPUT_ramp,     1, TOP,       0, 0},
-  {"bottom right",        1,    1, 1,    2,    5, FK_INPUT_ramp,     1, BOTTOM,    0, FK_CASE_CAUSAL_ONLY},
-  {"empty rows",          1,    2, 1,  420,   30, FK_INPUT_ramp,     1, BOTTOM,    0, FK_CASE_CAUSAL_ONLY | FK_CASE_TWO_SMS},
-  {"offset up",           1,    1, 1,  130,  400, FK_INPUT_random,   1, TOP,      77, FK_CASE_CAUSAL_ONLY},
-  {"offset down",         1,    1, 1,  300,  300, FK_INPUT_random,   1, TOP,    -131, FK_CASE_CAUSAL_ONLY},
-  {"all hidden",          1,    1, 1,    7,    7, FK_INPUT_random,   1, TOP,      -7, FK_CASE_CAUSAL_ONLY},
+  {"bottom right",        1,    1, 1,    2,    5, FK_INPUT_ramp,     1, BOTTOM,    0, FK_CASE_MASKED_ONLY},
+  {"empty rows",          1,    2, 1,  420,   30, FK_INPUT_ramp,     1, BOTTOM,    0, FK_CASE_MASKED_ONLY | FK_CASE_TWO_SMS},
+  {"offset up",           1,    1, 1,  130,  400, FK_INPUT_random,   1, TOP,      77, FK_CASE_MASKED_ONLY},
+  {"offset down",         1,    1, 1,  300,  300, FK_INPUT_random,   1, TOP,    -131, FK_CASE_MASKED_ONLY},
+  {"all hidden",          1,    1, 1,    7,    7, FK_INPUT_random,   1, TOP,      -7, FK_CASE_MASKED_ONLY},
   {"scale 0",             1,    1, 1,   20,  300, FK_INPUT_random,   0, BOTTOM,    0, 0},
   {"negative scale",      1,    1, 1,   20,  300, FK_INPUT_peaked,  -1, BOTTOM,    0, 0},
   {"peaked rows",         1,    1, 1,   70,  700, FK_INPUT_peaked,   1, BOTTOM,    0, 0},
   {"one strong key",      1,    1, 1,   70,  700, FK_INPUT_spike,    1, BOTTOM,    0, 0},
   {"rising scores",       1,    1, 1,   40,  900, FK_INPUT_rising,   1, BOTTOM,    0, FK_CASE_QUICK},
   {"falling scores",      1,    1, 1,   40,  600, FK_INPUT_falling,  1, BOTTOM,    0, 0},
-  {"huge scores",         1,    1, 1,   20,  600, FK_INPUT_huge,     1, BOTTOM,    0, 0},
-  {"extreme values",      1,    1, 1,   20,  300, FK_INPUT_extreme,  1, BOTTOM,    0, 0},
+  {"huge scores",         1,    1, 1,   20,  600, FK_INPUT_huge,     1, BOTTOM,    0, FK_CASE_FORWARD_ONLY},
+  {"extreme values",      1,    1, 1,   20,  300, FK_INPUT_extreme,  1, BOTTOM,    0, FK_CASE_FORWARD_ONLY},
   {"NaN query",           1,    1, 1,   16,  300, FK_INPUT_nan,      1, BOTTOM,    0, 0},
   {"full GPU",            3,    8, 2, 1500, 1700, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_GPU_ONLY},
 };
@@ -56,7 +55,10 @@ fk_status fk_variant_suits(const fk_descriptor* descriptor, const fk_device* dev
 
 bool fk_case_applies(const fk_case* c, const fk_descriptor* descriptor) {
   if ((c->flags & FK_CASE_GPU_ONLY) && fk_emulating()) return false;
-  return !(c->flags & FK_CASE_CAUSAL_ONLY) || fk_variant_kind(descriptor).mask == FK_MASK_CAUSAL;
+  const fk_problem kind = fk_variant_kind(descriptor);
+  // Gradients of such inputs overflow, or are lost to the rounding of the LSE; and dropout lifts values past the range.
+  if ((c->flags & FK_CASE_FORWARD_ONLY) && (kind.pass != FK_PASS_FORWARD || kind.dropout)) return false;
+  return !(c->flags & FK_CASE_MASKED_ONLY) || kind.mask != FK_MASK_NONE;
 }
 
 static fk_status run_twice(fk_trial* trial, const fk_plan* plan, fk_accuracy* accuracy) {
@@ -64,7 +66,7 @@ static fk_status run_twice(fk_trial* trial, const fk_plan* plan, fk_accuracy* ac
   for (int with_state = 0; with_state < 2; with_state++) {
     FK_TRY(fk_trial_equip(trial, plan, with_state));
     FK_TRY(fk_trial_run(trial, plan));
-    hashes[with_state] = XXH64(trial->o.host, trial->o.bytes, XXH64(trial->lse.host, trial->lse.bytes, 0));
+    hashes[with_state] = fk_trial_hash(trial);
   }
   FK_TRY(fk_trial_compare(trial, accuracy));
   return hashes[0] == hashes[1] ? FK_OK : FK_FAIL(FK_DRIVER_FAILED, "two runs gave different bits");
@@ -76,7 +78,10 @@ fk_status fk_case_run(const fk_case* c, fk_runtime* runtime, const fk_device* de
   fk_problem* p = &setup.problem;
   p->device = device->ordinal;
   p->batch = c->batch, p->heads = c->heads, p->kv_heads = c->kv_heads, p->q_len = c->q_len, p->kv_len = c->kv_len;
-  if (p->mask == FK_MASK_CAUSAL) p->diagonal = c->diagonal, p->causal_offset = c->causal_offset;
+  if (p->packed) p->q_len *= p->batch, p->kv_len *= p->batch;
+  if (p->mask != FK_MASK_NONE || p->alibi) p->diagonal = c->diagonal, p->causal_offset = c->causal_offset;
+  if (p->mask == FK_MASK_WINDOW) p->window_left = c->kv_len * 2 / 3, p->window_right = c->q_len % 3;
+  p->accumulate = p->pass == FK_PASS_BACKWARD && p->out_dtype == FK_DTYPE_FP32 && c->q_len % 2;
   if ((c->flags & FK_CASE_TWO_SMS) && device->sm_count > 2) p->spare_sms = device->sm_count - 2;
 
   fk_problem bounds = *p;

@@ -16,10 +16,11 @@ typedef struct fk_case {
 
 enum {
   FK_CASE_SCATTERED = 1,
-  FK_CASE_CAUSAL_ONLY = 2,
+  FK_CASE_MASKED_ONLY = 2,
   FK_CASE_GPU_ONLY = 4,     // too large to emulate
   FK_CASE_TWO_SMS = 8,      // so that each CTA takes many tiles of a small problem
   FK_CASE_LOOSE_PLAN = 16,  // planned for larger bounds than it runs with
+  FK_CASE_FORWARD_ONLY = 64,
   FK_CASE_QUICK = 32,       // one of the few that the tuner tries on every candidate
 };
 

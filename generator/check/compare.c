@@ -2,138 +2,209 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
-#include "reference.h"
 #include "trial.h"
 
 #define WRONG(...) FK_FAIL(FK_DRIVER_FAILED, __VA_ARGS__)
-#define ROW "batch %" PRId64 ", head %" PRId64 ", query %" PRId64
+#define ROW "batch %" PRId64 ", head %" PRId64 ", token %" PRId64
 
-static const double MOST_PRODUCTS = 4e7;  // that the reference may spend on one trial
+static const double MOST_PRODUCTS = 4e7;  // that the reference may spend on one result
 static const int64_t MOST_HEADS = 6;      // of those that are sampled
+
+typedef struct tally {
+  double error, plain_error, largest;
+} tally;
+
+typedef struct row_place {
+  int64_t batch, head, token;
+} row_place;
 
 typedef struct comparison {
   const fk_trial* trial;
   const fk_problem* problem;
-  float *q, *k, *v;
-  double *weights, *exact, *plain;
-  double error, plain_error, largest;
+  fk_head_copy copy;
+  tally tallies[FK_TRIAL_TENSORS];
 } comparison;
 
-static const uint16_t* row_of(const fk_trial_buffer* buffer, const fk_tensor* tensor, int64_t batch, int64_t token,
-                              int64_t head) {
-  return (const uint16_t*)buffer->host + fk_trial_index(tensor, batch, token, head);
-}
-
-static void decode(const comparison* c, const uint16_t* from, int64_t count, float* to) {
-  for (int64_t i = 0; i < count; i++) to[i] = (float)fk_dtype_decode((fk_dtype)c->problem->dtype, from[i]);
+// `exact` and `plain` lack what the result started from. A row that sees nothing must be exactly that.
+static fk_status compare_row(comparison* c, fk_trial_role role, row_place at, const double* exact, const double* plain) {
+  const fk_trial_tensor* t = &c->trial->tensors[role];
+  tally* sums = &c->tallies[role];
+  bool is_zero = role == FK_O;
+  for (int64_t i = 0; i < t->channels; i++) is_zero &= exact[i] == 0;
+  for (int64_t i = 0; i < t->channels; i++) {
+    const double got = fk_trial_get(t, fk_trial_index(t, at.batch, at.token, at.head) + (size_t)i) - (double)c->problem->accumulate;
+    // As in any product of matrices, a NaN query reaches the keys that it meets with a factor of 0.
+    if (role == FK_D_K && isnan(got) && c->trial->setup.kind == FK_INPUT_nan) continue;
+    if (isnan(exact[i]) ? !isnan(got) : !isfinite(got) || (is_zero && fabs(got) > 0x1p-60)) {
+      return WRONG("at " ROW ", channel %" PRId64 ", %s is %g, not %g", at.batch, at.head, at.token, i, t->name, got, exact[i]);
+    }
+    if (isnan(exact[i])) continue;
+    sums->error = fmax(sums->error, fabs(got - exact[i]));
+    sums->largest = fmax(sums->largest, fabs(exact[i]) + 0x1p-8 * (double)c->problem->accumulate);
+    if (isfinite(plain[i])) sums->plain_error = fmax(sums->plain_error, fabs(plain[i] - exact[i]));
+  }
+  return FK_OK;
 }
 
 // The scores are FP32 sums, so the LSE's error follows the size of their terms.
-static double lse_tolerance(const fk_row* row, double lse) {
+static double lse_tolerance(const fk_head* head, int64_t query, double lse) {
+  const int64_t channels = head->problem->head_dim;
+  const fk_range keys = fk_keys_seen(head->problem, head->q_len, head->kv_len, query);
   double terms = 0;
-  for (int64_t j = 0; j < row->keys; j++) {
+  for (int64_t j = keys.begin; j < keys.end; j++) {
     double sum = 0;
-    for (int64_t i = 0; i < row->head_dim; i++) sum += fabs((double)row->q[i] * row->k[j * row->head_dim + i]);
+    for (int64_t i = 0; i < channels; i++) sum += fabs((double)head->q[query * channels + i] * head->k[j * channels + i]);
     terms = fmax(terms, sum);
   }
-  return 2e-5 + 4e-6 * (fabs(lse) + fabs(row->scale) * terms);
+  return 2e-5 + 4e-6 * (fabs(lse) + fabs(head->scale) * terms);
 }
 
-static fk_status compare_row(comparison* c, int64_t batch, int64_t head, int64_t query) {
-  const fk_trial* t = c->trial;
+static fk_status compare_query(comparison* c, const fk_sequence* s, int64_t head, int64_t query, double* exact, double* plain) {
+  const fk_head* h = &c->copy.head;
+  const row_place at = {s->batch, head, s->q_start + query};
+  if (c->problem->pass == FK_PASS_BACKWARD) {
+    fk_reference_query_gradient(h, false, query, exact);
+    fk_reference_query_gradient(h, true, query, plain);
+    return compare_row(c, FK_D_Q, at, exact, plain);
+  }
+  const fk_trial_tensor* lses = &c->trial->tensors[FK_LSE];
+  const double exact_lse = fk_reference_row(h, false, query, c->copy.weights, exact);
+  const double lse = fk_trial_get(lses, fk_trial_index(lses, at.batch, at.token, head));
+  fk_reference_row(h, true, query, c->copy.weights, plain);
+  const bool agrees = isfinite(exact_lse) ? fabs(lse - exact_lse) <= lse_tolerance(h, query, exact_lse)
+                                          : lse == exact_lse || (isnan(lse) && isnan(exact_lse));
+  if (!agrees) return WRONG("at " ROW " the LSE is %.9g, not %.9g", at.batch, head, at.token, lse, exact_lse);
+  return compare_row(c, FK_O, at, exact, plain);
+}
+
+// `taken` indices, spread from the first of `count` to the last.
+typedef struct sample {
+  int64_t taken, count;
+} sample;
+
+static int64_t sampled(sample s, int64_t i) { return s.taken > 1 ? i * (s.count - 1) / (s.taken - 1) : 0; }
+
+static sample sample_of(int64_t count, double affordable) {
+  return (sample){(int64_t)fmin((double)count, fmax(affordable, 2)), count};
+}
+
+static fk_status compare_queries(comparison* c, const fk_sequence* s, int64_t head, double products) {
+  const int64_t width = c->problem->head_dim + c->problem->v_head_dim;
+  const sample queries = sample_of(s->q_len, products / (double)((s->kv_len + 1) * width));
+  double* rows = calloc((size_t)(2 * width * queries.taken + 1), sizeof *rows);
+  fk_status status = rows ? fk_trial_copy_head(c->trial, s, head, &c->copy) : FK_NO_MEMORY();
+  for (int64_t i = 0; !status && i < queries.taken; i++) {
+    status = compare_query(c, s, head, sampled(queries, i), rows + 2 * i * width, rows + (2 * i + 1) * width);
+  }
+  free(rows);
+  return status;
+}
+
+// Each key has four rows of sums: dK and dV, exact and plain.
+static fk_status compare_keys(comparison* c, const fk_sequence* s, int64_t kv_head, double products) {
   const fk_problem* p = c->problem;
-  decode(c, row_of(&t->q, &t->args.q, batch, query, head), p->head_dim, c->q);
-  const fk_row row = {fk_keys_seen(p, query), p->head_dim, p->v_head_dim, c->q, c->k, c->v, t->args.scale};
-  const double exact_lse = fk_reference_row(&row, c->weights, c->exact);
-  fk_plain_row(&row, (fk_dtype)p->dtype, c->weights, c->plain);
-
-  const double lse = ((const float*)t->lse.host)[fk_trial_index(&t->args.lse, batch, query, head)];
-  const bool lse_agrees = isnan(exact_lse) ? isnan(lse)
-                          : row.keys       ? fabs(lse - exact_lse) <= lse_tolerance(&row, exact_lse)
-                                           : lse == -INFINITY;
-  if (!lse_agrees) return WRONG("at " ROW " the LSE is %.9g, not %.9g", batch, head, query, lse, exact_lse);
-
-  const uint16_t* o = row_of(&t->o, &t->args.o, batch, query, head);
-  for (int64_t i = 0; i < p->v_head_dim; i++) {
-    const double got = fk_dtype_decode((fk_dtype)p->dtype, o[i]), exact = c->exact[i];
-    if (isnan(exact) ? !isnan(got) : !isfinite(got) || (!row.keys && got != 0)) {
-      return WRONG("at " ROW ", channel %" PRId64 ", O is %g, not %g", batch, head, query, i, got, exact);
+  const int64_t width = p->head_dim + p->v_head_dim, group = p->heads / p->kv_heads;
+  const sample keys = sample_of(s->kv_len, products / (double)((s->q_len + 1) * width * group));
+  double* rows = calloc((size_t)(2 * width * keys.taken + 1), sizeof *rows);
+  fk_status status = rows ? FK_OK : FK_NO_MEMORY();
+  for (int64_t member = 0; !status && member < group; member++) {
+    status = fk_trial_copy_head(c->trial, s, kv_head * group + member, &c->copy);
+    for (int64_t i = 0; !status && i < 2 * keys.taken; i++) {
+      fk_reference_key_gradients(&c->copy.head, i % 2, sampled(keys, i / 2), rows + i * width, rows + i * width + p->head_dim);
     }
-    if (isnan(exact)) continue;
-    c->error = fmax(c->error, fabs(got - exact));
-    c->largest = fmax(c->largest, fabs(exact));
-    if (isfinite(c->plain[i])) c->plain_error = fmax(c->plain_error, fabs(c->plain[i] - exact));
+  }
+  for (int64_t i = 0; !status && i < keys.taken; i++) {
+    const row_place at = {s->batch, kv_head, s->kv_start + sampled(keys, i)};
+    const double *exact = rows + 2 * i * width, *plain = exact + width;
+    status = compare_row(c, FK_D_K, at, exact, plain);
+    if (!status) status = compare_row(c, FK_D_V, at, exact + p->head_dim, plain + p->head_dim);
+  }
+  free(rows);
+  return status;
+}
+
+static fk_status compare_heads(comparison* c) {
+  const fk_problem* p = c->problem;
+  const bool backward = p->pass == FK_PASS_BACKWARD;
+  const double budget = backward ? MOST_PRODUCTS / 3 : MOST_PRODUCTS, sequences = p->packed ? (double)p->batch : 1;
+  const double head_products = (double)(p->q_len + 1) * (double)(p->kv_len + 1) * (double)(p->head_dim + p->v_head_dim) / sequences / sequences;
+  const sample heads = sample_of(p->batch * p->heads, fmax(budget / head_products, (double)MOST_HEADS));
+  for (int64_t i = 0; i < heads.taken; i++) {
+    const fk_sequence s = fk_sequence_of(p, sampled(heads, i) / p->heads);
+    const int64_t head = sampled(heads, i) % p->heads;
+    FK_TRY(compare_queries(c, &s, head, budget / (double)heads.taken));
+    if (backward) FK_TRY(compare_keys(c, &s, head / (p->heads / p->kv_heads), budget / (double)heads.taken));
   }
   return FK_OK;
 }
 
-// The i-th of `taken` indices, spread from the first of `count` to the last.
-static int64_t spread(int64_t i, int64_t taken, int64_t count) { return taken > 1 ? i * (count - 1) / (taken - 1) : 0; }
-
-static fk_status compare_rows(comparison* c) {
-  const fk_trial* t = c->trial;
-  const fk_problem* p = c->problem;
-  const double row_products = (double)((p->kv_len + 1) * (p->head_dim + p->v_head_dim));
-  const int64_t rows = (int64_t)fmax(MOST_PRODUCTS / row_products, 2.0 * (double)MOST_HEADS);
-  const int64_t all_heads = p->batch * p->heads;
-  const int64_t heads = all_heads * p->q_len <= rows || all_heads < MOST_HEADS ? all_heads : MOST_HEADS;
-  const int64_t queries = heads * p->q_len <= rows ? p->q_len : rows / heads;
-  for (int64_t i = 0; i < heads; i++) {
-    const int64_t batch = spread(i, heads, all_heads) / p->heads, head = spread(i, heads, all_heads) % p->heads;
-    const int64_t kv_head = head / (p->heads / p->kv_heads);
-    for (int64_t key = 0; key < p->kv_len; key++) {
-      decode(c, row_of(&t->k, &t->args.k, batch, key, kv_head), p->head_dim, c->k + key * p->head_dim);
-      decode(c, row_of(&t->v, &t->args.v, batch, key, kv_head), p->v_head_dim, c->v + key * p->v_head_dim);
+// Of the last head. A plain implementation rounds each term.
+static fk_status compare_sink(comparison* c) {
+  const int64_t head = c->problem->heads - 1;
+  double exact = 0, terms = 0;
+  for (int64_t index = 0; index < c->problem->batch; index++) {
+    const fk_sequence s = fk_sequence_of(c->problem, index);
+    const fk_head* h = &c->copy.head;
+    FK_TRY(fk_trial_copy_head(c->trial, &s, head, &c->copy));
+    for (int64_t query = 0; query < s.q_len; query++) {
+      const double term = exp(h->sink - h->lse[query]) * h->delta[query];
+      exact -= term, terms += term * term;
     }
-    for (int64_t j = 0; j < queries; j++) FK_TRY(compare_row(c, batch, head, spread(j, queries, p->q_len)));
   }
-  return FK_OK;
+  const double plain = exact + fk_dtype_rounding((fk_dtype)c->problem->dtype, sqrt(terms));
+  return compare_row(c, FK_D_SINKS, (row_place){0, head, 0}, &exact, &plain);
 }
 
 // Kernels make NaNs with a clear sign bit, so an element that is all ones was never written.
-static fk_status check_coverage(const char* name, const fk_trial* t, const fk_trial_buffer* buffer,
-                                const fk_tensor* tensor, int64_t channels, size_t element_bytes) {
-  const fk_problem* p = &t->setup.problem;
-  const uint16_t* halves = buffer->host;
-  const uint32_t* words = buffer->host;
+static bool is_written(const fk_trial_tensor* t, size_t index) {
+  return t->dtype == FK_DTYPE_FP32 ? ~((const uint32_t*)t->buffer.host)[index] != 0 : ((const uint16_t*)t->buffer.host)[index] != 0xffff;
+}
+
+// The tokens around a packed batch must be 0, or as they were if the result is added to.
+static fk_status check_coverage(const fk_trial* trial, fk_trial_role role) {
+  const fk_problem* p = &trial->setup.problem;
+  const fk_trial_tensor* t = &trial->tensors[role];
+  const fk_sequence first = fk_sequence_of(p, 0), last = fk_sequence_of(p, p->batch - 1);
+  const bool of_keys = role == FK_D_K || role == FK_D_V, has_margins = p->packed && role != FK_LSE && role != FK_D_SINKS;
+  const fk_range used = of_keys ? (fk_range){first.kv_start, last.kv_start + last.kv_len} : (fk_range){first.q_start, last.q_start + last.q_len};
   int64_t written = 0;
-  for (size_t i = 0; i < buffer->bytes / element_bytes; i++)
-    written += element_bytes == 2 ? halves[i] != 0xffff : ~words[i] != 0;
-  for (int64_t row = 0; row < p->batch * p->q_len * p->heads; row++) {
-    const int64_t batch = row / p->heads / p->q_len, query = row / p->heads % p->q_len, head = row % p->heads;
-    const size_t first = fk_trial_index(tensor, batch, query, head);
-    for (size_t i = first; i < first + (size_t)channels; i++, written--) {
-      if (element_bytes == 2 ? halves[i] == 0xffff : ~words[i] == 0) {
-        return WRONG("at " ROW " %s was not written", batch, head, query, name);
-      }
+  for (size_t i = 0; i < t->buffer.bytes / fk_dtype_bytes(t->dtype); i++) written += is_written(t, i);
+  for (int64_t row = 0; row < t->batch * t->tokens * t->heads; row++) {
+    const row_place at = {row / t->heads / t->tokens, row % t->heads, row / t->heads % t->tokens};
+    const size_t start = fk_trial_index(t, at.batch, at.token, at.head);
+    const bool is_spare = has_margins && (at.token < used.begin || at.token >= used.end);
+    for (size_t i = start; i < start + (size_t)t->channels; i++, written--) {
+      if (!is_written(t, i)) return WRONG("at " ROW " %s was not written", at.batch, at.head, at.token, t->name);
+      if (is_spare && fk_trial_get(t, i) != (double)p->accumulate) return WRONG("at token %" PRId64 ", in no sequence, %s is not 0", at.token, t->name);
     }
   }
-  return written ? WRONG("%" PRId64 " elements outside %s were written", written, name) : FK_OK;
+  return written ? WRONG("%" PRId64 " elements outside %s were written", written, t->name) : FK_OK;
+}
+
+static fk_status judge(const comparison* c, fk_trial_role role, fk_accuracy* worst) {
+  const tally* t = &c->tallies[role];
+  const int times = role == FK_O ? 2 : 3;
+  const fk_accuracy own = {t->error, times * t->plain_error + fk_dtype_rounding((fk_dtype)c->problem->dtype, t->largest)};
+  if (own.error * worst->tolerance >= worst->error * own.tolerance) *worst = own;
+  if (own.error <= own.tolerance) return FK_OK;
+  return WRONG("%s is off by %.3g; %d times a plain implementation's error, plus one rounding, is %.3g",
+               c->trial->tensors[role].name, own.error, times, own.tolerance);
 }
 
 fk_status fk_trial_compare(const fk_trial* trial, fk_accuracy* accuracy) {
-  const fk_problem* p = &trial->setup.problem;
-  FK_TRY(check_coverage("O", trial, &trial->o, &trial->args.o, p->v_head_dim, sizeof(uint16_t)));
-  FK_TRY(check_coverage("the LSE", trial, &trial->lse, &trial->args.lse, 1, sizeof(float)));
+  for (fk_trial_role role = trial->first_result; role < trial->end_result; role++) FK_TRY(check_coverage(trial, role));
   for (size_t i = 0; i < trial->state.bytes; i++) {
     if (((const char*)trial->state.host)[i]) return WRONG("byte %zu of the state was not left zero", i);
   }
-
-  float* inputs = malloc((size_t)((p->kv_len + 1) * (p->head_dim + p->v_head_dim)) * sizeof *inputs);
-  double* results = malloc((size_t)(p->kv_len + 2 * p->v_head_dim) * sizeof *results);
-  comparison c = {.trial = trial, .problem = p};
-  fk_status status = inputs && results ? FK_OK : FK_NO_MEMORY();
-  if (!status) {
-    c.q = inputs, c.k = c.q + p->head_dim, c.v = c.k + p->kv_len * p->head_dim;
-    c.exact = results, c.plain = c.exact + p->v_head_dim, c.weights = c.plain + p->v_head_dim;
-    status = compare_rows(&c);
+  comparison c = {.trial = trial, .problem = &trial->setup.problem};
+  fk_status status = compare_heads(&c);
+  if (!status && trial->tensors[FK_D_SINKS].name) status = compare_sink(&c);
+  fk_head_copy_free(&c.copy);
+  *accuracy = (fk_accuracy){0, 1};
+  for (fk_trial_role role = trial->first_result; !status && role < trial->end_result; role++) {
+    if (role != FK_LSE) status = judge(&c, role, accuracy);
   }
-  free(inputs);
-  free(results);
-  FK_TRY(status);
-  *accuracy = (fk_accuracy){c.error, 2 * c.plain_error + fk_dtype_rounding((fk_dtype)p->dtype, c.largest)};
-  if (accuracy->error <= accuracy->tolerance) return FK_OK;
-  return WRONG("O is off by %.3g; twice a plain implementation's error, plus one rounding, is %.3g", accuracy->error,
-               accuracy->tolerance);
+  return status;
 }

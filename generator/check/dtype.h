@@ -15,3 +15,5 @@ static inline double fk_dtype_round(fk_dtype dtype, double value) {
 double fk_dtype_rounding(fk_dtype dtype, double size);
 
 double fk_dtype_largest(fk_dtype dtype);
+
+static inline size_t fk_dtype_bytes(fk_dtype dtype) { return dtype == FK_DTYPE_FP32 ? 4 : 2; }

@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "reference.h"
+
 bool fk_input_kind_find(const char* name, fk_input_kind* kind) {
 #define X(known) \
   if (strcmp(name, #known) == 0) return *kind = FK_INPUT_##known, true;
@@ -11,12 +13,9 @@ bool fk_input_kind_find(const char* name, fk_input_kind* kind) {
   return false;
 }
 
-// The sum of four 16-bit uniform numbers, from SplitMix64: close enough to normal, and quick.
+// The sum of four 16-bit uniform numbers: close enough to normal, and quick.
 static double normal(fk_inputs* inputs) {
-  uint64_t bits = inputs->random_state += UINT64_C(0x9e3779b97f4a7c15);
-  bits = (bits ^ bits >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
-  bits = (bits ^ bits >> 27) * UINT64_C(0x94d049bb133111eb);
-  bits ^= bits >> 31;
+  const uint64_t bits = fk_split_mix(inputs->seed, inputs->drawn++);
   const uint64_t sum = (bits & 0xffff) + (bits >> 16 & 0xffff) + (bits >> 32 & 0xffff) + (bits >> 48);
   return ((double)sum - 2 * 0xffff) * (1.7320508 / 0x10000);
 }

@@ -29,7 +29,7 @@ typedef struct fk_inputs {
   fk_input_kind kind;
   fk_dtype dtype;
   int64_t head_dim, kv_len;
-  uint64_t random_state;
+  uint64_t seed, drawn;
 } fk_inputs;
 
 bool fk_input_kind_find(const char* name, fk_input_kind* kind);

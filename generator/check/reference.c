@@ -2,41 +2,114 @@
 
 #include <math.h>
 
-static double product(const fk_row* row, int64_t key) {
+static double position(const fk_problem* problem, int64_t q_len, int64_t kv_len, int64_t query) {
+  const int64_t corner = problem->diagonal == FK_DIAGONAL_BOTTOM_RIGHT ? kv_len - q_len : 0;
+  return (double)(query + corner) + (double)problem->causal_offset;
+}
+
+fk_range fk_keys_seen(const fk_problem* problem, int64_t q_len, int64_t kv_len, int64_t query) {
+  const double at = position(problem, q_len, kv_len, query);
+  const double first = problem->mask == FK_MASK_WINDOW ? at - (double)problem->window_left : 0;
+  const double last = problem->mask == FK_MASK_NONE ? INFINITY : at + (double)problem->window_right;
+  return (fk_range){(int64_t)fmax(0, fmin(first, (double)kv_len)), (int64_t)fmax(0, fmin(last + 1, (double)kv_len))};
+}
+
+uint64_t fk_split_mix(uint64_t seed, uint64_t n) {
+  uint64_t bits = seed + (n + 1) * UINT64_C(0x9e3779b97f4a7c15);
+  bits = (bits ^ bits >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
+  bits = (bits ^ bits >> 27) * UINT64_C(0x94d049bb133111eb);
+  return bits ^ bits >> 31;
+}
+
+uint64_t fk_dropout_salt(uint64_t seed, int64_t sequence, int64_t head) {
+  return fk_split_mix(seed, (uint64_t)sequence << 32 | (uint64_t)head);
+}
+
+// 0 for a weight that is dropped, and else 1 / (1 - dropout).
+static double dropout_gain(const fk_head* head, int64_t query, int64_t key) {
+  if (!head->problem->dropout) return 1;
+  uint32_t left = (uint32_t)query ^ (uint32_t)(head->salt >> 32), right = (uint32_t)key;
+  for (uint32_t round = 0, salt = (uint32_t)head->salt; round < 6; round++, salt += 0x9e3779b9) {
+    const uint64_t product = left * UINT64_C(0xd256d193);
+    left = (uint32_t)(product >> 32) ^ right ^ salt;
+    right = (uint32_t)product;
+  }
+  return left >= (uint32_t)(head->dropout * 0x1p32) ? 1 / (1 - head->dropout) : 0;
+}
+
+static double stored(const fk_head* head, bool plain, double value) {
+  return plain ? fk_dtype_round((fk_dtype)head->problem->dtype, value) : value;
+}
+
+static double dot(const float* a, const float* b, int64_t channels) {
   double sum = 0;
-  for (int64_t c = 0; c < row->head_dim; c++) sum += (double)row->q[c] * row->k[key * row->head_dim + c];
+  for (int64_t c = 0; c < channels; c++) sum += (double)a[c] * b[c];
   return sum;
 }
 
-// Turns scores into weights, and returns their log-sum-exp.
-static double softmax(double* scores, int64_t keys) {
-  double maximum = -INFINITY, sum = 0;
-  for (int64_t j = 0; j < keys; j++) maximum = fmax(maximum, scores[j]);
-  for (int64_t j = 0; j < keys; j++) sum += scores[j] = exp(scores[j] - maximum);
-  for (int64_t j = 0; j < keys; j++) scores[j] /= sum;
+static void add_multiple(double* sums, double factor, const float* row, int64_t channels) {
+  for (int64_t c = 0; c < channels; c++) sums[c] += factor * row[c];
+}
+
+// `slope` is the score's derivative with respect to q . k.
+static double score_of(const fk_head* head, bool plain, int64_t query, int64_t key, double* slope) {
+  const fk_problem* p = head->problem;
+  const double product = dot(head->q + query * p->head_dim, head->k + key * p->head_dim, p->head_dim);
+  double score = stored(head, plain, head->scale * stored(head, plain, product));
+  *slope = head->scale;
+  if (p->soft_cap) {
+    const double capped = stored(head, plain, tanh(score / head->soft_cap));
+    score = stored(head, plain, head->soft_cap * capped);
+    *slope *= 1 - capped * capped;
+  }
+  if (!p->alibi) return score;
+  return stored(head, plain, score - head->slope * fabs(position(p, head->q_len, head->kv_len, query) - (double)key));
+}
+
+double fk_reference_row(const fk_head* head, bool plain, int64_t query, double* weights, double* o) {
+  const fk_problem* p = head->problem;
+  const fk_range keys = fk_keys_seen(p, head->q_len, head->kv_len, query);
+  double maximum = p->sinks ? head->sink : -INFINITY, slope = 0;
+  for (int64_t j = keys.begin; j < keys.end; j++) maximum = fmax(maximum, weights[j] = score_of(head, plain, query, j, &slope));
+  double sum = p->sinks ? exp(head->sink - maximum) : 0;
+  for (int64_t j = keys.begin; j < keys.end; j++) sum += weights[j] = exp(weights[j] - maximum);
+
+  for (int64_t c = 0; c < p->v_head_dim; c++) o[c] = 0;
+  for (int64_t j = keys.begin; j < keys.end; j++) {
+    const double weight = stored(head, plain, weights[j] / sum) * dropout_gain(head, query, j);
+    add_multiple(o, weight, head->v + j * p->v_head_dim, p->v_head_dim);
+  }
+  for (int64_t c = 0; c < p->v_head_dim; c++) o[c] = stored(head, plain, o[c]);
   return maximum + log(sum);
 }
 
-static void weigh_values(const fk_row* row, const double* weights, double* o) {
-  for (int64_t c = 0; c < row->v_head_dim; c++) o[c] = 0;
-  for (int64_t j = 0; j < row->keys; j++) {
-    for (int64_t c = 0; c < row->v_head_dim; c++) o[c] += weights[j] * row->v[j * row->v_head_dim + c];
+// Returns the gradient of q . k, and gives the weight with which the value entered O.
+static double differentiate(const fk_head* head, bool plain, int64_t query, int64_t key, double* kept_weight) {
+  const int64_t channels = head->problem->v_head_dim;
+  double slope = 0;
+  const double exponent = score_of(head, plain, query, key, &slope) - head->lse[query];
+  const double weight = stored(head, plain, exp(exponent > 0 ? 0 : exponent)), gain = dropout_gain(head, query, key);
+  const double d_weight = gain * stored(head, plain, dot(head->d_o + query * channels, head->v + key * channels, channels));
+  *kept_weight = gain > 0 ? weight * gain : 0;
+  return stored(head, plain, weight * (d_weight - head->delta[query])) * slope;
+}
+
+void fk_reference_query_gradient(const fk_head* head, bool plain, int64_t query, double* d_q) {
+  const int64_t channels = head->problem->head_dim;
+  const fk_range keys = fk_keys_seen(head->problem, head->q_len, head->kv_len, query);
+  double weight = 0;
+  for (int64_t key = keys.begin; key < keys.end; key++) {
+    add_multiple(d_q, differentiate(head, plain, query, key, &weight), head->k + key * channels, channels);
   }
 }
 
-double fk_reference_row(const fk_row* row, double* weights, double* o) {
-  for (int64_t j = 0; j < row->keys; j++) weights[j] = row->scale * product(row, j);
-  const double lse = softmax(weights, row->keys);
-  weigh_values(row, weights, o);
-  return lse;
-}
-
-void fk_plain_row(const fk_row* row, fk_dtype dtype, double* weights, double* o) {
-  for (int64_t j = 0; j < row->keys; j++) {
-    weights[j] = fk_dtype_round(dtype, row->scale * fk_dtype_round(dtype, product(row, j)));
+void fk_reference_key_gradients(const fk_head* head, bool plain, int64_t key, double* d_k, double* d_v) {
+  const fk_problem* p = head->problem;
+  for (int64_t query = 0; query < head->q_len; query++) {
+    const fk_range keys = fk_keys_seen(p, head->q_len, head->kv_len, query);
+    if (key < keys.begin || key >= keys.end) continue;
+    double weight = 0;
+    add_multiple(d_k, differentiate(head, plain, query, key, &weight), head->q + query * p->head_dim, p->head_dim);
+    add_multiple(d_v, weight, head->d_o + query * p->v_head_dim, p->v_head_dim);
   }
-  softmax(weights, row->keys);
-  for (int64_t j = 0; j < row->keys; j++) weights[j] = fk_dtype_round(dtype, weights[j]);
-  weigh_values(row, weights, o);
-  for (int64_t c = 0; c < row->v_head_dim; c++) o[c] = fk_dtype_round(dtype, o[c]);
 }

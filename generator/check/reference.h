@@ -1,17 +1,40 @@
-// Attention for one query, written to be audited rather than to be fast.
+// Attention for one head of one sequence, written to be audited rather than to be fast.
 #pragma once
+
+#include <stdbool.h>
 
 #include "dtype.h"
 
-typedef struct fk_row {
-  int64_t keys, head_dim, v_head_dim;  // the keys that the query sees
-  const float *q, *k, *v;              // [head_dim], [keys, head_dim] and [keys, v_head_dim]
-  double scale;
-} fk_row;
+typedef struct fk_head {
+  const fk_problem* problem;  // for its head sizes, mask and features
+  int64_t q_len, kv_len;
+  const float *q, *k, *v;  // [token, channel]
+  double scale, soft_cap, slope, sink, dropout;
+  uint64_t salt;  // of the dropout
 
-// In FP64. Writes O[v_head_dim] and returns the LSE. `weights` is scratch for one double a key.
-double fk_reference_row(const fk_row* row, double* weights, double* o);
+  // For gradients.
+  const float* d_o;
+  const double *lse, *delta;  // [query]; delta is dO . O - dLSE
+} fk_head;
 
-// As a plain implementation in the dtype would do it: products, scores, weights and O are each rounded.
-// Its error sets the tolerance.
-void fk_plain_row(const fk_row* row, fk_dtype dtype, double* weights, double* o);
+// Each computes in FP64 if `plain` is false. If it is true, they round to the dtype wherever a plain implementation would
+// store a tensor; that error sets the tolerance.
+
+// Writes O[v_head_dim] and returns the LSE. `weights` is scratch for one double a key.
+double fk_reference_row(const fk_head* head, bool plain, int64_t query, double* weights, double* o);
+
+// Each adds this head's part: to dQ[head_dim], or to dK[head_dim] and dV[v_head_dim].
+void fk_reference_query_gradient(const fk_head* head, bool plain, int64_t query, double* d_q);
+void fk_reference_key_gradients(const fk_head* head, bool plain, int64_t key, double* d_k, double* d_v);
+
+// The keys that a query sees, in a sequence of these lengths.
+typedef struct fk_range {
+  int64_t begin, end;
+} fk_range;
+
+fk_range fk_keys_seen(const fk_problem* problem, int64_t q_len, int64_t kv_len, int64_t query);
+
+uint64_t fk_dropout_salt(uint64_t seed, int64_t sequence, int64_t head);
+
+// SplitMix64's n-th number.
+uint64_t fk_split_mix(uint64_t seed, uint64_t n);

@@ -48,10 +48,16 @@ fk_status fk_time_plan(fk_trial* trial, const fk_plan* plan, double* seconds) {
 
 double fk_count_flops(const fk_problem* p) {
   double scores = 0;
-  const int64_t step = 1 + p->q_len / 65536;  // beyond that a sample of the queries is near enough
-  for (int64_t query = step / 2; query < p->q_len; query += step)
-    scores += (double)step * (double)fk_keys_seen(p, query);
-  return 2 * scores * (double)p->batch * (double)p->heads * (double)(p->head_dim + p->v_head_dim);
+  for (int64_t index = 0; index < (p->packed ? p->batch : 1); index++) {
+    const fk_sequence s = fk_sequence_of(p, index);
+    const int64_t step = 1 + s.q_len / 65536;  // beyond that a sample of the queries is near enough
+    for (int64_t query = step / 2; query < s.q_len; query += step) {
+      const fk_range keys = fk_keys_seen(p, s.q_len, s.kv_len, query);
+      scores += (double)step * (double)(keys.end - keys.begin);
+    }
+  }
+  const int64_t depth = p->pass == FK_PASS_BACKWARD ? 3 * p->head_dim + 2 * p->v_head_dim : p->head_dim + p->v_head_dim;
+  return 2 * scores * (p->packed ? 1 : (double)p->batch) * (double)p->heads * (double)depth;
 }
 
 fk_status fk_check_emulable(const fk_problem* problem) {

@@ -8,7 +8,7 @@
 // from the same state each time. The trial's device must be current.
 fk_status fk_time_plan(fk_trial* trial, const fk_plan* plan, double* seconds);
 
-// Of two products, over the scores that the mask shows.
+// Of the forward's two products or the backward's five, over the scores that the mask shows.
 double fk_count_flops(const fk_problem* problem);
 
 // Refuses a problem that would take the emulator minutes.

@@ -4,6 +4,7 @@
 
 #include "base.h"
 #include "inputs.h"
+#include "reference.h"
 
 typedef struct fk_trial_setup {
   fk_problem problem;
@@ -17,14 +18,34 @@ typedef struct fk_trial_buffer {
   void *host, *device;
 } fk_trial_buffer;
 
+// A [batch, token, head, channel] tensor, between guards.
+typedef struct fk_trial_tensor {
+  const char* name;  // NULL if the trial has no such tensor
+  fk_trial_buffer buffer;
+  fk_tensor layout;
+  int64_t batch, tokens, heads, channels;
+  fk_dtype dtype;
+} fk_trial_tensor;
+
+// clang-format off
+typedef enum fk_trial_role {
+  FK_Q, FK_K, FK_V, FK_SLOPES, FK_SINKS, FK_D_O, FK_D_LSE,
+  FK_O, FK_LSE,  // the forward's results
+  FK_D_Q, FK_D_K, FK_D_V, FK_D_SINKS,  // the backward's
+  FK_TRIAL_TENSORS,
+} fk_trial_role;
+// clang-format on
+
 typedef struct fk_trial {
   fk_trial_setup setup;
   fk_args args;
-  fk_trial_buffer q, k, v, o, lse, workspace, state;
+  fk_trial_tensor tensors[FK_TRIAL_TENSORS];
+  fk_trial_role first_result, end_result;
+  fk_trial_buffer starts, seed, workspace, state;
 } fk_trial;
 
 typedef struct fk_accuracy {
-  double error, tolerance;  // of O, the worst element against FP64
+  double error, tolerance;  // against FP64, of the result that comes nearest to its tolerance
 } fk_accuracy;
 
 // The caller destroys the trial whatever the result.
@@ -34,17 +55,43 @@ void fk_trial_destroy(fk_trial* trial);
 // Gives the arguments the workspace that a plan needs, and state if asked.
 fk_status fk_trial_equip(fk_trial* trial, const fk_plan* plan, bool with_state);
 
-// Poisons the results, runs once, and fetches them.
+// Poisons the results, or sets them to 1 if they are added to; runs once; and fetches them.
 fk_status fk_trial_run(fk_trial* trial, const fk_plan* plan);
-
-// Where a row's first element lies in one of the trial's buffers, in elements.
-size_t fk_trial_index(const fk_tensor* tensor, int64_t batch, int64_t token, int64_t head);
-
-int64_t fk_keys_seen(const fk_problem* problem, int64_t query);
-
-// Equips the trial with state, runs it once and compares.
-fk_status fk_trial_verify(fk_trial* trial, const fk_plan* plan, fk_accuracy* accuracy);
 
 // Compares the fetched results with the reference, on all rows of a small problem and on a sample of a large one.
 // Wrong results are FK_DRIVER_FAILED, with a message that says what is wrong.
 fk_status fk_trial_compare(const fk_trial* trial, fk_accuracy* accuracy);
+
+// Equips the trial with state, runs it once and compares.
+fk_status fk_trial_verify(fk_trial* trial, const fk_plan* plan, fk_accuracy* accuracy);
+
+// Of the fetched results.
+uint64_t fk_trial_hash(const fk_trial* trial);
+
+// ---- For filling and comparing
+
+// Where a sequence lies. A packed batch has uneven ones, some of them empty, and tokens to spare at each end.
+typedef struct fk_sequence {
+  int64_t index, batch, q_start, q_len, kv_start, kv_len;
+} fk_sequence;
+
+fk_sequence fk_sequence_of(const fk_problem* problem, int64_t index);
+
+// Where a row's first element lies in the tensor's buffer, in elements.
+size_t fk_trial_index(const fk_trial_tensor* tensor, int64_t batch, int64_t token, int64_t head);
+double fk_trial_get(const fk_trial_tensor* tensor, size_t index);
+void fk_trial_set(fk_trial_tensor* tensor, size_t index, double value);
+
+// One head's tensors as the reference takes them, in memory that is reused from head to head.
+typedef struct fk_head_copy {
+  fk_head head;
+  float* floats;
+  double *doubles, *weights;  // the second is scratch for fk_reference_row
+} fk_head_copy;
+
+// The copy starts zeroed, and the caller frees it whatever the result.
+fk_status fk_trial_copy_head(const fk_trial* trial, const fk_sequence* sequence, int64_t head, fk_head_copy* copy);
+void fk_head_copy_free(fk_head_copy* copy);
+
+// Gives the tensors their values on the host.
+fk_status fk_trial_fill(fk_trial* trial);

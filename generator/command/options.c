@@ -41,12 +41,21 @@ static const flag flags[] = {
   {"--device", NULL, "N", "the GPU's ordinal (default: 0)", FK_FLAGS_DEVICE, COUNT, AT(problem.device)},
   {"--variant", NULL, "NAME", "only this variant", FK_FLAGS_CHECK | FK_FLAGS_BENCH, TEXT, AT(problem.variant)},
   {"--case", NULL, "NAME", "only this case", FK_FLAGS_CHECK, TEXT, AT(only_case)},
+  PROBLEM("--pass", pass, "P", "forward (default) or backward"),
   PROBLEM("--dtype", dtype, "D", "fp16 or bf16"),
+  PROBLEM("--out-dtype", out_dtype, "D", "fp32 for wide results (default: the dtype)"),
   PROBLEM("--head-dim", head_dim, "N", "the head size"),
   PROBLEM("--v-head-dim", v_head_dim, "N", "V's head size (default: the same)"),
-  PROBLEM("--mask", mask, "M", "none (default) or causal"),
+  PROBLEM("--mask", mask, "M", "none (default), causal or window"),
+  PROBLEM("--window-left", window_left, "N", "keys that a query sees before its position"),
+  PROBLEM("--window-right", window_right, "N", "and after it"),
   PROBLEM("--diagonal", diagonal, "D", "top_left (default) or bottom_right"),
   PROBLEM("--causal-offset", causal_offset, "N", "moves the diagonal"),
+  PROBLEM("--packed", packed, NULL, "uneven sequences end to end; the lengths count all their tokens"),
+  PROBLEM("--soft-cap", soft_cap, NULL, "with a soft cap"),
+  PROBLEM("--alibi", alibi, NULL, "with ALiBi"),
+  PROBLEM("--sinks", sinks, NULL, "with learned sinks"),
+  PROBLEM("--dropout", dropout, NULL, "with dropout"),
   PROBLEM("--batch", batch, "N", "default: 4"),
   PROBLEM("--heads", heads, "N", "default: 16"),
   PROBLEM("--kv-heads", kv_heads, "N", "default: the same"),
@@ -82,7 +91,7 @@ static fk_status read_value(const flag* f, const char* text, fk_options* options
         fk_value_read((int)f->where, fk_text_of(text), fk_problem_field(&options->problem, (int)f->where));
     return status ? FK_FAIL(status, "%s: %s", f->name, fk_last_error()) : FK_OK;
   } else {
-    const int64_t least = f->where == FK_FACT_causal_offset ? UNSET + 1 : 0;
+    const int64_t least = f->where == FK_FACT_q_len || f->where == FK_FACT_kv_len ? 0 : UNSET + 1;
     return read_integer(f, text, least, fk_problem_field(&options->problem, (int)f->where));
   }
   return known ? FK_OK : FK_FAIL(FK_INVALID, "%s is '%s'; it takes: %s", f->name, text, f->help);
@@ -128,11 +137,12 @@ fk_status fk_options_parse(int count, char** arguments, unsigned groups, fk_opti
     const char* value = NULL;
     const flag* f = find_flag(arguments[i], groups, &value);
     if (!f) return refuse_flag(arguments[i], groups);
-    if (f->type == SWITCH && value) return FK_FAIL(FK_INVALID, "%s takes no value", f->name);
+    if (!f->value && value) return FK_FAIL(FK_INVALID, "%s takes no value", f->name);
     if (f->type == SWITCH) {
       *(bool*)((char*)options + f->where) = true;
       continue;
     }
+    if (!f->value) value = "1";
     if (!value && ++i == count) return FK_FAIL(FK_INVALID, "%s needs a value", f->name);
     FK_TRY(read_value(f, value ? value : arguments[i], options));
   }

@@ -27,7 +27,11 @@ local function arguments_struct(launch, struct, step)
     current = line:match "^step (%S+)" or current
     local type_name, name = line:match "^%s+([%w*]+) ([%w_]+) = "
     if current == step and type_name and type_name ~= "let" then
-      lines[#lines + 1] = ("  %s %s;"):format(type_name, name)
+      if name:match "_batch_stride$" then -- a pointer and its three strides are one tensor
+        lines[#lines] = lines[#lines]:gsub("(%w+)%*", "Strided<%1>")
+      elseif not name:match "_stride$" then
+        lines[#lines + 1] = ("  %s %s;"):format(type_name, name)
+      end
     end
   end
   return table.concat(lines, "\n") .. "\n};"
@@ -36,6 +40,8 @@ end
 return function(v, files)
   local values = util.merge(v, v.family.derive(v), { symbol = v.name:gsub("%W", "_"), template = v.family.template })
   values.headroom_log2 = v.softmax == "classic" and 0 or values.headroom_log2 or v.dtype.headroom_log2
+  values.features, values.out_item = variant.FEATURES, v.out_dtype == "fp32" and "float" or "u16"
+  values.field, values.key_count = false, "keys" -- what most parts that describe a tensor leave unsaid
   values.tags = variant.tags(v)
   values.machine = v.target.machine or v.target
   values.notice = values.notice or values.machine.notice or false

@@ -42,8 +42,11 @@ local function add_facts(set, facts, target)
   if not target then
     problem.target, refusal = targets.for_capability(capability or host.native_capability())
   end
-  for _, field in ipairs { "pass", "dtype", "head_dim", "v_head_dim", "mask" } do
+  for _, field in ipairs { "pass", "dtype", "out_dtype", "head_dim", "v_head_dim", "mask" } do
     problem[field] = facts[field]
+  end
+  for _, feature in ipairs(variant.FEATURES) do
+    problem[feature] = facts[feature] ~= 0
   end
   return refusal or (set:add_problem(problem, asked or {}))
 end

@@ -23,6 +23,15 @@ local function count(field, shown)
   end
 end
 
+local function switch(field)
+  return function(value)
+    if type(value) ~= "boolean" then
+      return nil, ("%s is a %s; it must be true or false"):format(field, type(value))
+    end
+    return { [field] = value }
+  end
+end
+
 -- Looked up once the spec has run, since `native` starts the driver.
 local function read_target(name)
   return { target = type(name) == "table" and "{...}" or tostring(name) }
@@ -36,6 +45,7 @@ local FIELDS = {
     read = one_of("dtype", { "fp16", "bf16", "e4m3", "e5m2", "mxfp8", "nvfp4", "int8" }),
     required = true,
   },
+  { name = "out_dtype", read = one_of("out_dtype", { "fp16", "bf16", "fp32" }) },
   { name = "head_dim", read = count "head_dim", required = true },
   { name = "v_head_dim", read = count "v_head_dim" },
   { name = "mask", read = one_of("mask", { "none", "causal", "window", "custom" }), default = "none" },
@@ -49,6 +59,9 @@ local FIELDS = {
   { name = "loader", read = one_of("loader", variant.LOADERS) },
   { name = "softmax", read = one_of("softmax", variant.SOFTMAXES) },
 }
+for _, feature in ipairs(variant.FEATURES) do
+  FIELDS[#FIELDS + 1] = { name = feature, read = switch(feature) }
+end
 
 -- One `attention` block, and its line.
 local Block = {}

@@ -43,6 +43,13 @@ function util.contains(list, wanted)
   return false
 end
 
+-- A function that rounds up to a multiple.
+function util.rounder(multiple)
+  return function(number)
+    return (number + multiple - 1) // multiple * multiple
+  end
+end
+
 -- Letters and digits alone, in lower case.
 function util.squeeze(name)
   return (name:lower():gsub("[%s_.-]", ""))

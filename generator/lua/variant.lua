@@ -1,5 +1,5 @@
--- A variant is one kernel: problem fields (target, pass, dtype, head_dim, v_head_dim, mask), a family, and
--- tuning fields (tile_q, tile_kv, stages, warps, loader, softmax). Its name holds all of them.
+-- A variant is one kernel: problem fields (target, pass, dtype, out_dtype, head_dim, v_head_dim, mask and the
+-- features), a family, and tuning fields (tile_q, tile_kv, stages, warps, loader, softmax). Its name holds all of them.
 local dtypes = require "specs/dtypes"
 local families = require "templates/families"
 local targets = require "generator/lua/targets"
@@ -7,6 +7,7 @@ local util = require "generator/lua/util"
 
 local variant = {
   FAMILIES = {},
+  FEATURES = { "packed", "soft_cap", "alibi", "sinks", "dropout" },
   LOADERS = { "registers", "cp_async", "tma" },
   SOFTMAXES = { "lazy", "classic" },
   TUNING_FIELDS = { "family", "tile_q", "tile_kv", "stages", "warps", "loader", "softmax" },
@@ -15,14 +16,19 @@ for _, family in ipairs(families) do
   variant.FAMILIES[#variant.FAMILIES + 1] = not util.contains(variant.FAMILIES, family.name) and family.name or nil
 end
 
-local PASS_TAGS = { forward = "fwd" }
+local PASS_TAGS = { forward = "fwd", backward = "bwd" }
 local TAGS = { tile_q = "q", tile_kv = "kv", stages = "s", warps = "w" }
-local MASKS = { "none", "causal" }
+local MASKS = { "none", "causal", "window" }
 
 local function problem_name(v)
   local dims = v.v_head_dim == v.head_dim and ("d%d"):format(v.head_dim) or ("d%dv%d"):format(v.head_dim, v.v_head_dim)
   local target = v.target.name:gsub("_", "")
-  return ("%s-%s-%s-%s.%s"):format(PASS_TAGS[v.pass] or v.pass, v.dtype.name, dims, v.mask, target)
+  local parts = { PASS_TAGS[v.pass] or v.pass, v.dtype.name, dims, v.mask }
+  for _, feature in ipairs(variant.FEATURES) do
+    parts[#parts + 1] = v[feature] and feature or nil
+  end
+  parts[#parts + 1] = v.out_dtype ~= v.dtype.name and v.out_dtype or nil
+  return table.concat(parts, "-") .. "." .. target
 end
 
 local function full_name(v)
@@ -73,6 +79,8 @@ local function check_problem(v)
     return ("pass '%s' is not supported yet"):format(v.pass)
   elseif not dtypes[v.dtype.name] then
     return ("dtype '%s' is not supported yet"):format(v.dtype.name)
+  elseif v.out_dtype ~= v.dtype.name and v.out_dtype ~= "fp32" then
+    return ("out_dtype is %s; it must be %s or fp32"):format(v.out_dtype, v.dtype.name)
   elseif not util.contains(MASKS, v.mask) then
     return ("mask '%s' is not supported yet"):format(v.mask)
   end
@@ -110,7 +118,10 @@ end
 -- or nil, why there is none, and the problem's name.
 function variant.resolve(problem, tuning)
   local base = util.merge(problem, { dtype = dtypes[problem.dtype] or { name = problem.dtype } })
-  base.v_head_dim = base.v_head_dim or base.head_dim
+  base.v_head_dim, base.out_dtype = base.v_head_dim or base.head_dim, base.out_dtype or problem.dtype
+  for _, feature in ipairs(variant.FEATURES) do
+    base[feature] = base[feature] or false
+  end
   local refusal = check_problem(base) or choose_family(base, tuning.family)
   if refusal then
     return nil, refusal, problem_name(base)
@@ -163,8 +174,8 @@ end
 
 -- Returns the variant that a name spells, or nil and why not. With a capability, it is compiled for that GPU.
 function variant.from_name(name, capability)
-  local tag, dtype, dim, v_dim, mask, target_name, tags =
-    name:sub(1, 160):match "^(%l+)%-(%w+)%-d(%d+)v?(%d*)%-(%l+)%.(%w+)%.([%w_-]+)$"
+  local tag, dtype, dim, v_dim, mask, extras, target_name, tags =
+    name:sub(1, 160):match "^(%l+)%-(%w+)%-d(%d+)v?(%d*)%-(%l+)([%w_-]*)%.(%w+)%.([%w_-]+)$"
   local example = "fwd-bf16-d128-causal.sm90a.wgmma-q128-kv128-s2"
   local malformed = ("'%s' is not a variant's name, like %s, nor tags, like q128-kv64"):format(name, example)
   local tuning = positive(dim) and variant.read_tags(tags)
@@ -180,6 +191,10 @@ function variant.from_name(name, capability)
   end
   local problem = { pass = key_of(PASS_TAGS, tag) or tag, dtype = dtype, mask = mask, target = target }
   problem.head_dim, problem.v_head_dim = positive(dim), positive(v_dim)
+  for _, feature in ipairs(variant.FEATURES) do
+    problem[feature] = extras:find(feature, 1, true) ~= nil
+  end
+  problem.out_dtype = extras:match "fp32$"
   local variants
   variants, refusal = variant.resolve(problem, tuning)
   if not variants or variants[1].name ~= name then

@@ -1,60 +1,143 @@
-"""flashkiln's own function."""
+"""flashkiln's own functions."""
 
-from typing import Literal, overload
+import operator
+from typing import Literal, TypedDict, overload
 
+import torch
 from torch import Tensor
+from typing_extensions import Unpack  # which PyTorch depends on
 
-from ._forward import Options, forward
-from ._kernels import forced_variant
+from ._backward import Gradients, Outputs, attend, backward
+from ._call import Extras, Options
+from ._features import as_batch, with_features
+from ._kernels import forced_variant, window_sides
 from ._library import DIAGONALS
 
-Diagonal = Literal["top_left", "bottom_right"]
+
+class Features(TypedDict, total=False):
+    """The keywords that `attention` and `attention_backward` share."""
+
+    causal: bool
+    window: tuple[int | None, int | None] | None
+    diagonal: Literal["top_left", "bottom_right"]
+    causal_offset: int
+    scale: float | None
+    q_starts: Tensor | None
+    kv_starts: Tensor | None
+    soft_cap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    dropout: float
+    dropout_seed: Tensor | None
+    out_dtype: torch.dtype | None
+    variant: str | None
+    tile: tuple[int, int] | None
+    warps: int | None
 
 
-# fmt: off
+_KEYWORDS = frozenset(Features.__annotations__)
+_PLAIN_KEYWORDS = _KEYWORDS - {"q_starts", "kv_starts", "soft_cap", "alibi_slopes", "sinks", "dropout", "dropout_seed"}
+
+
+def _read(inputs: list[Tensor], given: Features, lse: bool) -> tuple[list[Tensor], Options, Extras | None]:
+    if not given.keys() <= _KEYWORDS:
+        raise TypeError(f"flashkiln: unknown keyword {min(given.keys() - _KEYWORDS)!r}; known: {', '.join(Features.__annotations__)}")
+    diagonal, out_dtype = given.get("diagonal", "bottom_right"), given.get("out_dtype")
+    if diagonal not in DIAGONALS:
+        raise ValueError(f"flashkiln: diagonal is {diagonal!r}; it must be 'top_left' or 'bottom_right'")
+    if out_dtype not in (None, inputs[0].dtype, torch.float32):
+        raise NotImplementedError(f"flashkiln: out_dtype is {out_dtype}; it must be the inputs' or torch.float32")
+    left, right = window_sides(given.get("causal", False), given.get("window"))
+    variant = forced_variant(given.get("variant"), given.get("tile"), given.get("warps"))
+    offset = operator.index(given.get("causal_offset", 0))
+    options = Options(False, diagonal, left, right, given.get("scale"), lse, offset, variant, out_dtype == torch.float32)
+    if given.keys() <= _PLAIN_KEYWORDS:
+        return inputs, options, None
+
+    q_starts, kv_starts = given.get("q_starts"), given.get("kv_starts")
+    if q_starts is None and kv_starts is not None:
+        raise ValueError("flashkiln: kv_starts needs q_starts")
+    inputs = inputs if q_starts is None else as_batch(*inputs)
+    return inputs, *with_features(
+        inputs[0],
+        options,
+        starts=None if q_starts is None else (q_starts, q_starts if kv_starts is None else kv_starts),
+        soft_cap=given.get("soft_cap") or 0.0,
+        slopes=given.get("alibi_slopes"),
+        sinks=given.get("sinks"),
+        dropout=given.get("dropout", 0.0),
+        seed=given.get("dropout_seed"),
+    )
+
+
 @overload
-def attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., diagonal: Diagonal = ...,
-              causal_offset: int = ..., scale: float | None = ..., return_lse: Literal[False] = ...,
-              out: Tensor | None = ..., variant: str | None = ..., tile: tuple[int, int] | None = ...,
-              warps: int | None = ...) -> Tensor: ...
+def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = ..., out: Tensor | None = ..., **features: Unpack[Features]) -> Tensor: ...
 @overload
-def attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., diagonal: Diagonal = ...,
-              causal_offset: int = ..., scale: float | None = ..., return_lse: Literal[True],
-              out: Tensor | None = ..., variant: str | None = ..., tile: tuple[int, int] | None = ...,
-              warps: int | None = ...) -> tuple[Tensor, Tensor]: ...
-# fmt: on
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    causal: bool = False,
-    diagonal: Diagonal = "bottom_right",
-    causal_offset: int = 0,
-    scale: float | None = None,
-    return_lse: bool = False,
-    out: Tensor | None = None,
-    variant: str | None = None,
-    tile: tuple[int, int] | None = None,
-    warps: int | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], out: Tensor | None = ..., **features: Unpack[Features]) -> tuple[Tensor, Tensor]: ...
+def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, out: Tensor | None = None, **features: Unpack[Features]) -> Tensor | tuple[Tensor, Tensor]:
     """Compute softmax(scale * q k') v on [batch, token, head, channel] tensors.
+
+    Query i has the position p = i + causal_offset, plus kv_len - q_len for the bottom-right diagonal, which is the
+    default. A row that sees no key gives 0, and an LSE of -inf.
 
     Args:
         q, k, v: FP16 or BF16. The heads of k and v must divide those of q; v may have another head size.
-        causal: query i sees key j when j <= i + causal_offset, plus kv_len - q_len for the bottom-right diagonal.
-        scale: any finite number. The default is 1 / sqrt(head size).
-        return_lse: also return each row's log-sum-exp, as FP32 [batch, head, token].
+        return_lse: also return each row's log-sum-exp, as FP32 [batch, head, token]. It has a gradient too.
         out: where to write the result. It must not overlap the inputs.
+        causal: a query sees no key after p.
+        window: (left, right). It sees the keys from p - left to p + right; None is no limit.
+        scale: any finite number. The default is 1 / sqrt(head size).
+        q_starts, kv_starts: make this a packed batch, whose tensors have no batch axis. Sequence b has the tokens from
+            starts[b] to starts[b + 1]. kv_starts defaults to q_starts.
+        soft_cap: a score s becomes soft_cap * tanh(s / soft_cap).
+        alibi_slopes: [head] or [batch, head]. A score then loses slope * |p - key|.
+        sinks: [head]. One more score in each row, whose value is zero. It has a gradient.
+        dropout: the chance that a weight is dropped.
+        dropout_seed: one int64 on the device. By default it is drawn from PyTorch's generator.
+        out_dtype: torch.float32 for a result that is not rounded.
         variant: the kernel to use, by its name or by tags such as "warp" or "s3-classic".
         tile, warps: force a kernel with this tile of (queries, keys), or this many warps.
-
-    A row that sees no key gives 0, and an LSE of -inf.
     """
-    if diagonal not in DIAGONALS:
-        raise ValueError(f"flashkiln: diagonal is {diagonal!r}; it must be 'top_left' or 'bottom_right'")
-    options = Options(
-        False, diagonal if causal else None, causal_offset, scale, return_lse, forced_variant(variant, tile, warps)
-    )
-    result, lse = forward(q, k, v, options, out)
+    (q, k, v), options, extras = _read([q, k, v], features, return_lse)
+    packed = options.sequences is not None
+    result, lse = attend(q, k, v, options, extras, as_batch(out)[0] if packed and out is not None else out)
+    if packed:
+        result, lse = result.squeeze(0) if out is None else out, lse.squeeze(0) if return_lse else None
     return (result, lse) if return_lse else result
+
+
+@torch.no_grad()
+def attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    *,
+    d_lse: Tensor | None = None,
+    add_to: tuple[Tensor, ...] | None = None,
+    **features: Unpack[Features],
+) -> Gradients:
+    """Compute the gradients of `attention` without autograd, as a tuple (q, k, v, sinks).
+
+    `out` and `lse` may be those of a longer row of keys, of which k and v are a part. The keywords are the forward's;
+    out_dtype and the variant now apply to the gradients, and dropout needs the forward's dropout_seed.
+
+    Args:
+        add_to: FP32 tensors for q, k, v and optionally the sinks. The gradients are added to them, and they are returned.
+    """
+    if features.get("dropout") and features.get("dropout_seed") is None:
+        raise ValueError("flashkiln: the backward of dropout needs the forward's dropout_seed")
+    if add_to is not None and len(add_to) not in (3, 4):
+        raise ValueError(f"flashkiln: add_to has {len(add_to)} tensors; it takes q's, k's, v's and optionally the sinks'")
+    inputs, options, extras = _read([q, k, v], features, False)
+    outputs, sums = Outputs(out, d_out, lse, d_lse), None if add_to is None else Gradients(*add_to)
+    if options.sequences is None:
+        return backward(inputs, outputs, options, extras or Extras(), sums)
+
+    out, d_out = as_batch(out, d_out)
+    outputs = Outputs(out, d_out, lse.unsqueeze(0), None if d_lse is None else d_lse.unsqueeze(0))
+    batched = sums and sums._replace(**dict(zip("qkv", as_batch(*sums[:3]), strict=True)))
+    found = backward(inputs, outputs, options, extras or Extras(), batched)
+    return sums or Gradients(found.q[0], found.k[0], found.v[0], found.sinks)

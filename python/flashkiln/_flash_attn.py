@@ -1,17 +1,58 @@
-"""The interface of flash_attn 2.8."""
+"""The interface of flash_attn 2.8.
+
+Its functions take [batch, token, head, channel] tensors, or [token, head, channel] ones in the varlen forms, and put the
+causal diagonal at the bottom right. Each returns the output, or with `return_attn_probs` the triple (output, LSE,
+dropout mask). As in flash_attn, a row that sees no key has an LSE of +inf, and the LSE has no gradient. Both passes are
+always deterministic.
+"""
 
 import math
 from typing import Any
 
 from torch import Tensor
 
-from ._forward import Options, forward, refuse
+from ._backward import attend
+from ._call import Options
+from ._dropout_mask import signed_weights
+from ._features import as_batch, refuse, with_features
+
+
+def _options(window_size: tuple[int, int], causal: bool, scale: float | None, lse: bool) -> Options:
+    left, right = window_size
+    if left < -1 or right < -1:
+        raise ValueError(f"flashkiln: window_size is {window_size}; each side must be -1, for no limit, or more")
+    return Options(False, "bottom_right", None if left < 0 else left, 0 if causal else None if right < 0 else right, scale, lse)
+
+
+def _attend(
+    inputs: list[Tensor],
+    options: Options,
+    dropout_p: float,
+    softcap: float,
+    slopes: Tensor | None,
+    starts: tuple[Tensor, Tensor] | None = None,
+    longest: tuple[int, int] | None = None,
+) -> Any:
+    q, k, v = inputs if starts is None else as_batch(*inputs)
+    slopes = None if slopes is None else slopes.detach()
+    options, extras = with_features(q, options, starts=starts, soft_cap=softcap, slopes=slopes, dropout=dropout_p)
+    out, lse = attend(q, k, v, options, extras)
+    out = out if starts is None else out.squeeze(0)
+    if not options.lse:
+        return out
+    lse = lse.detach().masked_fill(lse == -math.inf, math.inf)
+    mask = signed_weights(q, k, options, extras, longest or (q.size(1), k.size(1))) if dropout_p else q.new_empty(0)
+    return out, lse if starts is None else lse.squeeze(0), mask
+
+
+def _unpacked(name: str, x: Tensor, parts: int, rank: int) -> tuple[Tensor, ...]:
+    if x.dim() != rank or x.size(-3) != parts:
+        raise ValueError(f"flashkiln: {name} has shape {tuple(x.shape)}; it must have {rank} axes, and {parts} before the heads")
+    return x.unbind(-3)
 
 
 def flash_attn_func(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    q: Tensor, k: Tensor, v: Tensor,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
@@ -21,29 +62,94 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Attention on [batch, token, head, channel] tensors, with the causal diagonal at the bottom right.
+    """Attention on a batch of equally long sequences."""
+    options = _options(window_size, causal, softmax_scale, return_attn_probs)
+    if dropout_p or softcap or alibi_slopes is not None or return_attn_probs:
+        return _attend([q, k, v], options, dropout_p, softcap, alibi_slopes)
+    return attend(q, k, v, options)[0]
 
-    Returns the output, or with `return_attn_probs` the triple (output, LSE, an empty tensor). As in flash_attn, a row
-    that sees no key has an LSE of +inf. The forward pass is always deterministic.
-    """
-    if dropout_p:
-        raise refuse("dropout_p", dropout_p)
-    if softcap:
-        raise refuse("softcap", softcap)
-    if alibi_slopes is not None:
-        raise refuse("alibi_slopes", alibi_slopes)
-    left, right = window_size
-    if left < -1 or right < -1:
-        raise ValueError(f"flashkiln: window_size is {window_size}; each side must be -1, for no limit, or more")
-    if left >= 0 and left < k.size(1) - 1:
-        raise refuse("window_size", window_size)
-    if causal:
-        right = 0
 
-    options = Options(False, "bottom_right" if right >= 0 else None, max(right, 0), softmax_scale, return_attn_probs)
-    out, lse = forward(q, k, v, options)
-    if not return_attn_probs:
-        return out
-    if k.size(1) == 0 or (right >= 0 and q.size(1) > k.size(1) + right):
-        lse = lse.masked_fill(lse == -math.inf, math.inf)
-    return out, lse, q.new_empty(0)
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` on one [batch, token, 3, head, channel] tensor."""
+    options = _options(window_size, causal, softmax_scale, return_attn_probs)
+    return _attend([*_unpacked("qkv", qkv, 3, 5)], options, dropout_p, softcap, alibi_slopes)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor, kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with K and V in one [batch, token, 2, head, channel] tensor."""
+    options = _options(window_size, causal, softmax_scale, return_attn_probs)
+    return _attend([q, *_unpacked("kv", kv, 2, 5)], options, dropout_p, softcap, alibi_slopes)
+
+
+def flash_attn_varlen_func(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """Attention on sequences that lie end to end. The maximum lengths only size the dropout mask."""
+    if block_table is not None:
+        raise refuse("block_table", block_table)
+    options = _options(window_size, causal, softmax_scale, return_attn_probs)
+    packing = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
+    return _attend([q, k, v], options, dropout_p, softcap, alibi_slopes, *packing)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` on one [token, 3, head, channel] tensor."""
+    options = _options(window_size, causal, softmax_scale, return_attn_probs)
+    packing = (cu_seqlens, cu_seqlens), (max_seqlen, max_seqlen)
+    return _attend([*_unpacked("qkv", qkv, 3, 4)], options, dropout_p, softcap, alibi_slopes, *packing)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor, kv: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with K and V in one [token, 2, head, channel] tensor."""
+    options = _options(window_size, causal, softmax_scale, return_attn_probs)
+    packing = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
+    return _attend([q, *_unpacked("kv", kv, 2, 4)], options, dropout_p, softcap, alibi_slopes, *packing)

@@ -9,7 +9,15 @@ from dataclasses import dataclass
 import torch
 
 from . import _library as c
-from ._forward import dtype_code, forget_plans
+from ._call import Options, forget_plans, problem_for
+
+
+def window_sides(causal: bool, window: tuple[int | None, int | None] | None) -> tuple[int | None, int | None]:
+    """The keys that a query sees before its position and after it."""
+    if window is None:
+        return None, 0 if causal else None
+    left, right = (None if side is None else operator.index(side) for side in window)
+    return left, min(right or 0, 0) if causal else right
 
 
 def forced_variant(variant: str | None, tile: tuple[int, int] | None, warps: int | None) -> str | None:
@@ -38,6 +46,14 @@ class Problem:
     head_dim: int
     v_head_dim: int | None = None
     causal: bool = False
+    window: tuple[int | None, int | None] | None = None
+    packed: bool = False
+    soft_cap: bool = False
+    alibi: bool = False
+    sinks: bool = False
+    dropout: bool = False
+    out_dtype: torch.dtype | None = None
+    backward: bool = False  # this is the backward's kind; training needs a problem for each pass
     device: torch.device | str | int | None = None  # the current one by default
     variant: str | None = None
     tile: tuple[int, int] | None = None
@@ -52,18 +68,22 @@ def _ordinal(device: torch.device | str | int | None) -> int:
 
 
 def _to_c(problem: Problem) -> c.Problem:
-    variant = forced_variant(problem.variant, problem.tile, problem.warps)
-    head_dim, v_head_dim = (size + -size % 8 for size in (problem.head_dim, problem.v_head_dim or problem.head_dim))
-    return c.Problem(
-        size=ctypes.sizeof(c.Problem),
-        variant=variant.encode() if variant else None,
-        device=_ordinal(problem.device),
-        dtype=dtype_code(problem.dtype),
-        head_dim=head_dim,
-        v_head_dim=v_head_dim,
-        heads=1,
-        mask=c.MASK_CAUSAL if problem.causal else 0,
+    left, right = window_sides(problem.causal, problem.window)
+    options = Options(
+        left=left,
+        right=right,
+        variant=forced_variant(problem.variant, problem.tile, problem.warps),
+        wide=problem.out_dtype == torch.float32,
+        soft_cap=problem.soft_cap,
+        dropout=problem.dropout,
+        sequences=0 if problem.packed else None,
+        alibi=problem.alibi,
+        sinks=problem.sinks,
+        backward=problem.backward,
     )
+    head_dim, v_head_dim = (size + -size % 8 for size in (problem.head_dim, problem.v_head_dim or problem.head_dim))
+    fields = {"size": ctypes.sizeof(c.Problem), "device": _ordinal(problem.device), "heads": 1}
+    return problem_for(problem.dtype, options, head_dim=head_dim, v_head_dim=v_head_dim, **fields)
 
 
 def precompile(problems: Iterable[Problem]) -> None:

@@ -9,13 +9,15 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
 INVALID, UNSUPPORTED = 1, 2
-FP16, BF16 = 1, 2
-MASK_CAUSAL = 1
+FP16, BF16, FP32 = 1, 2, 3
+FORWARD, BACKWARD = 0, 1
+MASK_NONE, MASK_CAUSAL, MASK_WINDOW = 0, 1, 2
 DIAGONALS = {"top_left": 0, "bottom_right": 1}
 
 
 _PROBLEM_NUMBERS = """device pass_ dtype out_dtype head_dim v_head_dim heads kv_heads batch q_len kv_len
-    mask diagonal causal_offset deterministic batch_invariant spare_sms workspace_limit"""
+    mask diagonal causal_offset deterministic batch_invariant spare_sms workspace_limit
+    window_left window_right packed soft_cap alibi sinks dropout accumulate"""
 
 
 class Problem(ctypes.Structure):
@@ -35,6 +37,9 @@ class JitOptions(ctypes.Structure):
 LENGTHS_AND_SCALE = struct.Struct("3qd")
 STRIDES = struct.Struct("3q")
 ARGS = struct.Struct(f"6Q{LENGTHS_AND_SCALE.size}s" + f"Q{STRIDES.size}s" * 5)
+# What may follow: the features, and then the backward's five tensors and the sinks' gradient.
+FEATURES = struct.Struct(f"2QdQ{STRIDES.size}sQdQ")
+GRADIENTS = struct.Struct(f"Q{STRIDES.size}s" * 5 + "Q")
 
 LogCallback = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
 

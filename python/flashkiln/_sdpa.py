@@ -5,10 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from ._forward import Options, forward, refuse
+from ._backward import attend
+from ._call import Options
+from ._features import refuse, with_features
 
 
-def _on_any_shapes(inputs: tuple[Tensor, Tensor, Tensor], options: Options, enable_gqa: bool) -> Tensor:
+def _on_any_shapes(inputs: tuple[Tensor, Tensor, Tensor], options: Options, dropout: float, enable_gqa: bool) -> Tensor:
     """Broadcasts as PyTorch does, and folds the leading axes into one batch."""
     rank = max(x.dim() for x in inputs)
     if min(x.dim() for x in inputs) < 2:
@@ -29,7 +31,8 @@ def _on_any_shapes(inputs: tuple[Tensor, Tensor, Tensor], options: Options, enab
             x = x.repeat_interleave(count // x.size(-3), dim=-3)
         return x.expand(*batch, count, *x.shape[-2:]).reshape(math.prod(batch), count, *x.shape[-2:])
 
-    out, _ = forward(fold(q, heads), fold(k, kv_heads), fold(v, kv_heads), options)
+    q = fold(q, heads)
+    out, _ = attend(q, fold(k, kv_heads), fold(v, kv_heads), *with_features(q, options, dropout=dropout))
     return out.view((*batch, *out.shape[1:])[-rank:])
 
 
@@ -46,10 +49,10 @@ def scaled_dot_product_attention(
     """Attention on [..., head, token, channel] tensors, with the causal diagonal at the top left."""
     if attn_mask is not None:
         raise refuse("attn_mask", attn_mask)
-    if dropout_p:
-        raise refuse("dropout_p", dropout_p)
-    options = Options(True, "top_left" if is_causal else None, 0, scale)
+    options = Options(True, "top_left", None, 0 if is_causal else None, scale)
     q, k, v = query.shape, key.shape, value.shape
     if len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1]):
-        return forward(query, key, value, options)[0]
-    return _on_any_shapes((query, key, value), options, enable_gqa)
+        if dropout_p:
+            return attend(query, key, value, *with_features(query, options, dropout=dropout_p))[0]
+        return attend(query, key, value, options)[0]
+    return _on_any_shapes((query, key, value), options, dropout_p, enable_gqa)

@@ -41,12 +41,12 @@ const char* fk_last_error(void);
 
 /* ---- Problems */
 
-typedef enum fk_pass { FK_PASS_FORWARD = 0 } fk_pass;
+typedef enum fk_pass { FK_PASS_FORWARD = 0, FK_PASS_BACKWARD = 1 } fk_pass;
 typedef enum fk_dtype { FK_DTYPE_FP16 = 1, FK_DTYPE_BF16 = 2, FK_DTYPE_FP32 = 3 } fk_dtype;
-typedef enum fk_mask { FK_MASK_NONE = 0, FK_MASK_CAUSAL = 1 } fk_mask;
+typedef enum fk_mask { FK_MASK_NONE = 0, FK_MASK_CAUSAL = 1, FK_MASK_WINDOW = 2 } fk_mask;
 
-/* Under a causal mask query i sees key j when j <= i + causal_offset. FK_DIAGONAL_BOTTOM_RIGHT adds each run's
- * kv_len - q_len to the offset. */
+/* Query i has the position p = i + causal_offset, to which FK_DIAGONAL_BOTTOM_RIGHT adds its sequence's kv_len - q_len.
+ * Under a causal mask it sees the keys up to p, and in a window those from p - window_left to p + window_right. */
 typedef enum fk_diagonal { FK_DIAGONAL_TOP_LEFT = 0, FK_DIAGONAL_BOTTOM_RIGHT = 1 } fk_diagonal;
 
 typedef struct fk_problem {
@@ -55,7 +55,7 @@ typedef struct fk_problem {
   int64_t device;      /* the CUDA ordinal */
   int64_t pass;        /* an fk_pass */
   int64_t dtype;       /* the fk_dtype of Q, K and V */
-  int64_t out_dtype;   /* of O; 0 means dtype */
+  int64_t out_dtype;   /* of O, or in the backward of dQ, dK and dV: dtype or FK_DTYPE_FP32; 0 means dtype */
   int64_t head_dim;
   int64_t v_head_dim; /* 0 means head_dim */
   int64_t heads;
@@ -70,6 +70,15 @@ typedef struct fk_problem {
   int64_t batch_invariant; /* the same bits whatever else is in the batch */
   int64_t spare_sms;       /* SMs to leave to other work */
   int64_t workspace_limit; /* in bytes; 0 means none */
+  int64_t window_left; /* either may be negative, but not their sum */
+  int64_t window_right;
+  /* Features, each on unless it is 0. Their values are in fk_args. */
+  int64_t packed; /* sequences lie end to end: batch counts them, and q_len and kv_len the tokens of all */
+  int64_t soft_cap;
+  int64_t alibi;
+  int64_t sinks;
+  int64_t dropout;
+  int64_t accumulate; /* the backward adds to FP32 gradients instead of writing them */
 } fk_problem;
 
 /* ---- The runtime: a set of variants. Threads may share it. */
@@ -134,11 +143,26 @@ typedef struct fk_args {
   int64_t kv_len;
   double scale; /* any finite FP32 value; 0 is not a default */
   fk_tensor q, k, v, o;
-  fk_tensor lse; /* FP32, natural log, one for each row of O; optional */
+  fk_tensor lse; /* FP32, natural log, one for each row of O; optional in the forward */
+
+  /* Each is needed if the plan has its feature, and else must be zero. Pointers are to device memory. */
+  const int32_t* q_starts; /* batch + 1 rising token indices; the tensors' batch strides are not used */
+  const int32_t* kv_starts;
+  double soft_cap;  /* a score s becomes soft_cap * tanh(s / soft_cap) */
+  fk_tensor slopes; /* FP32 [batch, head], for ALiBi: a score loses slope * |position - key| */
+  const float* sinks; /* [head]: one more score in each row, whose value is zero */
+  double dropout;     /* the chance that a weight is dropped, from 0 to below 1 */
+  const uint64_t* dropout_seed; /* read when the kernel runs; the backward needs the forward's value */
+
+  /* The backward reads q, k, v, the forward's o and lse, and d_o; both o and d_o are in the problem's dtype. */
+  fk_tensor d_o;
+  fk_tensor d_lse; /* FP32; optional */
+  fk_tensor d_q, d_k, d_v;
+  float* d_sinks; /* [head]; optional */
 } fk_args;
 
 /* Fills args, whose size must be set, with the plan's lengths, the scale 1 / sqrt(head_dim), and the strides of
- * packed [batch, token, head, channel] tensors and a [batch, head, token] LSE. Pointers become NULL. */
+ * contiguous [batch, token, head, channel] tensors, [batch, head, token] LSEs and [head] slopes. Pointers become NULL. */
 fk_status fk_default_args(const fk_plan* plan, fk_args* args);
 
 /* Launches on args->stream, and never allocates, compiles or waits. If it refuses the arguments, nothing ran. */

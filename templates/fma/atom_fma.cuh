@@ -7,7 +7,7 @@
 DEVICE int swizzle(int row) { return row & 7; }
 
 // A lane holds runs of RUN adjacent columns.
-template <int COLUMNS, int RUN>
+template <int WARP_ROWS, int COLUMNS, int RUN>
 struct FmaFragment {
   static constexpr int ROWS = WARP_ROWS / 4;
   static constexpr int ROW_LENGTH = (COLUMNS + 8 * RUN - 1) / (8 * RUN) * RUN;
@@ -33,14 +33,16 @@ struct FmaFragment {
   }
 };
 
+template <int WARP_ROWS, int TILE_KV, int HEAD_DIM, int V_HEAD_DIM>
 struct FmaAtom {
-  using Scores = FmaFragment<TILE_KV, 1>;
-  using Outputs = FmaFragment<V_HEAD_DIM, 8>;
+  using Scores = FmaFragment<WARP_ROWS, TILE_KV, 1>;
+  using Outputs = FmaFragment<WARP_ROWS, V_HEAD_DIM, 8>;
 
   struct Weights {
     float value[Scores::COUNT];
 
     DEVICE void set_pair(int i, float low, float high) { value[2 * i] = low, value[2 * i + 1] = high; }
+    DEVICE void keep_pair(int i, bool low, bool high) { set_pair(i, low ? value[2 * i] : 0.f, high ? value[2 * i + 1] : 0.f); }
   };
 
   template <class Q>

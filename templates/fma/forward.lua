@@ -13,6 +13,9 @@ function family.atom(v)
     needs = {},
     warp_rows = { 8, 16, 32 },
     kv_step = 16,
+    padded = util.rounder(64),
+    weight_words = 1,
+    operand_words = 64,
     flops_per_cycle = 128,
     notice = slow_dtype and ("%s has no tensor cores for %s; fp16 is faster"):format(v.target.name, v.dtype.name),
     -- For each row: its scores and weights, its outputs, eight queries' channels, and the softmax's state.
@@ -20,8 +23,8 @@ function family.atom(v)
       local outputs = (tiled.v_head_dim + 63) // 64 * 8
       return tiled.tile_q // tiled.warps // 4 * (tiled.tile_kv // 8 + math.max(tiled.tile_kv // 8, 8) + outputs + 2)
     end,
-    type = function()
-      return "FmaAtom"
+    type = function(sizes)
+      return ("FmaAtom<%s>"):format(sizes)
     end,
   }
 end

@@ -23,6 +23,8 @@ DEVICE Chunk load_global(const void* from) {
 }
 
 DEVICE void store_global(void* to, const Chunk& chunk) { *static_cast<Chunk*>(to) = chunk; }
+DEVICE void store_global(float* to, float low, float high) { *reinterpret_cast<float2*>(to) = {low, high}; }
+DEVICE void store_global(u16* to, u32 pair) { *reinterpret_cast<u32*>(to) = pair; }
 DEVICE Chunk load_shared(const void* from) { return *static_cast<const Chunk*>(from); }
 DEVICE void store_shared(void* to, const Chunk& chunk) { *static_cast<Chunk*>(to) = chunk; }
 

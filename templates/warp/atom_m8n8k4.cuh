@@ -7,6 +7,7 @@
 // Columns are dealt so that each lane's operands for two products are one 16-byte load.
 #pragma once
 
+#include "../contracts/fragment.cuh"
 #include "../ptx/mma.cuh"
 #include "tile.cuh"
 
@@ -37,15 +38,13 @@ struct VoltaFragment {
   }
 };
 
+template <int WARP_ROWS, int TILE_KV, int HEAD_DIM, int V_HEAD_DIM>
 struct M8N8K4Atom {
+  static_assert(WARP_ROWS == 16);
+
   using Scores = VoltaFragment<TILE_KV>;
   using Outputs = VoltaFragment<V_HEAD_DIM>;
-
-  struct Weights {
-    u32 pair[TILE_KV / 4];
-
-    DEVICE void set_pair(int i, float low, float high) { pair[i] = Element::pack(low, high); }
-  };
+  using Weights = PackedFragment<Element, TILE_KV>;
 
   template <class Q>
   DEVICE static void begin_tile(Q& /*q*/, int /*first_row*/) {}

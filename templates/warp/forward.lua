@@ -23,12 +23,15 @@ local function m16n8(mma, needs)
     warp_rows = { 16, 32 },
     kv_step = 16,
     reads_tma_tiles = true,
+    padded = util.rounder(8),
+    weight_words = 0.5,
+    operand_words = 0,
     registers = function(v)
       return fragment_registers(v, v.v_head_dim)
     end,
-    type = function(v, other_registers)
-      local holds_queries = other_registers + query_registers(v) <= 240
-      return ("M16N8Atom<%s, /*HOLDS_QUERIES=*/%s>"):format(mma, holds_queries)
+    type = function(sizes, v, other_registers)
+      local holds_queries = v and other_registers + query_registers(v) <= 240 or false
+      return ("M16N8Atom<%s, %s, /*HOLDS_QUERIES=*/%s>"):format(sizes, mma, holds_queries)
     end,
   }
 end
@@ -40,11 +43,14 @@ local VOLTA = {
   needs = { "m8n8k4" },
   warp_rows = { 16 },
   kv_step = 32,
+  padded = util.rounder(32),
+  weight_words = 0.5,
+  operand_words = 0,
   registers = function(v)
     return fragment_registers(v, (v.v_head_dim + 31) // 32 * 32)
   end,
-  type = function()
-    return "M8N8K4Atom"
+  type = function(sizes)
+    return ("M8N8K4Atom<%s>"):format(sizes)
   end,
 }
 
@@ -59,7 +65,7 @@ end
 function family.tilings(v)
   local widest = math.max(v.head_dim, v.v_head_dim)
   if widest <= 64 then
-    return { { 128, 80, 4 }, { 128, 64, 4 }, { 128, 32, 4 }, { 128, 64, 8 } }
+    return { { 128, v.dropout and 48 or 80, 4 }, { 128, 64, 4 }, { 128, 32, 4 }, { 128, 64, 8 } }
   elseif widest <= 128 then
     return { { 128, 64, 4 }, { 128, 32, 4 }, { 128, 64, 8 }, { 64, 32, 4 } }
   end

@@ -1,18 +1,14 @@
 // Loader by TMA: one lane asks for a whole tile, so no thread spends registers or instructions on addresses.
 #pragma once
 
-#include "../contracts/work.cuh"
-#include "../ptx/tma.cuh"
+#include "../contracts/box.cuh"
 #include "tile.cuh"
 
 struct Source {
   const TensorMap& map;
-  int head, batch;
+  Span span;
+  int head;
 };
-
-DEVICE Source query_source(const Arguments& args, const Work& work) { return {args.q, work.head, work.batch}; }
-DEVICE Source key_source(const Arguments& args, const Work& work) { return {args.k, work.kv_head, work.batch}; }
-DEVICE Source value_source(const Arguments& args, const Work& work) { return {args.v, work.kv_head, work.batch}; }
 
 template <class Buffer, int CHANNELS>
 class Loader {
@@ -27,7 +23,7 @@ class Loader {
     full.arrive_expecting(PANELS * sizeof(buffer.panel[0]));
     UNROLL
     for (int i = 0; i < PANELS; i++)
-      tma_load(buffer.panel[i], full, source.map, 64 * i, first_token, source.head, source.batch);
+      load_box(buffer.panel[i], full, source.map, 64 * i, first_token, source.head, source.span);
   }
 
   DEVICE void finish() {

@@ -1,8 +1,10 @@
 -- What the families that use warp/forward.cu.in share: limits, default tiles, and the template's values.
 --
 -- A family gives:
---   atom(v)        the instruction that it would use, as its header, type, needs and limits
+--   atom(v)        the instruction that it would use, as its header, type, needs and limits. For a row, it pads
+--                  its sums to padded(channels), and holds weight_words for a weight and operand_words of operands
 --   tilings(v)     { tile_q, tile_kv, warps } triples, the best first; the default is the first that suits the target
+local feature_registers = require "templates/feature_registers"
 local util = require "generator/lua/util"
 
 local BOOKKEEPING_REGISTERS = 32 -- the least that a thread needs beside its fragments
@@ -31,6 +33,7 @@ end
 
 return function(family)
   family.pass, family.template, family.tags = "forward", "warp/forward", { "tile_q", "tile_kv", "warps" }
+  family.default_loader = default_loader
 
   local function registers(v)
     local waiting = tile_bytes(v.tile_kv, math.max(v.head_dim, v.v_head_dim)) // (128 * v.warps)
@@ -73,7 +76,7 @@ return function(family)
     for _, tiling in ipairs(family.tilings(v)) do
       choice = { tile_q = tiling[1], tile_kv = tiling[2], warps = tiling[3], stages = 1 }
       local tried = util.merge(v, choice, { loader = v.loader or default_loader(v) })
-      if not family.check(tried) and registers(tried) + COMFORT_REGISTERS <= 255 then
+      if not family.check(tried) and registers(tried) + COMFORT_REGISTERS + feature_registers(v) <= 255 then
         if ctas_by_memory(tried) * choice.warps >= 8 then
           return { choice }
         end
@@ -127,11 +130,15 @@ return function(family)
 
   function family.derive(v)
     local atom, threads = family.atom(v), 32 * v.warps
-    local by_registers = 65536 // (threads * (registers(v) + 2 * COMFORT_REGISTERS))
+    local roomy_registers = registers(v) + 2 * COMFORT_REGISTERS + feature_registers(v)
+    local by_registers = 65536 // (threads * roomy_registers)
     local flops = 2 * v.tile_q * v.tile_kv * (v.head_dim + v.v_head_dim)
     local warp_rows = v.tile_q // v.warps
     return {
-      atom = { header = atom.header, type = atom.type(v, registers(v) + 2 * COMFORT_REGISTERS) },
+      atom = {
+        header = atom.header,
+        type = atom.type("WARP_ROWS, TILE_KV, HEAD_DIM, V_HEAD_DIM", v, roomy_registers),
+      },
       element = atom.element,
       headroom_log2 = v.dtype.precision_bits, -- it looks at every maximum, and gains nothing from more
       threads = threads,

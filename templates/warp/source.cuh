@@ -1,7 +1,7 @@
-// One head's rows of Q, K or V in global memory, and each thread's share of copying a tile of them.
+// One head's rows of a tensor in global memory, and each thread's share of copying a tile of them.
 #pragma once
 
-#include "../contracts/work.cuh"
+#include "../contracts/span.cuh"
 #include "tile.cuh"
 
 // Eight lanes copy one row of a panel.
@@ -13,23 +13,11 @@ struct Source {
   i64 token_stride;
   u32 tokens;
 
-  DEVICE Source(const u16* data, i64 token_stride, int tokens)
-      : first(opaque(data + own_row() * token_stride + own_chunk() * 8)), token_stride(token_stride), tokens(tokens) {}
+  DEVICE Source(const Strided<u16>& tensor, const Span& span, int head)
+      : first(opaque(tensor.first_row(span, head) + own_row() * tensor.token_stride + own_chunk() * 8)),
+        token_stride(tensor.token_stride),
+        tokens(span.count) {}
 };
-
-DEVICE Source query_source(const Arguments& args, const Work& work) {
-  return {args.q + work.batch * args.q_batch_stride + work.head * args.q_head_stride, args.q_token_stride, args.q_len};
-}
-
-DEVICE Source key_source(const Arguments& args, const Work& work) {
-  return {args.k + work.batch * args.k_batch_stride + work.kv_head * args.k_head_stride, args.k_token_stride,
-          args.kv_len};
-}
-
-DEVICE Source value_source(const Arguments& args, const Work& work) {
-  return {args.v + work.batch * args.v_batch_stride + work.kv_head * args.v_head_stride, args.v_token_stride,
-          args.kv_len};
-}
 
 // This thread's chunks of a tile. Channels are padded with zeros to a multiple of 16, and so are rows outside the
 // sequence, whose memory is never read.

@@ -1,25 +1,24 @@
 -- The wgmma forward: which tilings are possible, what follows from one, and which to take or to try.
+local feature_registers = require "templates/feature_registers"
+local shape = require "templates/wgmma/shape"
+local util = require "generator/lua/util"
+
+local tile_bytes = shape.tile_bytes
+
 local family = {
   name = "wgmma",
   pass = "forward",
   template = "wgmma/forward",
   tags = { "tile_q", "tile_kv", "stages" }, -- the tuning fields that its variants' names always show
+  needs = shape.needs,
 }
 
-local BARRIER_BYTES = 1024 -- with the work queue
 local BOOKKEEPING_REGISTERS = 16 -- the least that a consumer needs beside its fragments
-
--- Registers of a thread, by the number of consumer warpgroups. One consumer needs no redistribution.
-local REGISTERS = { {}, { consumer = 240, producer = 24 }, { consumer = 160, producer = 32 } }
-
-local function tile_bytes(rows, columns)
-  return rows * 128 * ((columns + 63) // 64)
-end
 
 local function shared_bytes(v, q_stages, o_stages)
   local q = q_stages * tile_bytes(v.tile_q, v.head_dim)
   local kv = v.stages * (tile_bytes(v.tile_kv, v.head_dim) + tile_bytes(v.tile_kv, v.v_head_dim))
-  return q + kv + o_stages * tile_bytes(64, v.v_head_dim) + BARRIER_BYTES
+  return q + kv + o_stages * tile_bytes(64, v.v_head_dim) + shape.barrier_bytes(v)
 end
 
 -- The buffers for Q and O take what the ring of K and V leaves.
@@ -30,11 +29,6 @@ local function buffers(v)
       return choice[1], choice[2]
     end
   end
-end
-
--- The features that the target must have.
-function family.needs()
-  return { "wgmma", "tma" }
 end
 
 -- Returns why the variant is impossible, or nothing.
@@ -60,7 +54,7 @@ function family.check(v)
     return message:format(tile, v.stages, shared_bytes(v, 1, 1), v.target.name, v.target.shared_bytes)
   end
   local registers = v.tile_kv * 3 // 4 + v.v_head_dim // 2 + BOOKKEEPING_REGISTERS
-  local limit = REGISTERS[v.tile_q // 64].consumer or 255
+  local limit = shape.REGISTERS[v.tile_q // 64].consumer or 255
   if registers > limit then
     return ("%s needs %d registers a thread; %d warps can have %d each"):format(tile, registers, v.warps, limit)
   end
@@ -69,7 +63,11 @@ end
 -- Tilings that between them serve every length well, the most general first.
 function family.default(v)
   local widest = math.max(v.head_dim, v.v_head_dim)
-  if widest <= 64 then
+  if feature_registers(v) >= 10 then -- three consumers have none to spare
+    local is_tight = feature_registers(v) >= 30
+    local tile_kv = widest <= 96 and 128 or widest <= 128 and (is_tight and 96 or 128) or is_tight and 48 or 64
+    return { { tile_q = 128, tile_kv = tile_kv, stages = 2 } }
+  elseif widest <= 64 then
     return { { tile_q = 192, tile_kv = 128, stages = 3 } }
   elseif widest <= 96 then
     return { { tile_q = 192, tile_kv = 96, stages = 2 } }
@@ -128,17 +126,14 @@ end
 function family.derive(v)
   local consumers = v.tile_q // 64
   local q_stages, o_stages = buffers(v)
-  return {
-    threads = 128 * (1 + consumers),
-    consumer_registers = REGISTERS[consumers].consumer or false,
-    producer_registers = REGISTERS[consumers].producer or false,
+  return util.merge(shape.threads(consumers), {
     q_stages = q_stages,
     o_stages = o_stages,
     shared_bytes = shared_bytes(v, q_stages, o_stages),
     widths = v.tile_kv == v.v_head_dim and { v.tile_kv } or { v.tile_kv, v.v_head_dim },
     block_cycles = block_cycles(v),
     tile_cycles = 1500,
-  }
+  })
 end
 
 return family

@@ -34,17 +34,34 @@ struct Cursor {
   }
 };
 
-// A CTA's first index is its own. Tiles of unequal cost are then dealt by a counter. Every tile draws from it
+// For a block that only other warpgroups see.
+template <int COUNT>
+DEVICE void skip(Cursor<COUNT>& cursor, Gate (&gates)[COUNT]) {
+  cursor.wait_full(gates);  // or this arrival could count towards the lap before
+  sync_warp();
+  cursor.release(gates);
+  cursor.advance();
+}
+
+// A CTA's first index is its own. Tiles of unequal cost are then dealt by a counter. Every index draws from it
 // once, so it is back at 0 when the kernel ends.
 DEVICE u32 next_work_index(const Arguments& args, u32 index) {
   return cta_count() + (args.counter ? count_up_to(args.counter, args.tiles - 1) : index);
 }
 
-// This CTA's tiles, in order. No reader frees a slot: the Q and O buffers keep all warps within
-// Q_STAGES + 4 tiles of each other.
+template <class Side>
+DEVICE Work work_past_gaps(const Arguments& args, u32& index) {
+  NO_UNROLL
+  for (;; index = next_work_index(args, index)) {
+    const Work work = work_at<Side>(args, index);
+    if (!work.is_gap()) return work;
+  }
+}
+
+// This CTA's tiles, in order. No reader frees a slot: the tiles' own buffers, of which there are at most two, and those
+// of the results keep all warps within six tiles of each other.
 struct WorkQueue {
   static constexpr u32 SLOTS = 16;
-  static_assert(Q_STAGES + 4 < SLOTS);
 
   Work slot[SLOTS];
   Barrier posted[SLOTS];

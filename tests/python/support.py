@@ -18,14 +18,17 @@ BUILD = Path(os.environ["FLASHKILN_TEST_BUILD"])
 DEVICE = c.DEVICE_TYPE
 NO_EMULATOR = {"FLASHKILN_EMULATE": ""}
 EMULATOR = {"FLASHKILN_EMULATE": "sm_90a"}
+SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 RUNNING_MEANS = "gave 1 1.5 2 2.5 3 3.5 4 4.5\n"  # what the C examples print
 
 
 def run(program, *arguments, status=0, env=None, **options):
     """Return all that the program printed."""
+    # Under .ci/sanitize only Python needs the sanitizer preloaded, and only Python is let off its leaks.
+    own = {"LD_PRELOAD": "", "ASAN_OPTIONS": ""} if SANITIZED and program != sys.executable else {}
     result = subprocess.run(
         [program, *map(str, arguments)],
-        env=os.environ | (env or {}),
+        env=os.environ | own | (env or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

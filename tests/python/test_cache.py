@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import BUILD, DEVICE, NO_EMULATOR, RUNNING_MEANS, command, full_disk, run
+from support import BUILD, DEVICE, NO_EMULATOR, ROOT, RUNNING_MEANS, command, full_disk, run
 
 EXAMPLE = BUILD / "bin" / "example_from_jit"
 SPEC = 'attention { dtype = "bf16", head_dim = 128, mask = "causal", tile = { q = 64, kv = 16 } }'
@@ -104,10 +104,11 @@ def test_a_read_only_cache_is_used(tmp_path):
 
 
 def test_an_edited_header_is_not_served_from_the_cache_whatever_its_size_and_date(tmp_path):
-    header = tmp_path / "overrides" / "templates" / "contracts" / "mask_causal.cuh"
+    header = tmp_path / "overrides" / "templates" / "contracts" / "mask.cuh"
     header.parent.mkdir(parents=True)
+    original = (ROOT / "templates" / "contracts" / "mask.cuh").read_text()
     for keys, mean in ((3, 2), (5, 3)):
-        header.write_text(f"DEVICE int keys_seen(const Arguments&, int) {{ return {keys}; }}\n")
+        header.write_text(original.replace("row + upper + 1", str(keys)))
         os.utime(header, (0, 0))
         output = from_jit(tmp_path / "cache", SPEC, FLASHKILN_OVERRIDES=str(tmp_path / "overrides"))
         assert output.endswith("gave" + 8 * f" {mean}" + "\n")

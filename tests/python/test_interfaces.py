@@ -103,12 +103,15 @@ def test_sdpa_lays_its_result_out_like_the_query():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda x: flash_attn_func(x, x, x, dropout_p=0.1), NotImplementedError, "dropout_p is 0.1"),
-        (lambda x: flash_attn_func(x, x, x, softcap=30.0), NotImplementedError, "softcap is 30.0"),
-        (lambda x: flash_attn_func(x, x, x, window_size=(3, 0)), NotImplementedError, r"window_size is \(3, 0\)"),
-        (lambda x: flash_attn_func(x, x, x, alibi_slopes=x), NotImplementedError, "alibi_slopes"),
+        (lambda x: flash_attn_func(x, x, x, dropout_p=1.0), ValueError, "dropout is 1.0"),
+        (lambda x: flash_attn_func(x, x, x, softcap=-30.0), ValueError, "soft cap is -30.0"),
+        (lambda x: flash_attn_func(x, x, x, alibi_slopes=x), ValueError, r"ALiBi slopes .* must be \(4,\) or \(1, 4\)"),
+        (lambda x: attention(x, x, x, window=(1, -2)), ValueError, "that window holds no key"),
+        (lambda x: attention(x, x, x, sinks=x), ValueError, "sinks is"),
+        (lambda x: attention(x, x, x, q_starts=x[0, :, 0, 0]), ValueError, "it must have 3 axes"),
+        (lambda x: attention(*x[[0, 0, 0]], q_starts=x[0, :, 0, 0]), ValueError, "it must be integers"),
+        (lambda x: attention(x, x, x, softcap=1), TypeError, "unknown keyword 'softcap'"),
         (lambda x: scaled_dot_product_attention(x, x, x, x), NotImplementedError, "attn_mask"),
-        (lambda x: scaled_dot_product_attention(x, x, x, dropout_p=0.5), NotImplementedError, "dropout_p"),
         (lambda x: flash_attn_func(*[x.float()] * 3), NotImplementedError, "torch.float32"),
         (lambda x: flash_attn_func(*[x.repeat(1, 1, 1, 5)] * 3), NotImplementedError, "head_dim is 320"),
         (lambda x: flash_attn_func(x, x, x, window_size=(-1, -3)), ValueError, "window_size"),
@@ -126,14 +129,6 @@ def test_sdpa_lays_its_result_out_like_the_query():
 def test_what_cannot_be_done_is_refused_by_name(call, error, message):
     with pytest.raises(error, match=message):
         call(randn(1, 8, 4, 64))
-
-
-def test_gradients_are_refused_rather_than_dropped():
-    q, k, v = random_qkv(8, 8)
-    out = flash_attn_func(q, k, v.requires_grad_())
-    assert_accurate(out.detach(), q, k, v.detach())
-    with pytest.raises(NotImplementedError, match="backward"):
-        out.sum().backward()
 
 
 def test_a_new_length_never_compiles(caplog):

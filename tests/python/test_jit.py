@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-from support import BUILD, NO_EMULATOR, ROOT, RUNNING_MEANS, command, python, run
+from support import BUILD, NO_EMULATOR, ROOT, RUNNING_MEANS, SANITIZED, command, python, run
 
 SPEC = 'attention { dtype = "bf16", head_dim = 128, mask = "causal", tile = { q = 64, kv = 16 } }'
 
@@ -19,7 +19,7 @@ def test_the_bundle_example_needs_only_the_runtime(tmp_path):
     example = BUILD / "bin" / "example_from_bundle"
     assert run(example, tmp_path / "demo.fkb", env={"FLASHKILN_NVRTC": "/nowhere"}).endswith(RUNNING_MEANS)
     needed = {line.split()[0].split(".so")[0] for line in run("ldd", example).splitlines() if "=>" in line}
-    assert needed <= {"libflashkiln", "libc", "libdl", "libpthread"}
+    assert needed <= {"libflashkiln", "libc", "libdl", "libpthread"} or SANITIZED
 
 
 def test_the_jit_example_runs_far_from_the_checkout(tmp_path):

@@ -8,7 +8,7 @@ from support import DEVICE, NO_EMULATOR, ROOT, assert_accurate, command, random_
 
 from flashkiln import attention
 
-SHIPPED = [path for path in sorted((ROOT / "specs").glob("*.lua")) if path.name != "dtypes.lua"]
+SHIPPED = [path for path in sorted((ROOT / "specs").glob("*.lua")) if path.stem not in ("dtypes", "features")]
 FOR_HOPPER = [path for path in SHIPPED if path.stem in ("demo", "hopper", "tilings")]
 
 

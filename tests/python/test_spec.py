@@ -59,7 +59,8 @@ def test_the_target_flag_replaces_the_specs(tmp_path):
         ("tile = { q = 128, kv = 256 }", "bytes of shared memory; sm_90a has 232448"),
         ("tile = { q = 192, kv = 128 }", "registers a thread; 12 warps can have 160 each"),
         ("tile = { q = 128 }, warps = 4", "warps is 4; it must be tile.q / 16 = 8"),
-        ("pass = 'backward'", "my spec.lua:5: backward-bf16-d128-none.sm90a: pass 'backward' is not supported yet"),
+        ("pass = 'decode'", "my spec.lua:5: decode-bf16-d128-none.sm90a: pass 'decode' is not supported yet"),
+        ("dropout = 0.1", "my spec.lua:5: dropout is a number; it must be true or false"),
         ("mask = 'none' stages = 2", "my spec.lua:5: '}' expected"),
     ],
 )
@@ -81,7 +82,7 @@ def test_a_mistake_names_its_line_and_leaves_nothing(fields, message, tmp_path):
         ("local s = 'x' while true do s = s .. s end", "too much memory; it may use 64 MiB"),
         ("\x1bLuaT", "binary chunk"),
         ("while true do pcall(function() while true do end end) end", "more than 20 million steps"),
-        ("local t = {} while true do pcall(function() t = { t, ('x'):rep(99999) .. #t } end) end", "too much memory"),
+        ("local T = 0 local s = ('x'):rep(99999) while true do pcall(function() T = { T, s .. 'y' } end) end", "too much memory"),
         ("local s = ('x'):rep(999999) while true do s:upper() end", "more than 1 s of work"),
         ("local s = (''):rep(1e18)", "my spec.lua:1: this call of string.rep is too large"),
         ("local s = ('a'):rep(300):find(('a*'):rep(20) .. 'b')", "this call of string.find is too large"),

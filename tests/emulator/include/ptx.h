@@ -77,11 +77,15 @@ void named_arrive(int name) {
 
 // ---- math.cuh
 
+constexpr float LOG2_E = 1.4426950408889634f;
+
+inline float minus_infinity() { return -__builtin_inff(); }
 inline float flush_subnormal(float x) { return fabsf(x) < 0x1p-126f ? x * 0.f : x; }
 inline float float_from_bits(u32 bits) { return same_bits<float>(bits); }
 inline u32 bits_from_float(float x) { return same_bits<u32>(x); }
 inline u16 half_from_float(float x) { return static_cast<u16>(emulator::encode(emulator::Dtype::FP16, x, false)); }
 inline float float_from_half(u16 half) { return emulator::decode(emulator::Dtype::FP16, half); }
+inline float multiply_rounded(float a, float b) { return a * b; }
 inline float fast_exp2(float x) { return flush_subnormal(__builtin_exp2f(x)); }
 inline float fast_log2(float x) { return __builtin_log2f(flush_subnormal(x)); }
 inline float fast_reciprocal(float x) { return flush_subnormal(1.f / flush_subnormal(x)); }
@@ -136,6 +140,14 @@ inline void tma_store(const void* from, const TensorMap& map, int channel, int t
   emulator::tma_store(shared_address(from), &map, {{channel, token, head, batch}, 4});
 }
 
+inline void tma_load(void* to, Barrier& full, const TensorMap& map, const int (&at)[5]) {
+  emulator::tma_load(shared_address(to), shared_address(&full), &map, {{at[0], at[1], at[2], at[3], at[4]}, 5});
+}
+
+inline void tma_store(const void* from, const TensorMap& map, const int (&at)[5]) {
+  emulator::tma_store(shared_address(from), &map, {{at[0], at[1], at[2], at[3], at[4]}, 5});
+}
+
 // ---- matrix.cuh
 
 template <class... Registers>
@@ -173,6 +185,8 @@ inline Chunk load_shared(const void* from) {
 }
 
 inline void store_global(void* to, const Chunk& chunk) { emulator::copy_global(to, &chunk); }
+inline void store_global(float* to, float low, float high) { to[0] = low, to[1] = high; }
+inline void store_global(u16* to, u32 pair) { __builtin_memcpy(to, &pair, sizeof pair); }
 inline void store_shared(void* to, const Chunk& chunk) { emulator::store_shared(shared_address(to), &chunk); }
 inline void store_shared(void* to, u32 word) { __builtin_memcpy(to, &word, sizeof word); }
 inline void copy_async(void* to, const void* from, bool reads) {

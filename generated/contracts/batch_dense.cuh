@@ -1,0 +1,24 @@
+// Batch, dense: every sequence has the same lengths, and its own entry of the batch axis.
+#pragma once
+
+#include "span.cuh"
+
+constexpr bool PACKED = false;
+
+struct Sequence {
+  int batch;
+
+  DEVICE Lengths lengths(const Arguments& args) const { return {args.q_len, args.kv_len, args.lower, args.upper}; }
+  DEVICE Span queries(const Arguments& args) const { return {batch, 0, args.q_len}; }
+  DEVICE Span keys(const Arguments& args) const { return {batch, 0, args.kv_len}; }
+  DEVICE i64 corner(const Arguments& /*args*/) const { return 0; }  // the arguments' offsets include it
+
+  // Becomes the sequence of a tile, and gives the tile's first row. Tiles end level with the sequence, as far as
+  // args.lead allows, so that the one that is only partly filled is the cheapest.
+  template <class Side>
+  DEVICE bool find(const Arguments& args, u32 batch_entry, u32 tile, int& row) {
+    batch = batch_entry;
+    row = static_cast<int>(tile) * Side::TILE - args.lead;
+    return true;
+  }
+};

@@ -1,0 +1,127 @@
+"""The backward pass, and the autograd function that joins it to the forward."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from . import _library as c
+from ._call import (
+    NO_STRIDES,
+    Call,
+    Extras,
+    Options,
+    address,
+    call_for,
+    check_like,
+    cropped,
+    is_plain,
+    pack_strides,
+    plain_copy,
+    strides_like,
+)
+from ._forward import forward
+
+
+class Gradients(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sinks: Tensor | None = None
+
+
+class Outputs(NamedTuple):
+    """The forward's, and what flows back into them."""
+
+    out: Tensor
+    d_out: Tensor
+    lse: Tensor
+    d_lse: Tensor | None
+
+
+def _checked(call: Call, q: Tensor, outputs: Outputs) -> Outputs:
+    """O and dO in the inputs' dtype, and the LSEs contiguous."""
+    out, d_out = (x.to(q.dtype) if x.dtype == torch.float32 else x for x in outputs[:2])
+    for name, x in (("out", out), ("d_out", d_out)):
+        check_like(name, x, call.out_shape, q.dtype, q.device)
+    for name, row_values in (("lse", outputs.lse), ("d_lse", outputs.d_lse)):
+        if row_values is not None:
+            check_like(name, row_values, call.lse_shape, torch.float32, q.device)
+    out, d_out = (x if x.stride(3) == 1 else x.contiguous() for x in (out, d_out))
+    return Outputs(out, d_out, outputs.lse.contiguous(), None if outputs.d_lse is None else outputs.d_lse.contiguous())
+
+
+def _on_copies(call: Call, inputs: Sequence[Tensor], outputs: Outputs, extras: Extras, into: Gradients | None) -> Gradients:
+    options = call.options._replace(scale=call.scale, accumulate=False)
+    outputs = outputs._replace(out=plain_copy(outputs.out), d_out=plain_copy(outputs.d_out))
+    found = backward([plain_copy(x) for x in inputs], outputs, options, extras, None)
+    d_q, d_k, d_v = (cropped(gradient, x.size(3)) for gradient, x in zip(found[:3], inputs, strict=True))
+    found = Gradients(d_q, d_k, d_v, found.sinks)
+    if into is None:
+        return found
+    for total, part in zip(into, found, strict=True):
+        if total is not None and part is not None:
+            total.add_(part)
+    return into
+
+
+def backward(inputs: Sequence[Tensor], outputs: Outputs, options: Options, extras: Extras, into: Gradients | None) -> Gradients:
+    """Return the gradients, or add them to `into`, which is FP32."""
+    q, k, v = inputs
+    options = options._replace(backward=True, lse=False, accumulate=into is not None, wide=options.wide or into is not None)
+    call = call_for(q, k, v, options)
+    outputs = _checked(call, q, outputs)
+    for name, total, like in zip(Gradients._fields, into or (), (q, k, v, extras.sinks), strict=False):
+        if total is not None:
+            check_like(f"the sum for {name}", total, () if like is None else like.shape, torch.float32, q.device)
+    if call.plan is None or any(total is not None and total.stride(-1) != 1 for total in into or ()):
+        return _on_copies(call, inputs, outputs, extras, into)
+
+    gradients = into
+    if gradients is None:
+        d_q, d_k, d_v = (x.new_empty_strided(x.shape, strides_like(x, x.size(3), options), dtype=call.out_dtype) for x in inputs)
+        gradients = Gradients(d_q, d_k, d_v, None if extras.sinks is None else torch.empty_like(extras.sinks))
+    out, d_out, lse, d_lse = outputs
+    tensors: list[int | bytes] = [d_out.data_ptr(), pack_strides(d_out.stride(), options)]
+    tensors += [address(d_lse), NO_STRIDES if d_lse is None else call.strides[4]]
+    for gradient in gradients[:3]:
+        tensors += [gradient.data_ptr(), pack_strides(gradient.stride(), options)]
+    tail = call.pack_features(extras) + c.GRADIENTS.pack(*tensors, address(gradients.sinks))
+    status = call.launch(call.plan, q, k, v, out, pack_strides(out.stride(), options), lse.data_ptr(), tail)
+    if status == c.UNSUPPORTED and not (into is None and all(map(is_plain, (q, k, v, out, d_out)))):
+        return _on_copies(call, inputs, outputs, extras, into)
+    c.check(status)
+    return gradients
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: Options, extras: Extras) -> tuple[Tensor, Tensor]:
+        if isinstance(options.scale, Tensor):
+            options = options._replace(scale=float(options.scale))
+        out, lse = forward(q, k, v, options._replace(lse=True), extras, None)
+        ctx.save_for_backward(q, k, v, out, lse, *extras._replace(sinks=sinks))
+        ctx.options = options._replace(variant=None, wide=False)  # a forced variant is the forward's
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
+        q, k, v, out, lse, *extras = ctx.saved_tensors
+        outputs = Outputs(out, torch.zeros_like(out) if d_out is None else d_out, lse, d_lse)
+        return *backward((q, k, v), outputs, ctx.options, Extras(*extras), None), None, None
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, extras: Extras | None = None, out: Tensor | None = None) -> tuple[Tensor, Any]:
+    """Return O, and the LSE as [batch, head, token] if the options ask for it. Both have gradients."""
+    sinks = None if extras is None else extras.sinks
+    learns = q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad)
+    if not (learns and torch.is_grad_enabled()):
+        return forward(q, k, v, options, extras, out)
+    if out is not None:
+        raise ValueError("flashkiln: out cannot be used with inputs that require gradients")
+    results: tuple[Tensor, Any] = _Attention.apply(q, k, v, sinks, options, extras or Extras())
+    return results

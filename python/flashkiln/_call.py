@@ -1,0 +1,219 @@
+"""A call of either pass. All that follows from shapes and options is prepared once."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from . import _library as c
+from ._state import current_stream, state_for
+
+MAX_PREPARED = 4096
+_FAR = 2**61  # beyond every length
+_DTYPES = {torch.float16: c.FP16, torch.bfloat16: c.BF16}
+_run, _pack_args, _ARGS_BYTES = c.library.fk_run, c.ARGS.pack, c.ARGS.size
+NO_STRIDES = c.STRIDES.pack(0, 0, 0)
+
+
+class Options(NamedTuple):
+    """What a plan depends on, beside the tensors' shapes."""
+
+    heads_first: bool = False  # [batch, head, token, channel] rather than [batch, token, head, channel]
+    diagonal: str = "top_left"
+    left: int | None = None  # keys that a query sees before its position, or None for all
+    right: int | None = None  # and after it; 0 is causal
+    scale: float | None = None
+    lse: bool = False
+    causal_offset: int = 0
+    variant: str | None = None  # a name, or tags
+    wide: bool = False  # the results are FP32
+    soft_cap: float = 0.0
+    dropout: float = 0.0
+    sequences: int | None = None  # of a packed batch, whose tensors have a batch of 1
+    alibi: bool = False
+    sinks: bool = False
+    backward: bool = False
+    accumulate: bool = False
+
+
+class Extras(NamedTuple):
+    """The features' tensors, as the kernels read them."""
+
+    q_starts: Tensor | None = None
+    kv_starts: Tensor | None = None
+    slopes: Tensor | None = None  # [batch, head]
+    sinks: Tensor | None = None
+    seed: Tensor | None = None
+
+
+def dtype_code(dtype: torch.dtype) -> int:
+    if dtype not in _DTYPES:
+        raise NotImplementedError(f"flashkiln: the dtype is {dtype}; it must be torch.float16 or torch.bfloat16")
+    return _DTYPES[dtype]
+
+
+def axes(values: tuple[int, ...], options: Options) -> tuple[int, int, int, int]:
+    """Sizes or strides, as batch, token, head and channel."""
+    batch, second, third, channel = values
+    return (batch, third, second, channel) if options.heads_first else (batch, second, third, channel)
+
+
+def pack_strides(strides: tuple[int, ...], options: Options) -> bytes:
+    return c.STRIDES.pack(*axes(strides, options)[:3])
+
+
+def strides_like(x: Tensor, channels: int, options: Options) -> tuple[int, int, int, int]:
+    """A result is laid out with tokens before heads, unless a heads-first x is stored heads first."""
+    _, tokens, heads, _ = axes(x.shape, options)
+    if options.heads_first and x.stride(1) >= x.stride(2):
+        return (tokens * heads * channels, tokens * channels, channels, 1)
+    return axes((tokens * heads * channels, heads * channels, channels, 1), options)
+
+
+def address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
+
+
+def _bounded(offset: int | None) -> int:
+    return _FAR if offset is None else max(-_FAR, min(offset, _FAR))
+
+
+def problem_for(dtype: torch.dtype, options: Options, **fields: int) -> c.Problem:
+    if options.left is None and options.right is None:
+        mask = {"mask": c.MASK_NONE, "causal_offset": options.causal_offset}
+    elif options.left is None and options.right is not None and not (options.right and options.alibi):
+        mask = {"mask": c.MASK_CAUSAL, "causal_offset": options.causal_offset + options.right}
+    else:
+        mask = {"mask": c.MASK_WINDOW, "causal_offset": options.causal_offset}
+        mask |= {"window_left": _bounded(options.left), "window_right": _bounded(options.right)}
+    return c.Problem(
+        variant=options.variant.encode() if options.variant else None,
+        pass_=c.BACKWARD if options.backward else c.FORWARD,
+        dtype=dtype_code(dtype),
+        out_dtype=c.FP32 if options.wide else 0,
+        diagonal=c.DIAGONALS[options.diagonal],
+        packed=options.sequences is not None,
+        soft_cap=bool(options.soft_cap),
+        dropout=bool(options.dropout),
+        alibi=options.alibi,
+        sinks=options.sinks,
+        accumulate=options.accumulate,
+        **mask | {"causal_offset": _bounded(mask["causal_offset"])} | fields,
+    )
+
+
+def _check_inputs(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x.dim() != 4:
+            raise ValueError(f"flashkiln: {name} has shape {tuple(x.shape)}; it must have 4 axes")
+        if x.device.type != c.DEVICE_TYPE or x.device != q.device:
+            raise ValueError(f"flashkiln: {name} is on {x.device}; q, k and v must be on one {c.DEVICE_TYPE} device")
+        if x.dtype != q.dtype:
+            raise ValueError(f"flashkiln: {name} is {x.dtype}, but q is {q.dtype}")
+    dtype_code(q.dtype)
+    if k.shape[:3] != v.shape[:3] or q.shape[0] != k.shape[0] or q.shape[3] != k.shape[3]:
+        shapes = f"q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}"
+        raise ValueError(f"flashkiln: {shapes} must agree in batch, q and k in head size, k and v in length and heads")
+    if axes(q.shape, options)[2] and not axes(k.shape, options)[2]:
+        raise ValueError("flashkiln: k and v have no heads")
+
+
+class Call:
+    """A plan, with the arguments that do not change from run to run. It has no plan if the inputs must be copied."""
+
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
+        _check_inputs(q, k, v, options)
+        batch, q_len, heads, head_dim = axes(q.shape, options)
+        _, kv_len, kv_heads, v_head_dim = axes(v.shape, options)
+        self.options = options
+        self.scale = 1 / math.sqrt(head_dim or 1) if options.scale is None else float(options.scale)
+        self.ordinal = q.device.index or 0
+        self.out_shape, self.lse_shape = (*q.shape[:3], v_head_dim), (batch, heads, q_len)
+        self.out_strides = strides_like(q, v_head_dim, options)
+        self.out_dtype = torch.float32 if options.wide else q.dtype
+
+        self.plan = None
+        if any(x.stride(3) != 1 and x.numel() for x in (q, k, v)) or any(n % 8 or not n for n in (head_dim, v_head_dim)):
+            return
+        sequences = batch if options.sequences is None else options.sequences
+        sizes = {"head_dim": head_dim, "v_head_dim": v_head_dim, "batch": sequences, "q_len": q_len, "kv_len": kv_len}
+        sizes |= {"heads": heads or 1, "kv_heads": kv_heads if heads else 1}
+        self.plan = c.Plan(problem_for(q.dtype, options, device=self.ordinal, **sizes))
+        lengths = (sequences, q_len, kv_len) if heads else (0, 0, 0)
+        self.lengths_and_scale = c.LENGTHS_AND_SCALE.pack(*lengths, self.scale)
+        self.strides = [pack_strides(s, options) for s in (q.stride(), k.stride(), v.stride(), self.out_strides)]
+        self.strides.append(c.STRIDES.pack(heads * q_len, 1, q_len))
+
+    def pack_features(self, extras: Extras) -> bytes:
+        q_starts, kv_starts, slopes, sinks, seed = map(address, extras)
+        strides = NO_STRIDES
+        if extras.slopes is not None:
+            strides = c.STRIDES.pack(extras.slopes.stride(0), 0, extras.slopes.stride(1))
+        cap, dropout = self.options.soft_cap, self.options.dropout
+        return c.FEATURES.pack(q_starts, kv_starts, cap, slopes, strides, sinks, dropout, seed)
+
+    def launch(
+        self, plan: c.Plan, q: Tensor, k: Tensor, v: Tensor, out: Tensor, o_strides: bytes, lse: int, tail: bytes
+    ) -> int:
+        """`tail` is the rest of fk_args, as far as it is needed."""
+        stream = current_stream(self.ordinal)
+        state = state_for(self.ordinal, stream, plan.state_bytes) if plan.state_bytes else 0
+        workspace_bytes = plan.workspace_bytes - (plan.state_bytes if state else 0)
+        workspace = q.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
+        strides = self.strides
+        # fmt: off
+        args = _pack_args(
+            _ARGS_BYTES + len(tail), stream, workspace.data_ptr() if workspace is not None else 0, workspace_bytes,
+            state, plan.state_bytes, self.lengths_and_scale,
+            q.data_ptr(), strides[0], k.data_ptr(), strides[1], v.data_ptr(), strides[2],
+            out.data_ptr(), o_strides, lse, strides[4],
+        )
+        # fmt: on
+        status: int = _run(plan.handle, args + tail)
+        return status
+
+
+_prepared: dict[tuple[object, ...], Call] = {}
+
+
+def call_for(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Call:
+    # fmt: off
+    key = (q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
+           q.device, k.device, v.device, options)
+    # fmt: on
+    call = _prepared.get(key)
+    if call is None:
+        if isinstance(options.scale, Tensor):  # its value may change, so it cannot be part of a key
+            return call_for(q, k, v, options._replace(scale=float(options.scale)))
+        if len(_prepared) >= MAX_PREPARED:
+            _prepared.clear()
+        call = _prepared[key] = Call(q, k, v, options)
+    return call
+
+
+def forget_plans() -> None:
+    """Let later calls select again."""
+    _prepared.clear()
+
+
+def check_like(name: str, x: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    if (x.shape, x.dtype, x.device) != (shape, dtype, device):
+        given = f"{tuple(x.shape)}, {x.dtype}, {x.device}"
+        raise ValueError(f"flashkiln: {name} is {given}; it must be {tuple(shape)}, {dtype}, {device}")
+
+
+def is_plain(x: Tensor) -> bool:
+    return x.is_contiguous() and x.data_ptr() % 16 == 0 and x.size(3) % 8 == 0 and x.size(3) > 0
+
+
+def plain_copy(x: Tensor) -> Tensor:
+    """Contiguous and aligned, with zeros up to a multiple of 8 channels."""
+    if is_plain(x):
+        return x
+    return pad(x, (0, -x.size(3) % 8 if x.size(3) else 8)).clone(memory_format=torch.contiguous_format)
+
+
+def cropped(x: Tensor, channels: int) -> Tensor:
+    return x if x.size(3) == channels else x[..., :channels].contiguous()

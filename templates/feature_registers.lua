@@ -1,0 +1,10 @@
+-- About how many more registers a thread needs for a variant's features. Default tilings leave room for them.
+local COSTS = { packed = 4, soft_cap = 10, alibi = 10, dropout = 20 }
+
+return function(v)
+  local registers = v.mask == "window" and 4 or 0
+  for feature, cost in next, COSTS do
+    registers = registers + (v[feature] and cost or 0)
+  end
+  return registers
+end

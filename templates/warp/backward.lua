@@ -1,0 +1,160 @@
+-- The backward of a family that uses the warp schedule, from its forward's atom. A CTA walks tile.q queries or tile.kv
+-- keys at a time, and each of its warps owns as many rows as suit the sweep.
+local feature_registers = require "templates/feature_registers"
+local list_sweeps = require "templates/sweeps"
+local util = require "generator/lua/util"
+
+local BOOKKEEPING_REGISTERS = 64
+
+-- { tile_q, tile_kv, warps }, the best first.
+local TILINGS = {
+  { 64, 64, 4 },
+  { 64, 32, 4 },
+  { 32, 32, 4 },
+  { 32, 32, 8 },
+  { 16, 16, 4 },
+  { 32, 32, 2 },
+  { 16, 16, 2 },
+  { 16, 16, 1 },
+}
+
+local function row_bytes(v)
+  return 128 * ((v.head_dim + 63) // 64 + (v.v_head_dim + 63) // 64)
+end
+
+local function shared_bytes(v, sweep, warp_rows)
+  return (warp_rows * v.warps + sweep.block) * row_bytes(v) + 8 * sweep.block
+end
+
+-- What a thread holds of a block on its way in, if the loader is "registers".
+local function waiting_registers(v, block)
+  return block * ((math.max(v.head_dim, v.v_head_dim) + 63) // 64) // v.warps
+end
+
+-- A block that would take too many is stored at once, and so does not load beside the products.
+local function is_eager(v)
+  return v.loader == "registers" and waiting_registers(v, math.max(v.tile_q, v.tile_kv)) > 16
+end
+
+return function(forward)
+  local family = {
+    name = forward.name,
+    pass = "backward",
+    template = "warp/backward",
+    tags = forward.tags,
+    needs = forward.needs,
+  }
+
+  -- The sums, S, dP and P, the atom's own, and a block on its way in.
+  local function registers(v, sweep, warp_rows)
+    local atom = forward.atom(v)
+    local channels = (sweep.gives_qk and atom.padded(v.head_dim) or 0) + (sweep.gives_v and atom.padded(v.v_head_dim) or 0)
+    local scores = sweep.block * ((sweep.gives_qk and 2 or 1) + (sweep.gives_v and atom.weight_words or 0))
+    local waiting = v.loader == "registers" and not is_eager(v) and waiting_registers(v, sweep.block) or 0
+    local fragments = math.ceil(warp_rows * (channels + scores + atom.operand_words) / 32)
+    return fragments + waiting + feature_registers(v) + BOOKKEEPING_REGISTERS
+  end
+
+  -- More rows read less shared memory for each product, but must leave room for a second CTA.
+  local function warp_rows_of(v, sweep)
+    local choices = forward.atom(v).warp_rows
+    for i = #choices, 2, -1 do
+      local is_small = 8 * (shared_bytes(v, sweep, choices[i]) + 1024) <= v.warps * v.target.sm_shared_bytes
+      if is_small and shared_bytes(v, sweep, choices[i]) <= v.target.shared_bytes and registers(v, sweep, choices[i]) <= 255 then
+        return choices[i]
+      end
+    end
+    return choices[1]
+  end
+
+  local function sweeps_of(v)
+    local sweeps = list_sweeps(v, function(sweep)
+      return registers(v, sweep, forward.atom(v).warp_rows[1]) <= 255
+    end)
+    for _, sweep in ipairs(sweeps) do
+      local rows = warp_rows_of(v, sweep)
+      sweep.tile, sweep.shared_bytes, sweep.registers = rows * v.warps, shared_bytes(v, sweep, rows), registers(v, sweep, rows)
+      local flops = 2 * sweep.tile * sweep.block * sweep.depth
+      sweep.block_cycles = flops * (rows + 16) * (sweep.block + 16) // (rows * sweep.block * forward.atom(v).flops_per_cycle)
+    end
+    return sweeps
+  end
+
+  function family.check(v)
+    local step = forward.atom(v).kv_step
+    if v.stages ~= 1 then
+      return ("stages is %d; the %s family has 1"):format(v.stages, family.name)
+    elseif v.loader == "tma" then
+      return ("loader 'tma' does not suit the %s family's backward"):format(family.name)
+    elseif not util.contains({ 1, 2, 4, 8 }, v.warps) then
+      return ("warps is %d; it must be 1, 2, 4 or 8"):format(v.warps)
+    elseif v.tile_q % step ~= 0 or v.tile_kv % step ~= 0 or v.tile_q > 32 * v.warps or v.tile_kv > 256 then
+      local message = "tile is %dx%d; its sides must be multiples of %d, at most %dx256"
+      return message:format(v.tile_q, v.tile_kv, step, 32 * v.warps)
+    end
+    local tile = ("tile %dx%d"):format(v.tile_q, v.tile_kv)
+    for _, sweep in ipairs(sweeps_of(v)) do
+      if sweep.shared_bytes > v.target.shared_bytes then
+        local message = "%s needs %d bytes of shared memory; %s has %d"
+        return message:format(tile, sweep.shared_bytes, v.target.name, v.target.shared_bytes)
+      elseif sweep.registers > 255 + BOOKKEEPING_REGISTERS // 2 then
+        return ("%s needs %d registers a thread with %d warps; the limit is 255"):format(tile, sweep.registers, v.warps)
+      end
+    end
+  end
+
+  -- Of the tilings that fit, the first with the fewest sweeps that is not short of registers.
+  function family.default(v)
+    local best, least, choice = nil, math.huge, nil
+    for _, tiling in ipairs(TILINGS) do
+      choice = { tile_q = tiling[1], tile_kv = tiling[2], warps = tiling[3], stages = 1 }
+      local tried = util.merge(v, choice, { loader = v.loader or forward.default_loader(v) })
+      local penalty = not family.check(tried) and 0
+      for _, sweep in ipairs(penalty and sweeps_of(tried) or {}) do
+        penalty = penalty + (is_eager(tried) and 1.4 or 1) + 10 * math.max(sweep.registers - 255, 0)
+      end
+      if penalty and penalty < least then
+        best, least = choice, penalty
+      end
+    end
+    return { best or choice }
+  end
+
+  function family.candidates(v)
+    local tilings, step = {}, forward.atom(v).kv_step
+    for _, warps in ipairs { 2, 4, 8 } do
+      for tile_q = step, 64, step do
+        for tile_kv = 32, 96, 32 do
+          tilings[#tilings + 1] = { tile_q = tile_q, tile_kv = tile_kv, warps = warps }
+        end
+      end
+    end
+    return tilings
+  end
+
+  function family.complete(v)
+    for field, value in util.sorted_pairs(family.default(v)[1]) do
+      v[field] = v[field] or value
+    end
+    v.usual_loader = forward.default_loader(v)
+    v.loader = v.loader or v.usual_loader
+  end
+
+  function family.derive(v)
+    local atom, sweeps, most_bytes = forward.atom(v), sweeps_of(v), 0
+    for _, sweep in ipairs(sweeps) do
+      most_bytes = math.max(most_bytes, sweep.shared_bytes)
+    end
+    return {
+      atom = { header = atom.header, type = atom.type "WARP_ROWS, BLOCK, CHANNELS, CHANNELS" },
+      element_type = atom.element.type,
+      is_eager = is_eager(v),
+      threads = 32 * v.warps,
+      sweeps = sweeps,
+      shared_bytes = most_bytes,
+      notice = atom.notice,
+    }
+  end
+
+  return family
+end

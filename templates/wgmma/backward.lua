@@ -1,0 +1,126 @@
+-- The wgmma backward: which tilings are possible, what follows from one, and which to take or to try.
+-- A CTA owns 16 rows for each warp, and walks tile.q queries or tile.kv keys at a time.
+local feature_registers = require "templates/feature_registers"
+local list_sweeps = require "templates/sweeps"
+local shape = require "templates/wgmma/shape"
+local util = require "generator/lua/util"
+
+local family = {
+  name = "wgmma",
+  pass = "backward",
+  template = "wgmma/backward",
+  tags = { "tile_q", "tile_kv", "stages", "warps" },
+  needs = shape.needs,
+}
+
+local BOOKKEEPING_REGISTERS = 24
+
+local function register_limit(v)
+  return shape.REGISTERS[v.warps // 4].consumer or 255
+end
+
+-- The sums, S and dP, and P for dV; dS takes the place of dP.
+local function registers(sweep)
+  local quarters = 2 + (sweep.gives_qk and 2 or 0) + (sweep.gives_v and 1 or 0)
+  return sweep.channels // 2 + sweep.block * quarters // 4 + BOOKKEEPING_REGISTERS
+end
+
+local function sweeps_of(v)
+  return list_sweeps(v, function(sweep)
+    return registers(sweep) <= register_limit(v)
+  end)
+end
+
+local function shared_bytes(v, block, own_stages)
+  local function both(rows)
+    return shape.tile_bytes(rows, v.head_dim) + shape.tile_bytes(rows, v.v_head_dim)
+  end
+  return own_stages * both(16 * v.warps) + v.stages * (both(block) + 8 * block) + shape.barrier_bytes(v)
+end
+
+local function most_shared_bytes(v, own_stages)
+  return shared_bytes(v, math.max(v.tile_q, v.tile_kv), own_stages)
+end
+
+function family.check(v)
+  if v.loader ~= "tma" then
+    return ("loader is '%s'; the wgmma family has only 'tma'"):format(v.loader)
+  elseif not util.contains({ 4, 8, 12 }, v.warps) then
+    return ("warps is %d; it must be 4, 8 or 12"):format(v.warps)
+  elseif v.tile_q % 16 ~= 0 or v.tile_kv % 16 ~= 0 or math.max(v.tile_q, v.tile_kv) > 256 then
+    return ("tile is %dx%d; each side must be a multiple of 16, at most 256"):format(v.tile_q, v.tile_kv)
+  elseif v.stages > 8 then
+    return ("stages is %d; it must be at most 8"):format(v.stages)
+  end
+  local tile = ("tile %dx%d"):format(v.tile_q, v.tile_kv)
+  if most_shared_bytes(v, 1) > v.target.shared_bytes then
+    local message = "%s with %d stages needs %d bytes of shared memory; %s has %d"
+    return message:format(tile, v.stages, most_shared_bytes(v, 1), v.target.name, v.target.shared_bytes)
+  end
+  for _, sweep in ipairs(sweeps_of(v)) do
+    if registers(sweep) > register_limit(v) then
+      local message = "%s needs %d registers a thread; %d warps can have %d each"
+      return message:format(tile, registers(sweep), v.warps, register_limit(v))
+    end
+  end
+end
+
+-- The widest blocks that fit; the features take registers of their own.
+function family.default(v)
+  local widest, is_lean = math.max(v.head_dim, v.v_head_dim), feature_registers(v) < 10
+  local tile_q = feature_registers(v) < 30 and 48 or 32
+  local tile_kv = tile_q
+  if widest <= 64 then
+    tile_q, tile_kv = is_lean and 96 or 64, is_lean and 128 or 96
+  elseif widest <= 128 then
+    tile_q, tile_kv = is_lean and 64 or 48, is_lean and 128 or 64
+  elseif widest <= 192 then
+    tile_q, tile_kv = 64, 64
+  end
+  return { { tile_q = tile_q, tile_kv = tile_kv, stages = widest <= 64 and 3 or 2, warps = 8 } }
+end
+
+-- The sweeps are timed together, so each side varies while the other stays at its default.
+function family.candidates(v)
+  local default, tilings = family.default(v)[1], {}
+  for warps = 4, 12, 4 do
+    for stages = 2, 3 do
+      for size = 32, 160, warps == 8 and 16 or 32 do
+        for _, side in ipairs { "tile_q", "tile_kv" } do
+          tilings[#tilings + 1] = util.merge(default, { warps = warps, stages = stages, [side] = size })
+        end
+      end
+    end
+  end
+  return tilings
+end
+
+function family.complete(v)
+  for field, value in util.sorted_pairs(family.default(v)[1]) do
+    v[field] = v[field] or value
+  end
+  v.loader, v.usual_loader = v.loader or "tma", "tma"
+end
+
+function family.derive(v)
+  local consumers, sweeps, widths = v.warps // 4, sweeps_of(v), {}
+  local own_stages = most_shared_bytes(v, 2) <= v.target.shared_bytes and 2 or 1
+  for _, sweep in ipairs(sweeps) do
+    sweep.tile = 64 * consumers
+    sweep.shared_bytes = shared_bytes(v, sweep.block, own_stages)
+    local products = math.max(sweep.block, sweep.block // 2 + 32) * sweep.depth // 32
+    sweep.block_cycles = math.max(consumers * products, products + 6 * sweep.block + 300)
+  end
+  for _, n in ipairs { v.tile_q, v.tile_kv, v.head_dim, v.v_head_dim } do
+    widths[n] = true
+  end
+  return util.merge(shape.threads(consumers), {
+    sweeps = sweeps,
+    own_stages = own_stages,
+    shared_bytes = most_shared_bytes(v, own_stages),
+    widths = util.sorted_keys(widths),
+    element_type = v.dtype.cuda,
+  })
+end
+
+return family
