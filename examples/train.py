@@ -29,7 +29,9 @@ class Block(nn.Module):
         self.attend = attend
         self.to_qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
         self.from_heads = nn.Linear(WIDTH, WIDTH)
-        self.mlp = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.to_qkv(x).bfloat16().unflatten(2, (3, HEADS, -1)).unbind(2)
@@ -61,7 +63,9 @@ def main() -> int:
         parser.add_argument(f"--{name}", type=int, default=default)
     sizes = vars(parser.parse_args())
     device = flashkiln.DEVICE_TYPE
-    ours, theirs = (train(attend, device, **sizes) for attend in (partial(flashkiln.flash_attn_func, causal=True), eager))
+    ours, theirs = (
+        train(attend, device, **sizes) for attend in (partial(flashkiln.flash_attn_func, causal=True), eager)
+    )
     for step in (*range(0, len(ours) - 1, 20), len(ours) - 1):
         print(f"step {step + 1:3}: flashkiln {ours[step]:.4f}, eager {theirs[step]:.4f}")
     gap = float((ours - theirs).abs().max())

@@ -126,7 +126,8 @@ DEVICE void load_queries(const Arguments& args, Shared& shared) {
 }
 
 template <bool ASKS_FOR_WORK, class Block>
-DEVICE void load_blocks(const Arguments& args, const TensorMap& map, Shared& shared, Block (&buffers)[STAGES], Gate (&gates)[STAGES]) {
+DEVICE void load_blocks(const Arguments& args, const TensorMap& map, Shared& shared, Block (&buffers)[STAGES],
+                        Gate (&gates)[STAGES]) {
   constexpr int NOTICE_BLOCKS = 3;  // time enough to draw a tile and load its Q
   Cursor<STAGES> cursor;
   NO_UNROLL
@@ -329,7 +330,8 @@ class Consumer {
     const auto first_query = [&] { return work.row + 64 * warpgroup + 16 * warp; };
     Gate& gate = shared.o_gates[warpgroup];
     gate.free.wait(n % 2);
-    shared.o[warpgroup % O_STAGES].write_rows(16 * warp, [&](int i) { return output_pair<Element>(outputs, result, i); });
+    const auto pair = [&](int i) { return output_pair<Element>(outputs, result, i); };
+    shared.o[warpgroup % O_STAGES].write_rows(16 * warp, pair);
     fence_shared_for_async();
     sync_warp();
     gate.full.arrive(lane_index() == 0);

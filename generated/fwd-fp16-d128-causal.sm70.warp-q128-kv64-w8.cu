@@ -96,7 +96,8 @@ class Walker {
 
   DEVICE void attend(const Work& work) {
     const Span span = work.sequence.keys(args);
-    const Keys keys = {{args.k, span, work.kv_head}, {args.v, span, work.kv_head}, origin_of<Side>(args, work), work.blocks};
+    const int origin = origin_of<Side>(args, work);
+    const Keys keys = {{args.k, span, work.kv_head}, {args.v, span, work.kv_head}, origin, work.blocks};
     q_loader.prepare_reuse();
     sync_cta();  // every warp has finished with the tile before
     q_loader.fetch({args.q, work.sequence.queries(args), work.head}, work.row);

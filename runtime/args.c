@@ -52,7 +52,8 @@ static fk_status read_length(int64_t* slots, int fact, int bound, int64_t length
 // What no element depends on becomes 0: the stride of an axis of one, and everything about an empty tensor.
 static fk_status read_tensor(int64_t* slots, int fact, const fk_tensor* tensor, int64_t tokens, int64_t heads,
                              bool written) {
-  const int64_t extents[] = {slots[FK_FACT_packed] && fact != FK_FACT_slopes ? 1 : slots[FK_FACT_args_batch], tokens, heads};
+  const int64_t extents[] = {slots[FK_FACT_packed] && fact != FK_FACT_slopes ? 1 : slots[FK_FACT_args_batch], tokens,
+                             heads};
   const int64_t strides[] = {tensor->batch_stride, tensor->token_stride, tensor->head_stride};
   if (!extents[0] || !extents[1]) return FK_OK;
   if (!tensor->data) return FK_FAIL(FK_INVALID, "%s is NULL", fk_fact_name(fact));

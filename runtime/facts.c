@@ -179,8 +179,13 @@ const char* fk_problem_text(const fk_facts* known, char text[FK_PROBLEM_TEXT_BYT
            "%s, head size %" PRId64 "/%" PRId64 ", mask %s, batch %" PRId64 ", %" PRId64 " queries, %" PRId64
            " keys, heads %" PRId64 "/%" PRId64,
            dtypes[p.dtype], p.head_dim, p.v_head_dim, masks[p.mask], p.batch, p.q_len, p.kv_len, p.heads, p.kv_heads);
-  const char* const extras[] = {p.pass ? passes[p.pass] : NULL, p.packed ? "packed" : NULL, p.soft_cap ? "soft cap" : NULL,
-    p.alibi ? "ALiBi" : NULL, p.sinks ? "sinks" : NULL, p.dropout ? "dropout" : NULL, p.out_dtype != p.dtype ? "to fp32" : NULL};
+  const char* const extras[] = {p.pass ? passes[p.pass] : NULL,
+                                p.packed ? "packed" : NULL,
+                                p.soft_cap ? "soft cap" : NULL,
+                                p.alibi ? "ALiBi" : NULL,
+                                p.sinks ? "sinks" : NULL,
+                                p.dropout ? "dropout" : NULL,
+                                p.out_dtype != p.dtype ? "to fp32" : NULL};
   for (size_t i = 0; i < FK_COUNT(extras); i++) {
     if (extras[i]) snprintf(text + strlen(text), FK_PROBLEM_TEXT_BYTES - strlen(text), ", %s", extras[i]);
   }

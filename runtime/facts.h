@@ -4,8 +4,8 @@
 #include "device.h"
 #include "text.h"
 
-// X(field, kind, names of its values). A variant serves a problem that sets an OPTION or a SWITCH only if its descriptor
-// names that option, so a bundle never ignores an option that is younger than it.
+// X(field, kind, names of its values). A variant serves a problem that sets an OPTION or a SWITCH only if its
+// descriptor names that option, so a bundle never ignores an option that is younger than it.
 #define FK_PROBLEM_FACTS(X)             \
   X(pass, SIZE, passes)                 \
   X(dtype, SIZE, dtypes)                \
@@ -23,18 +23,20 @@
   X(deterministic, SWITCH, NULL)        \
   X(batch_invariant, SWITCH, NULL)      \
   X(spare_sms, OPTION, NULL)            \
-  X(workspace_limit, SIZE, NULL) \
-  X(window_left, SIGNED_OPTION, NULL) \
-  X(window_right, SIGNED_OPTION, NULL) \
-  X(packed, SWITCH, NULL) \
-  X(soft_cap, SWITCH, NULL) \
-  X(alibi, SWITCH, NULL) \
-  X(sinks, SWITCH, NULL) \
-  X(dropout, SWITCH, NULL) \
+  X(workspace_limit, SIZE, NULL)        \
+  X(window_left, SIGNED_OPTION, NULL)   \
+  X(window_right, SIGNED_OPTION, NULL)  \
+  X(packed, SWITCH, NULL)               \
+  X(soft_cap, SWITCH, NULL)             \
+  X(alibi, SWITCH, NULL)                \
+  X(sinks, SWITCH, NULL)                \
+  X(dropout, SWITCH, NULL)              \
   X(accumulate, SWITCH, NULL)
 
 // The scale and the soft cap are an FP32's bits, and dropout is its chance times 2^32.
-#define FK_RUN_FACTS(X) X(batch) X(q_len) X(kv_len) X(scale) X(q_starts) X(kv_starts) X(soft_cap) X(sinks) X(dropout) X(dropout_seed) X(d_sinks)
+#define FK_RUN_FACTS(X) \
+  X(batch)              \
+  X(q_len) X(kv_len) X(scale) X(q_starts) X(kv_starts) X(soft_cap) X(sinks) X(dropout) X(dropout_seed) X(d_sinks)
 #define FK_TENSORS(X) X(q) X(k) X(v) X(o) X(lse) X(slopes) X(d_o) X(d_lse) X(d_q) X(d_k) X(d_v)
 
 // clang-format off

@@ -7,3 +7,5 @@ attention {
   head_dim = { 64, 128, 256 },
   mask = { "none", "causal" },
 }
+
+attention { target = "sm_89", pass = "backward", dtype = "fp16", head_dim = { 64, 128, 256 }, mask = "causal" }

@@ -14,3 +14,5 @@ attention { target = "sm_120", dtype = "bf16", head_dim = 128, mask = { "none", 
 
 -- PTX, which the driver compiles: it serves any GPU from Ampere on that has no kernel of its own in the bundle.
 attention { target = "compute_80", dtype = "bf16", head_dim = 128, mask = { "none", "causal" } }
+
+attention { target = "sm_120", pass = "backward", dtype = "fp16", head_dim = { 64, 128, 256 }, mask = "causal" }

@@ -16,3 +16,22 @@ attention { target = "sm_70", dtype = "fp16", head_dim = 128, mask = "causal" }
 attention { target = "sm_75", dtype = "fp16", head_dim = 64 }
 attention { target = "sm_80", dtype = "bf16", head_dim = 128, mask = "causal" }
 attention { target = "sm_120", dtype = "fp16", head_dim = 128, loader = "tma" }
+
+hopper { pass = "backward", dtype = "bf16", head_dim = 128, mask = "causal" }
+hopper { pass = "backward", dtype = "bf16", head_dim = 256, out_dtype = "fp32" } -- dK and dV in sweeps of their own
+
+attention { target = { "sm_61", "sm_70", "sm_75" }, pass = "backward", dtype = "fp16", head_dim = 64, mask = "causal" }
+
+-- Every feature at once.
+attention {
+  target = { "sm_80", "sm_90a" },
+  pass = { "forward", "backward" },
+  dtype = "fp16",
+  head_dim = 64,
+  mask = "window",
+  packed = true,
+  soft_cap = true,
+  alibi = true,
+  sinks = true,
+  dropout = true,
+}

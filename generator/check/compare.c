@@ -28,17 +28,20 @@ typedef struct comparison {
 } comparison;
 
 // `exact` and `plain` lack what the result started from. A row that sees nothing must be exactly that.
-static fk_status compare_row(comparison* c, fk_trial_role role, row_place at, const double* exact, const double* plain) {
+static fk_status compare_row(comparison* c, fk_trial_role role, row_place at, const double* exact,
+                             const double* plain) {
   const fk_trial_tensor* t = &c->trial->tensors[role];
   tally* sums = &c->tallies[role];
   bool is_zero = role == FK_O;
   for (int64_t i = 0; i < t->channels; i++) is_zero &= exact[i] == 0;
   for (int64_t i = 0; i < t->channels; i++) {
-    const double got = fk_trial_get(t, fk_trial_index(t, at.batch, at.token, at.head) + (size_t)i) - (double)c->problem->accumulate;
+    const double got =
+        fk_trial_get(t, fk_trial_index(t, at.batch, at.token, at.head) + (size_t)i) - (double)c->problem->accumulate;
     // As in any product of matrices, a NaN query reaches the keys that it meets with a factor of 0.
     if (role == FK_D_K && isnan(got) && c->trial->setup.kind == FK_INPUT_nan) continue;
     if (isnan(exact[i]) ? !isnan(got) : !isfinite(got) || (is_zero && fabs(got) > 0x1p-60)) {
-      return WRONG("at " ROW ", channel %" PRId64 ", %s is %g, not %g", at.batch, at.head, at.token, i, t->name, got, exact[i]);
+      return WRONG("at " ROW ", channel %" PRId64 ", %s is %g, not %g", at.batch, at.head, at.token, i, t->name, got,
+                   exact[i]);
     }
     if (isnan(exact[i])) continue;
     sums->error = fmax(sums->error, fabs(got - exact[i]));
@@ -55,13 +58,15 @@ static double lse_tolerance(const fk_head* head, int64_t query, double lse) {
   double terms = 0;
   for (int64_t j = keys.begin; j < keys.end; j++) {
     double sum = 0;
-    for (int64_t i = 0; i < channels; i++) sum += fabs((double)head->q[query * channels + i] * head->k[j * channels + i]);
+    for (int64_t i = 0; i < channels; i++)
+      sum += fabs((double)head->q[query * channels + i] * head->k[j * channels + i]);
     terms = fmax(terms, sum);
   }
   return 2e-5 + 4e-6 * (fabs(lse) + fabs(head->scale) * terms);
 }
 
-static fk_status compare_query(comparison* c, const fk_sequence* s, int64_t head, int64_t query, double* exact, double* plain) {
+static fk_status compare_query(comparison* c, const fk_sequence* s, int64_t head, int64_t query, double* exact,
+                               double* plain) {
   const fk_head* h = &c->copy.head;
   const row_place at = {s->batch, head, s->q_start + query};
   if (c->problem->pass == FK_PASS_BACKWARD) {
@@ -112,7 +117,8 @@ static fk_status compare_keys(comparison* c, const fk_sequence* s, int64_t kv_he
   for (int64_t member = 0; !status && member < group; member++) {
     status = fk_trial_copy_head(c->trial, s, kv_head * group + member, &c->copy);
     for (int64_t i = 0; !status && i < 2 * keys.taken; i++) {
-      fk_reference_key_gradients(&c->copy.head, i % 2, sampled(keys, i / 2), rows + i * width, rows + i * width + p->head_dim);
+      fk_reference_key_gradients(&c->copy.head, i % 2, sampled(keys, i / 2), rows + i * width,
+                                 rows + i * width + p->head_dim);
     }
   }
   for (int64_t i = 0; !status && i < keys.taken; i++) {
@@ -129,7 +135,8 @@ static fk_status compare_heads(comparison* c) {
   const fk_problem* p = c->problem;
   const bool backward = p->pass == FK_PASS_BACKWARD;
   const double budget = backward ? MOST_PRODUCTS / 3 : MOST_PRODUCTS, sequences = p->packed ? (double)p->batch : 1;
-  const double head_products = (double)(p->q_len + 1) * (double)(p->kv_len + 1) * (double)(p->head_dim + p->v_head_dim) / sequences / sequences;
+  const double head_products =
+      (double)(p->q_len + 1) * (double)(p->kv_len + 1) * (double)(p->head_dim + p->v_head_dim) / sequences / sequences;
   const sample heads = sample_of(p->batch * p->heads, fmax(budget / head_products, (double)MOST_HEADS));
   for (int64_t i = 0; i < heads.taken; i++) {
     const fk_sequence s = fk_sequence_of(p, sampled(heads, i) / p->heads);
@@ -159,7 +166,8 @@ static fk_status compare_sink(comparison* c) {
 
 // Kernels make NaNs with a clear sign bit, so an element that is all ones was never written.
 static bool is_written(const fk_trial_tensor* t, size_t index) {
-  return t->dtype == FK_DTYPE_FP32 ? ~((const uint32_t*)t->buffer.host)[index] != 0 : ((const uint16_t*)t->buffer.host)[index] != 0xffff;
+  return t->dtype == FK_DTYPE_FP32 ? ~((const uint32_t*)t->buffer.host)[index] != 0
+                                   : ((const uint16_t*)t->buffer.host)[index] != 0xffff;
 }
 
 // The tokens around a packed batch must be 0, or as they were if the result is added to.
@@ -167,8 +175,10 @@ static fk_status check_coverage(const fk_trial* trial, fk_trial_role role) {
   const fk_problem* p = &trial->setup.problem;
   const fk_trial_tensor* t = &trial->tensors[role];
   const fk_sequence first = fk_sequence_of(p, 0), last = fk_sequence_of(p, p->batch - 1);
-  const bool of_keys = role == FK_D_K || role == FK_D_V, has_margins = p->packed && role != FK_LSE && role != FK_D_SINKS;
-  const fk_range used = of_keys ? (fk_range){first.kv_start, last.kv_start + last.kv_len} : (fk_range){first.q_start, last.q_start + last.q_len};
+  const bool of_keys = role == FK_D_K || role == FK_D_V,
+             has_margins = p->packed && role != FK_LSE && role != FK_D_SINKS;
+  const fk_range used = of_keys ? (fk_range){first.kv_start, last.kv_start + last.kv_len}
+                                : (fk_range){first.q_start, last.q_start + last.q_len};
   int64_t written = 0;
   for (size_t i = 0; i < t->buffer.bytes / fk_dtype_bytes(t->dtype); i++) written += is_written(t, i);
   for (int64_t row = 0; row < t->batch * t->tokens * t->heads; row++) {
@@ -177,7 +187,8 @@ static fk_status check_coverage(const fk_trial* trial, fk_trial_role role) {
     const bool is_spare = has_margins && (at.token < used.begin || at.token >= used.end);
     for (size_t i = start; i < start + (size_t)t->channels; i++, written--) {
       if (!is_written(t, i)) return WRONG("at " ROW " %s was not written", at.batch, at.head, at.token, t->name);
-      if (is_spare && fk_trial_get(t, i) != (double)p->accumulate) return WRONG("at token %" PRId64 ", in no sequence, %s is not 0", at.token, t->name);
+      if (is_spare && fk_trial_get(t, i) != (double)p->accumulate)
+        return WRONG("at token %" PRId64 ", in no sequence, %s is not 0", at.token, t->name);
     }
   }
   return written ? WRONG("%" PRId64 " elements outside %s were written", written, t->name) : FK_OK;
@@ -186,7 +197,8 @@ static fk_status check_coverage(const fk_trial* trial, fk_trial_role role) {
 static fk_status judge(const comparison* c, fk_trial_role role, fk_accuracy* worst) {
   const tally* t = &c->tallies[role];
   const int times = role == FK_O ? 2 : 3;
-  const fk_accuracy own = {t->error, times * t->plain_error + fk_dtype_rounding((fk_dtype)c->problem->dtype, t->largest)};
+  const fk_accuracy own = {t->error,
+                           times * t->plain_error + fk_dtype_rounding((fk_dtype)c->problem->dtype, t->largest)};
   if (own.error * worst->tolerance >= worst->error * own.tolerance) *worst = own;
   if (own.error <= own.tolerance) return FK_OK;
   return WRONG("%s is off by %.3g; %d times a plain implementation's error, plus one rounding, is %.3g",

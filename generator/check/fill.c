@@ -6,7 +6,8 @@
 
 static const double MOST_PRODUCTS = 5e7;  // that the forward may spend on giving a backward its O and LSE
 
-static void decode_rows(const fk_trial_tensor* t, int64_t batch, int64_t start, int64_t tokens, int64_t head, float* to) {
+static void decode_rows(const fk_trial_tensor* t, int64_t batch, int64_t start, int64_t tokens, int64_t head,
+                        float* to) {
   for (int64_t token = 0; token < tokens; token++) {
     const size_t first = fk_trial_index(t, batch, start + token, head);
     for (size_t c = 0; c < (size_t)t->channels; c++) *to++ = (float)fk_trial_get(t, first + c);
@@ -17,7 +18,8 @@ static double value_at(const fk_trial_tensor* t, int64_t batch, int64_t token, i
   return t->name ? fk_trial_get(t, fk_trial_index(t, batch, token, head)) : 0;
 }
 
-static void add_gradient_inputs(const fk_trial* trial, const fk_sequence* s, int64_t head, float* d_o, fk_head_copy* copy) {
+static void add_gradient_inputs(const fk_trial* trial, const fk_sequence* s, int64_t head, float* d_o,
+                                fk_head_copy* copy) {
   const fk_trial_tensor* t = trial->tensors;
   const int64_t channels = t[FK_O].channels;
   double *lse = copy->doubles, *delta = lse + s->q_len;
@@ -26,7 +28,8 @@ static void add_gradient_inputs(const fk_trial* trial, const fk_sequence* s, int
     const size_t o = fk_trial_index(&t[FK_O], s->batch, s->q_start + query, head);
     lse[query] = value_at(&t[FK_LSE], s->batch, s->q_start + query, head);
     delta[query] = -value_at(&t[FK_D_LSE], s->batch, s->q_start + query, head);
-    for (int64_t c = 0; c < channels; c++) delta[query] += d_o[query * channels + c] * fk_trial_get(&t[FK_O], o + (size_t)c);
+    for (int64_t c = 0; c < channels; c++)
+      delta[query] += d_o[query * channels + c] * fk_trial_get(&t[FK_O], o + (size_t)c);
   }
   copy->head.d_o = d_o, copy->head.lse = lse, copy->head.delta = delta;
 }
@@ -34,7 +37,8 @@ static void add_gradient_inputs(const fk_trial* trial, const fk_sequence* s, int
 fk_status fk_trial_copy_head(const fk_trial* trial, const fk_sequence* s, int64_t head, fk_head_copy* copy) {
   const fk_problem* p = &trial->setup.problem;
   const fk_trial_tensor* t = trial->tensors;
-  if (!copy->floats) copy->floats = malloc((size_t)((p->q_len + p->kv_len) * (p->head_dim + p->v_head_dim) + 1) * sizeof(float));
+  if (!copy->floats)
+    copy->floats = malloc((size_t)((p->q_len + p->kv_len) * (p->head_dim + p->v_head_dim) + 1) * sizeof(float));
   if (!copy->doubles) copy->doubles = malloc((size_t)(2 * p->q_len + p->kv_len + 1) * sizeof(double));
   if (!copy->floats || !copy->doubles) return FK_NO_MEMORY();
   copy->weights = copy->doubles + 2 * p->q_len;
@@ -44,8 +48,17 @@ fk_status fk_trial_copy_head(const fk_trial* trial, const fk_sequence* s, int64_
   decode_rows(&t[FK_Q], s->batch, s->q_start, s->q_len, head, q);
   decode_rows(&t[FK_K], s->batch, s->kv_start, s->kv_len, kv_head, k);
   decode_rows(&t[FK_V], s->batch, s->kv_start, s->kv_len, kv_head, v);
-  copy->head = (fk_head){p, s->q_len, s->kv_len, q, k, v, trial->args.scale, trial->args.soft_cap,
-                         value_at(&t[FK_SLOPES], s->index, 0, head), value_at(&t[FK_SINKS], 0, 0, head), trial->args.dropout,
+  copy->head = (fk_head){p,
+                         s->q_len,
+                         s->kv_len,
+                         q,
+                         k,
+                         v,
+                         trial->args.scale,
+                         trial->args.soft_cap,
+                         value_at(&t[FK_SLOPES], s->index, 0, head),
+                         value_at(&t[FK_SINKS], 0, 0, head),
+                         trial->args.dropout,
                          .salt = p->dropout ? fk_dropout_salt(*(const uint64_t*)trial->seed.host, s->index, head) : 0};
   if (p->pass == FK_PASS_BACKWARD) add_gradient_inputs(trial, s, head, v + s->kv_len * p->v_head_dim, copy);
   return FK_OK;
@@ -56,10 +69,12 @@ void fk_head_copy_free(fk_head_copy* copy) {
   free(copy->doubles);
 }
 
-static void draw_rows(fk_trial_tensor* t, fk_inputs* inputs, fk_role role, int64_t batch, int64_t start, fk_range tokens) {
+static void draw_rows(fk_trial_tensor* t, fk_inputs* inputs, fk_role role, int64_t batch, int64_t start,
+                      fk_range tokens) {
   for (int64_t row = tokens.begin * t->heads; row < tokens.end * t->heads; row++) {
     const size_t first = fk_trial_index(t, batch, start + row / t->heads, row % t->heads);
-    for (int64_t c = 0; c < t->channels; c++) fk_trial_set(t, first + (size_t)c, fk_input_draw(inputs, role, row / t->heads, c));
+    for (int64_t c = 0; c < t->channels; c++)
+      fk_trial_set(t, first + (size_t)c, fk_input_draw(inputs, role, row / t->heads, c));
   }
 }
 
@@ -79,18 +94,21 @@ static void draw_sequence(fk_trial* trial, const fk_sequence* s) {
   draw_rows(&t[FK_D_LSE], &inputs, FK_ROLE_V, s->batch, s->q_start, queries);
   if (p->pass == FK_PASS_BACKWARD) draw_rows(&t[FK_O], &inputs, FK_ROLE_V, s->batch, s->q_start, queries);
   for (int64_t head = 0; p->alibi && head < p->heads; head++) {
-    fk_trial_set(&t[FK_SLOPES], fk_trial_index(&t[FK_SLOPES], s->index, 0, head), ldexp(0.3, -(int)((head + s->index) % 8)));
+    fk_trial_set(&t[FK_SLOPES], fk_trial_index(&t[FK_SLOPES], s->index, 0, head),
+                 ldexp(0.3, -(int)((head + s->index) % 8)));
   }
 }
 
 // The backward is a function of whatever O and LSE it is given. A large trial saves the forward: its O stays random,
 // and its LSE is one that no score reaches.
-static fk_status add_forward(fk_trial* trial, const fk_sequence* s, int64_t head, bool is_exact, fk_head_copy* copy, double* o) {
+static fk_status add_forward(fk_trial* trial, const fk_sequence* s, int64_t head, bool is_exact, fk_head_copy* copy,
+                             double* o) {
   const fk_problem* p = &trial->setup.problem;
   fk_trial_tensor* t = trial->tensors;
   if (is_exact) FK_TRY(fk_trial_copy_head(trial, s, head, copy));
   for (int64_t query = 0; query < s->q_len; query++) {
-    const double lse = is_exact ? fk_reference_row(&copy->head, false, query, copy->weights, o) : 9 + (double)(query % 3);
+    const double lse =
+        is_exact ? fk_reference_row(&copy->head, false, query, copy->weights, o) : 9 + (double)(query % 3);
     fk_trial_set(&t[FK_LSE], fk_trial_index(&t[FK_LSE], s->batch, s->q_start + query, head), lse);
     const size_t first = fk_trial_index(&t[FK_O], s->batch, s->q_start + query, head);
     for (int64_t c = 0; is_exact && c < p->v_head_dim; c++) fk_trial_set(&t[FK_O], first + (size_t)c, o[c]);
@@ -101,10 +119,12 @@ static fk_status add_forward(fk_trial* trial, const fk_sequence* s, int64_t head
 fk_status fk_trial_fill(fk_trial* trial) {
   const fk_problem* p = &trial->setup.problem;
   fk_trial_tensor* sinks = &trial->tensors[FK_SINKS];
-  for (int64_t head = 0; p->sinks && head < p->heads; head++) fk_trial_set(sinks, fk_trial_index(sinks, 0, 0, head), (double)(3 - head % 4));
+  for (int64_t head = 0; p->sinks && head < p->heads; head++)
+    fk_trial_set(sinks, fk_trial_index(sinks, 0, 0, head), (double)(3 - head % 4));
 
   const double scores = (double)p->q_len * (double)p->kv_len * (p->packed ? 1 / (double)p->batch : (double)p->batch);
-  const bool is_exact = trial->setup.kind != FK_INPUT_random || scores * (double)(p->heads * (p->head_dim + p->v_head_dim)) < MOST_PRODUCTS;
+  const bool is_exact = trial->setup.kind != FK_INPUT_random ||
+                        scores * (double)(p->heads * (p->head_dim + p->v_head_dim)) < MOST_PRODUCTS;
   fk_head_copy copy = {0};
   double* o = malloc((size_t)p->v_head_dim * sizeof *o);
   fk_status status = o ? FK_OK : FK_NO_MEMORY();

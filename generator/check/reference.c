@@ -70,7 +70,8 @@ double fk_reference_row(const fk_head* head, bool plain, int64_t query, double* 
   const fk_problem* p = head->problem;
   const fk_range keys = fk_keys_seen(p, head->q_len, head->kv_len, query);
   double maximum = p->sinks ? head->sink : -INFINITY, slope = 0;
-  for (int64_t j = keys.begin; j < keys.end; j++) maximum = fmax(maximum, weights[j] = score_of(head, plain, query, j, &slope));
+  for (int64_t j = keys.begin; j < keys.end; j++)
+    maximum = fmax(maximum, weights[j] = score_of(head, plain, query, j, &slope));
   double sum = p->sinks ? exp(head->sink - maximum) : 0;
   for (int64_t j = keys.begin; j < keys.end; j++) sum += weights[j] = exp(weights[j] - maximum);
 
@@ -89,7 +90,8 @@ static double differentiate(const fk_head* head, bool plain, int64_t query, int6
   double slope = 0;
   const double exponent = score_of(head, plain, query, key, &slope) - head->lse[query];
   const double weight = stored(head, plain, exp(exponent > 0 ? 0 : exponent)), gain = dropout_gain(head, query, key);
-  const double d_weight = gain * stored(head, plain, dot(head->d_o + query * channels, head->v + key * channels, channels));
+  const double d_weight =
+      gain * stored(head, plain, dot(head->d_o + query * channels, head->v + key * channels, channels));
   *kept_weight = gain > 0 ? weight * gain : 0;
   return stored(head, plain, weight * (d_weight - head->delta[query])) * slope;
 }

@@ -17,8 +17,8 @@ typedef struct fk_head {
   const double *lse, *delta;  // [query]; delta is dO . O - dLSE
 } fk_head;
 
-// Each computes in FP64 if `plain` is false. If it is true, they round to the dtype wherever a plain implementation would
-// store a tensor; that error sets the tolerance.
+// Each computes in FP64 if `plain` is false. If it is true, they round to the dtype wherever a plain implementation
+// would store a tensor; that error sets the tolerance.
 
 // Writes O[v_head_dim] and returns the LSE. `weights` is scratch for one double a key.
 double fk_reference_row(const fk_head* head, bool plain, int64_t query, double* weights, double* o);

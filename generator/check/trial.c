@@ -22,14 +22,17 @@ static int64_t packed_start(int64_t index, int64_t batch, int64_t tokens, int64_
 
 fk_sequence fk_sequence_of(const fk_problem* p, int64_t index) {
   if (!p->packed) return (fk_sequence){index, index, 0, p->q_len, 0, p->kv_len};
-  const int64_t q_start = packed_start(index, p->batch, p->q_len, 2), kv_start = packed_start(index, p->batch, p->kv_len, 5);
-  return (fk_sequence){index, 0, q_start, packed_start(index + 1, p->batch, p->q_len, 2) - q_start,
+  const int64_t q_start = packed_start(index, p->batch, p->q_len, 2),
+                kv_start = packed_start(index, p->batch, p->kv_len, 5);
+  return (fk_sequence){index,    0,
+                       q_start,  packed_start(index + 1, p->batch, p->q_len, 2) - q_start,
                        kv_start, packed_start(index + 1, p->batch, p->kv_len, 5) - kv_start};
 }
 
 size_t fk_trial_index(const fk_trial_tensor* tensor, int64_t batch, int64_t token, int64_t head) {
   const fk_tensor* layout = &tensor->layout;
-  return (size_t)(GUARD_ELEMENTS + batch * layout->batch_stride + token * layout->token_stride + head * layout->head_stride);
+  return (size_t)(GUARD_ELEMENTS + batch * layout->batch_stride + token * layout->token_stride +
+                  head * layout->head_stride);
 }
 
 double fk_trial_get(const fk_trial_tensor* tensor, size_t index) {
@@ -73,7 +76,8 @@ static fk_status allocate_tensor(const fk_trial* trial, fk_trial_tensor* t) {
     return FK_FAIL(FK_INVALID, "a tensor of this problem has over 2^40 elements");
   }
   const int64_t row = t->heads * t->channels;
-  t->layout = t->channels == 1 ? (fk_tensor){NULL, t->tokens * row, 1, t->tokens} : (fk_tensor){NULL, t->tokens * row, row, t->channels};
+  t->layout = t->channels == 1 ? (fk_tensor){NULL, t->tokens * row, 1, t->tokens}
+                               : (fk_tensor){NULL, t->tokens * row, row, t->channels};
   if (trial->setup.scattered && t != &trial->tensors[FK_SINKS] && t != &trial->tensors[FK_D_SINKS]) {
     t->layout.token_stride = t->channels + 8;
     t->layout.head_stride = (t->tokens + 1) * t->layout.token_stride;
@@ -143,11 +147,25 @@ fk_status fk_trial_create(const fk_trial_setup* setup, fk_trial* trial) {
     if (t[role].name) FK_TRY(allocate_tensor(trial, &t[role]));
   }
   trial->args = (fk_args){
-      sizeof(fk_args), .batch = p->batch, .q_len = p->q_len, .kv_len = p->kv_len,
-      .scale = (float)(setup->scale_factor / sqrt((double)p->head_dim)), .soft_cap = p->soft_cap ? 5 : 0,
-      .q = t[FK_Q].layout, .k = t[FK_K].layout, .v = t[FK_V].layout, .o = t[FK_O].layout, .lse = t[FK_LSE].layout,
-      .slopes = t[FK_SLOPES].layout, .sinks = t[FK_SINKS].layout.data, .d_o = t[FK_D_O].layout, .d_lse = t[FK_D_LSE].layout,
-      .d_q = t[FK_D_Q].layout, .d_k = t[FK_D_K].layout, .d_v = t[FK_D_V].layout, .d_sinks = t[FK_D_SINKS].layout.data,
+      sizeof(fk_args),
+      .batch = p->batch,
+      .q_len = p->q_len,
+      .kv_len = p->kv_len,
+      .scale = (float)(setup->scale_factor / sqrt((double)p->head_dim)),
+      .soft_cap = p->soft_cap ? 5 : 0,
+      .q = t[FK_Q].layout,
+      .k = t[FK_K].layout,
+      .v = t[FK_V].layout,
+      .o = t[FK_O].layout,
+      .lse = t[FK_LSE].layout,
+      .slopes = t[FK_SLOPES].layout,
+      .sinks = t[FK_SINKS].layout.data,
+      .d_o = t[FK_D_O].layout,
+      .d_lse = t[FK_D_LSE].layout,
+      .d_q = t[FK_D_Q].layout,
+      .d_k = t[FK_D_K].layout,
+      .d_v = t[FK_D_V].layout,
+      .d_sinks = t[FK_D_SINKS].layout.data,
   };
   if (p->packed) FK_TRY(add_starts(trial));
   if (p->dropout) FK_TRY(add_dropout(trial));

@@ -2,7 +2,7 @@
 local util = require "generator/lua/util"
 local variant = require "generator/lua/variant"
 
-local LIBRARY = { ipairs = ipairs, math = math, string = string, table = table }
+local LIBRARY = { ipairs = ipairs, math = math, string = string, table = table, tostring = tostring }
 
 -- A misspelt name is an error, not a nil.
 local function scope(values)

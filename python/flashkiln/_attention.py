@@ -41,7 +41,8 @@ _PLAIN_KEYWORDS = _KEYWORDS - {"q_starts", "kv_starts", "soft_cap", "alibi_slope
 
 def _read(inputs: list[Tensor], given: Features, lse: bool) -> tuple[list[Tensor], Options, Extras | None]:
     if not given.keys() <= _KEYWORDS:
-        raise TypeError(f"flashkiln: unknown keyword {min(given.keys() - _KEYWORDS)!r}; known: {', '.join(Features.__annotations__)}")
+        known = ", ".join(Features.__annotations__)
+        raise TypeError(f"flashkiln: unknown keyword {min(given.keys() - _KEYWORDS)!r}; known: {known}")
     diagonal, out_dtype = given.get("diagonal", "bottom_right"), given.get("out_dtype")
     if diagonal not in DIAGONALS:
         raise ValueError(f"flashkiln: diagonal is {diagonal!r}; it must be 'top_left' or 'bottom_right'")
@@ -50,7 +51,9 @@ def _read(inputs: list[Tensor], given: Features, lse: bool) -> tuple[list[Tensor
     left, right = window_sides(given.get("causal", False), given.get("window"))
     variant = forced_variant(given.get("variant"), given.get("tile"), given.get("warps"))
     offset = operator.index(given.get("causal_offset", 0))
-    options = Options(False, diagonal, left, right, given.get("scale"), lse, offset, variant, out_dtype == torch.float32)
+    options = Options(
+        False, diagonal, left, right, given.get("scale"), lse, offset, variant, out_dtype == torch.float32
+    )
     if given.keys() <= _PLAIN_KEYWORDS:
         return inputs, options, None
 
@@ -71,10 +74,34 @@ def _read(inputs: list[Tensor], given: Features, lse: bool) -> tuple[list[Tensor
 
 
 @overload
-def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = ..., out: Tensor | None = ..., **features: Unpack[Features]) -> Tensor: ...
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: Literal[False] = ...,
+    out: Tensor | None = ...,
+    **features: Unpack[Features],
+) -> Tensor: ...
 @overload
-def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], out: Tensor | None = ..., **features: Unpack[Features]) -> tuple[Tensor, Tensor]: ...
-def attention(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, out: Tensor | None = None, **features: Unpack[Features]) -> Tensor | tuple[Tensor, Tensor]:
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: Literal[True],
+    out: Tensor | None = ...,
+    **features: Unpack[Features],
+) -> tuple[Tensor, Tensor]: ...
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    **features: Unpack[Features],
+) -> Tensor | tuple[Tensor, Tensor]:
     """Compute softmax(scale * q k') v on [batch, token, head, channel] tensors.
 
     Query i has the position p = i + causal_offset, plus kv_len - q_len for the bottom-right diagonal, which is the
@@ -125,12 +152,14 @@ def attention_backward(
     out_dtype and the variant now apply to the gradients, and dropout needs the forward's dropout_seed.
 
     Args:
-        add_to: FP32 tensors for q, k, v and optionally the sinks. The gradients are added to them, and they are returned.
+        add_to: FP32 tensors for q, k, v and optionally the sinks. They gain the gradients, and are returned.
     """
     if features.get("dropout") and features.get("dropout_seed") is None:
         raise ValueError("flashkiln: the backward of dropout needs the forward's dropout_seed")
     if add_to is not None and len(add_to) not in (3, 4):
-        raise ValueError(f"flashkiln: add_to has {len(add_to)} tensors; it takes q's, k's, v's and optionally the sinks'")
+        raise ValueError(
+            f"flashkiln: add_to has {len(add_to)} tensors; it takes q's, k's, v's and optionally the sinks'"
+        )
     inputs, options, extras = _read([q, k, v], features, False)
     outputs, sums = Outputs(out, d_out, lse, d_lse), None if add_to is None else Gradients(*add_to)
     if options.sequences is None:

@@ -53,7 +53,9 @@ def _checked(call: Call, q: Tensor, outputs: Outputs) -> Outputs:
     return Outputs(out, d_out, outputs.lse.contiguous(), None if outputs.d_lse is None else outputs.d_lse.contiguous())
 
 
-def _on_copies(call: Call, inputs: Sequence[Tensor], outputs: Outputs, extras: Extras, into: Gradients | None) -> Gradients:
+def _on_copies(
+    call: Call, inputs: Sequence[Tensor], outputs: Outputs, extras: Extras, into: Gradients | None
+) -> Gradients:
     options = call.options._replace(scale=call.scale, accumulate=False)
     outputs = outputs._replace(out=plain_copy(outputs.out), d_out=plain_copy(outputs.d_out))
     found = backward([plain_copy(x) for x in inputs], outputs, options, extras, None)
@@ -67,10 +69,14 @@ def _on_copies(call: Call, inputs: Sequence[Tensor], outputs: Outputs, extras: E
     return into
 
 
-def backward(inputs: Sequence[Tensor], outputs: Outputs, options: Options, extras: Extras, into: Gradients | None) -> Gradients:
+def backward(
+    inputs: Sequence[Tensor], outputs: Outputs, options: Options, extras: Extras, into: Gradients | None
+) -> Gradients:
     """Return the gradients, or add them to `into`, which is FP32."""
     q, k, v = inputs
-    options = options._replace(backward=True, lse=False, accumulate=into is not None, wide=options.wide or into is not None)
+    options = options._replace(
+        backward=True, lse=False, accumulate=into is not None, wide=options.wide or into is not None
+    )
     call = call_for(q, k, v, options)
     outputs = _checked(call, q, outputs)
     for name, total, like in zip(Gradients._fields, into or (), (q, k, v, extras.sinks), strict=False):
@@ -81,7 +87,9 @@ def backward(inputs: Sequence[Tensor], outputs: Outputs, options: Options, extra
 
     gradients = into
     if gradients is None:
-        d_q, d_k, d_v = (x.new_empty_strided(x.shape, strides_like(x, x.size(3), options), dtype=call.out_dtype) for x in inputs)
+        d_q, d_k, d_v = (
+            x.new_empty_strided(x.shape, strides_like(x, x.size(3), options), dtype=call.out_dtype) for x in inputs
+        )
         gradients = Gradients(d_q, d_k, d_v, None if extras.sinks is None else torch.empty_like(extras.sinks))
     out, d_out, lse, d_lse = outputs
     tensors: list[int | bytes] = [d_out.data_ptr(), pack_strides(d_out.stride(), options)]
@@ -98,7 +106,9 @@ def backward(inputs: Sequence[Tensor], outputs: Outputs, options: Options, extra
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: Options, extras: Extras) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: Options, extras: Extras
+    ) -> tuple[Tensor, Tensor]:
         if isinstance(options.scale, Tensor):
             options = options._replace(scale=float(options.scale))
         out, lse = forward(q, k, v, options._replace(lse=True), extras, None)
@@ -115,7 +125,9 @@ class _Attention(torch.autograd.Function):
         return *backward((q, k, v), outputs, ctx.options, Extras(*extras), None), None, None
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, extras: Extras | None = None, out: Tensor | None = None) -> tuple[Tensor, Any]:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, extras: Extras | None = None, out: Tensor | None = None
+) -> tuple[Tensor, Any]:
     """Return O, and the LSE as [batch, head, token] if the options ask for it. Both have gradients."""
     sinks = None if extras is None else extras.sinks
     learns = q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad)

@@ -135,7 +135,9 @@ class Call:
         self.out_dtype = torch.float32 if options.wide else q.dtype
 
         self.plan = None
-        if any(x.stride(3) != 1 and x.numel() for x in (q, k, v)) or any(n % 8 or not n for n in (head_dim, v_head_dim)):
+        if any(x.stride(3) != 1 and x.numel() for x in (q, k, v)) or any(
+            n % 8 or not n for n in (head_dim, v_head_dim)
+        ):
             return
         sequences = batch if options.sequences is None else options.sequences
         sizes = {"head_dim": head_dim, "v_head_dim": v_head_dim, "batch": sequences, "q_len": q_len, "kv_len": kv_len}

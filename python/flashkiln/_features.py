@@ -53,10 +53,15 @@ def with_features(
     batch, _, heads, _ = axes(q.shape, options)
     q_starts = kv_starts = None
     if starts is not None:
-        q_starts, kv_starts = _starts("the queries' starts", starts[0], starts[0], q), _starts("the keys' starts", starts[1], starts[0], q)
+        q_starts, kv_starts = (
+            _starts("the queries' starts", starts[0], starts[0], q),
+            _starts("the keys' starts", starts[1], starts[0], q),
+        )
         batch = len(q_starts) - 1
     if slopes is not None:
-        _check("the ALiBi slopes", slopes, q, slopes.shape in ((heads,), (batch, heads)), f"({heads},) or {batch, heads}")
+        _check(
+            "the ALiBi slopes", slopes, q, slopes.shape in ((heads,), (batch, heads)), f"({heads},) or {batch, heads}"
+        )
         if slopes.requires_grad and torch.is_grad_enabled():
             raise NotImplementedError("flashkiln: the ALiBi slopes require a gradient; that is not supported")
         slopes = slopes.float().expand(batch, heads)

@@ -1,9 +1,9 @@
 """The interface of flash_attn 2.8.
 
-Its functions take [batch, token, head, channel] tensors, or [token, head, channel] ones in the varlen forms, and put the
-causal diagonal at the bottom right. Each returns the output, or with `return_attn_probs` the triple (output, LSE,
-dropout mask). As in flash_attn, a row that sees no key has an LSE of +inf, and the LSE has no gradient. Both passes are
-always deterministic.
+Its functions take [batch, token, head, channel] tensors, or [token, head, channel] ones in the varlen forms, and put
+the causal diagonal at the bottom right. Each returns the output, or with `return_attn_probs` the triple (output, LSE,
+dropout mask). As in flash_attn, a row that sees no key has an LSE of +inf, and the LSE has no gradient. Both passes
+are always deterministic.
 """
 
 import math
@@ -21,7 +21,9 @@ def _options(window_size: tuple[int, int], causal: bool, scale: float | None, ls
     left, right = window_size
     if left < -1 or right < -1:
         raise ValueError(f"flashkiln: window_size is {window_size}; each side must be -1, for no limit, or more")
-    return Options(False, "bottom_right", None if left < 0 else left, 0 if causal else None if right < 0 else right, scale, lse)
+    return Options(
+        False, "bottom_right", None if left < 0 else left, 0 if causal else None if right < 0 else right, scale, lse
+    )
 
 
 def _attend(
@@ -47,12 +49,16 @@ def _attend(
 
 def _unpacked(name: str, x: Tensor, parts: int, rank: int) -> tuple[Tensor, ...]:
     if x.dim() != rank or x.size(-3) != parts:
-        raise ValueError(f"flashkiln: {name} has shape {tuple(x.shape)}; it must have {rank} axes, and {parts} before the heads")
+        raise ValueError(
+            f"flashkiln: {name} has shape {tuple(x.shape)}; it must have {rank} axes, and {parts} before the heads"
+        )
     return x.unbind(-3)
 
 
 def flash_attn_func(
-    q: Tensor, k: Tensor, v: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
@@ -86,7 +92,8 @@ def flash_attn_qkvpacked_func(
 
 
 def flash_attn_kvpacked_func(
-    q: Tensor, kv: Tensor,
+    q: Tensor,
+    kv: Tensor,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
@@ -102,7 +109,13 @@ def flash_attn_kvpacked_func(
 
 
 def flash_attn_varlen_func(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
@@ -122,7 +135,9 @@ def flash_attn_varlen_func(
 
 
 def flash_attn_varlen_qkvpacked_func(
-    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int,
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
@@ -139,7 +154,12 @@ def flash_attn_varlen_qkvpacked_func(
 
 
 def flash_attn_varlen_kvpacked_func(
-    q: Tensor, kv: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,

@@ -9,14 +9,18 @@ from . import _library as c
 from ._call import Call, Extras, Options, call_for, check_like, cropped, is_plain, pack_strides, plain_copy
 
 
-def _on_copies(call: Call, inputs: tuple[Tensor, Tensor, Tensor], extras: Extras | None, out: Tensor | None) -> tuple[Tensor, Any]:
+def _on_copies(
+    call: Call, inputs: tuple[Tensor, Tensor, Tensor], extras: Extras | None, out: Tensor | None
+) -> tuple[Tensor, Any]:
     q, k, v = map(plain_copy, inputs)
     result, lse = forward(q, k, v, call.options._replace(scale=call.scale), extras, None)
     result = cropped(result, inputs[2].size(3))
     return (result if out is None else out.copy_(result)), lse
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, options: Options, extras: Extras | None, out: Tensor | None) -> tuple[Tensor, Any]:
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, extras: Extras | None, out: Tensor | None
+) -> tuple[Tensor, Any]:
     """Return O, and the LSE as [batch, head, token] if the options ask for it."""
     call = call_for(q, k, v, options)
     if out is not None:

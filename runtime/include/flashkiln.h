@@ -70,7 +70,7 @@ typedef struct fk_problem {
   int64_t batch_invariant; /* the same bits whatever else is in the batch */
   int64_t spare_sms;       /* SMs to leave to other work */
   int64_t workspace_limit; /* in bytes; 0 means none */
-  int64_t window_left; /* either may be negative, but not their sum */
+  int64_t window_left;     /* either may be negative, but not their sum */
   int64_t window_right;
   /* Features, each on unless it is 0. Their values are in fk_args. */
   int64_t packed; /* sequences lie end to end: batch counts them, and q_len and kv_len the tokens of all */
@@ -148,10 +148,10 @@ typedef struct fk_args {
   /* Each is needed if the plan has its feature, and else must be zero. Pointers are to device memory. */
   const int32_t* q_starts; /* batch + 1 rising token indices; the tensors' batch strides are not used */
   const int32_t* kv_starts;
-  double soft_cap;  /* a score s becomes soft_cap * tanh(s / soft_cap) */
-  fk_tensor slopes; /* FP32 [batch, head], for ALiBi: a score loses slope * |position - key| */
-  const float* sinks; /* [head]: one more score in each row, whose value is zero */
-  double dropout;     /* the chance that a weight is dropped, from 0 to below 1 */
+  double soft_cap;              /* a score s becomes soft_cap * tanh(s / soft_cap) */
+  fk_tensor slopes;             /* FP32 [batch, head], for ALiBi: a score loses slope * |position - key| */
+  const float* sinks;           /* [head]: one more score in each row, whose value is zero */
+  double dropout;               /* the chance that a weight is dropped, from 0 to below 1 */
   const uint64_t* dropout_seed; /* read when the kernel runs; the backward needs the forward's value */
 
   /* The backward reads q, k, v, the forward's o and lse, and d_o; both o and d_o are in the problem's dtype. */
@@ -162,7 +162,8 @@ typedef struct fk_args {
 } fk_args;
 
 /* Fills args, whose size must be set, with the plan's lengths, the scale 1 / sqrt(head_dim), and the strides of
- * contiguous [batch, token, head, channel] tensors, [batch, head, token] LSEs and [head] slopes. Pointers become NULL. */
+ * contiguous [batch, token, head, channel] tensors, [batch, head, token] LSEs and [head] slopes. Pointers become NULL.
+ */
 fk_status fk_default_args(const fk_plan* plan, fk_args* args);
 
 /* Launches on args->stream, and never allocates, compiles or waits. If it refuses the arguments, nothing ran. */

@@ -19,7 +19,10 @@ class Sequence {
   template <class Side>
   DEVICE bool find(const Arguments& args, u32 /*batch_entry*/, u32 tile, int& row) {
     const auto first_tile = [&](u32 b) {
-      return static_cast<u32>(Side::OF_KEYS ? start(args.kv_starts, b, args.kv_len) : start(args.q_starts, b, args.q_len)) / Side::TILE + b;
+      return static_cast<u32>(Side::OF_KEYS ? start(args.kv_starts, b, args.kv_len)
+                                            : start(args.q_starts, b, args.q_len)) /
+                 Side::TILE +
+             b;
     };
     u32 low = 0;
     NO_UNROLL

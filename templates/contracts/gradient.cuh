@@ -20,7 +20,9 @@ struct SweepOf : Side {
     return Side::OF_KEYS ? work.sequence.queries(args) : work.sequence.keys(args);
   }
   DEVICE static int own_head(const Work& work) { return Side::OF_KEYS ? work.kv_head : work.head; }
-  DEVICE static int walked_head(const Work& work, int member) { return Side::OF_KEYS ? work.head + member : work.kv_head; }
+  DEVICE static int walked_head(const Work& work, int member) {
+    return Side::OF_KEYS ? work.head + member : work.kv_head;
+  }
 };
 
 // What the backward knows of a query beforehand.
@@ -28,10 +30,19 @@ struct Statistic {
   float lse, delta;
 };
 
-DEVICE Statistic statistic_of(const Arguments& args, const Span& queries, int head, int query) {
-  if (!queries.has(query)) return {0.f, 0.f};
-  return {*args.lse.row(queries.batch, queries.start + query, head), *args.delta.row(queries.batch, queries.start + query, head)};
-}
+// One head's in global memory. Reading is branch-free, so that several loads can be in flight.
+struct StatisticSource {
+  const float *lse, *delta;
+  u32 count;
+
+  DEVICE StatisticSource(const Arguments& args, const Span& queries, int head)
+      : lse(args.lse.first_row(queries, head)), delta(args.delta.first_row(queries, head)), count(queries.count) {}
+
+  DEVICE Statistic at(const Arguments& args, u32 query) const {
+    return {load_global_if(lse + query * args.lse.token_stride, query < count),
+            load_global_if(delta + query, query < count)};
+  }
+};
 
 // Those of a block of queries, in shared memory.
 template <int COUNT>
@@ -52,13 +63,9 @@ class Gradient {
     score = {args, work};
     dropout = {args, work};
     if constexpr (!Sweep::OF_KEYS) {
-      bool is_far = false;
+      const StatisticSource source(args, work.sequence.queries(args), work.head);
       UNROLL
-      for (int r = 0; r < Scores::ROWS; r++) {
-        own[r] = statistic_of(args, work.sequence.queries(args), work.head, first_row + Scores::row(r));
-        is_far |= fabsf(own[r].lse) > FAR_LSE;
-      }
-      has_far_row = any_lane(is_far);
+      for (int r = 0; r < Scores::ROWS; r++) own[r] = source.at(args, first_row + Scores::row(r));
     }
   }
 
@@ -74,8 +81,8 @@ class Gradient {
   }
 
   template <class Weights>
-  DEVICE void differentiate(const Arguments& args, const Columns& columns, const Scores& weighed, const Scores& d_weights,
-                            Weights& d_scores) const {
+  DEVICE void differentiate(const Arguments& args, const Columns& columns, const Scores& weighed,
+                            const Scores& d_weights, Weights& d_scores) const {
     const auto d_score = [&](int i) {
       const float delta = Sweep::OF_KEYS ? columns.delta[column_of(i)] : own[Scores::row_of(i)].delta;
       if (!Dropout::IS_ON) return weighed.value[i] * (d_weights.value[i] - delta);
@@ -93,15 +100,16 @@ class Gradient {
   Score score;
   Dropout dropout;
   Statistic own[Scores::ROWS];
-  bool has_far_row;
 
   DEVICE static int column_of(int i) { return Scores::first_column() + Scores::column_of(i); }
 
   DEVICE bool has_far(const Columns& columns) const {
-    if constexpr (!Sweep::OF_KEYS) return has_far_row;
     bool is_far = false;
     UNROLL
-    for (int i = 0; i < Sweep::BLOCK; i += 32) is_far |= fabsf(columns.lse[min(i + lane_index(), Sweep::BLOCK - 1)]) > FAR_LSE;
+    for (int i = 0; i < (Sweep::OF_KEYS ? (Sweep::BLOCK + 31) / 32 : Scores::ROWS); i++) {
+      const float lse = Sweep::OF_KEYS ? columns.lse[min(32 * i + lane_index(), Sweep::BLOCK - 1)] : own[i].lse;
+      is_far |= fabsf(lse) > FAR_LSE;
+    }
     return any_lane(is_far);
   }
 
@@ -140,9 +148,10 @@ template <class Sweep, int CHANNELS, class Item, class Sums>
 DEVICE void store_gradient(const Arguments& args, const Work& work, const Strided<Item>& tensor, int first_row,
                            const Sums& sums, float gain) {
   const auto band = band_of<Sweep>(args, work);
-  each_pair<Sums, CHANNELS>(tensor, Sweep::own_span(args, work), Sweep::own_head(work), first_row, [&](int i, Item* at) {
-    const int row = first_row + Sums::row(Sums::row_of(i));
-    const bool sees = band.begin(row) < band.end(row);
-    store_gradient_pair(args, at, sees ? sums.value[i] * gain : 0.f, sees ? sums.value[i + 1] * gain : 0.f);
-  });
+  each_pair<Sums, CHANNELS>(
+      tensor, Sweep::own_span(args, work), Sweep::own_head(work), first_row, [&](int i, Item* at) {
+        const int row = first_row + Sums::row(Sums::row_of(i));
+        const bool sees = band.begin(row) < band.end(row);
+        store_gradient_pair(args, at, sees ? sums.value[i] * gain : 0.f, sees ? sums.value[i + 1] * gain : 0.f);
+      });
 }

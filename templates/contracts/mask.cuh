@@ -14,7 +14,9 @@ struct Blocks {
   DEVICE void mix_all() { first_full = end_full = 0; }
 };
 
-DEVICE Blocks uniform(const Blocks& b) { return {uniform(b.begin), uniform(b.first_full), uniform(b.end_full), uniform(b.end)}; }
+DEVICE Blocks uniform(const Blocks& b) {
+  return {uniform(b.begin), uniform(b.first_full), uniform(b.end_full), uniform(b.end)};
+}
 
 // Row i sees the columns from i + lower to i + upper. No mask has neither bound, and a causal one only the upper.
 template <bool LOWER, bool UPPER>
@@ -38,7 +40,8 @@ struct Band {
     const bool inside = end_row > max(first_row, 0);
     const auto past_origin = [&](int column) -> u32 { return HAS_LOWER ? max(column - origin, 0) : column; };
     const u32 least = past_origin(end(first_row)), most = inside ? past_origin(end(end_row - 1)) : 0;
-    Blocks seen = {0, 0, static_cast<int>(min(least, most) / BLOCK), static_cast<int>(max((most + BLOCK - 1) / BLOCK, 1u))};
+    Blocks seen = {0, 0, static_cast<int>(min(least, most) / BLOCK),
+                   static_cast<int>(max((most + BLOCK - 1) / BLOCK, 1u))};
     if (HAS_LOWER) {
       seen.begin = min(static_cast<int>(past_origin(begin(first_row)) / BLOCK), seen.end - 1);
       seen.first_full = min(static_cast<int>((past_origin(begin(end_row - 1)) + BLOCK - 1) / BLOCK), seen.end_full);
@@ -50,7 +53,8 @@ struct Band {
   DEVICE static int untested_end(const Blocks& blocks) { return HAS_LOWER ? 0 : blocks.end_full; }
   DEVICE static bool tests_as_mixed(const Blocks& blocks, int block) { return !HAS_LOWER || !blocks.is_full(block); }
 
-  // Which of a fragment's values are hidden. Select on it rather than add -inf, so that a NaN in a hidden key stays hidden.
+  // Which of a fragment's values are hidden. Select on it rather than add -inf, so that a NaN in a hidden key stays
+  // hidden.
   template <class Scores>
   struct Visible {
     int begins[Scores::ROWS], ends[Scores::ROWS];

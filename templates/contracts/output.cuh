@@ -7,7 +7,9 @@
 // The sink, when there is none. sinks.cuh has the same members.
 struct NoSink {
   template <class AnyArguments>
-  DEVICE static float score(const AnyArguments& /*args*/, i64 /*head*/) { return minus_infinity(); }
+  DEVICE static float score(const AnyArguments& /*args*/, i64 /*head*/) {
+    return minus_infinity();
+  }
   DEVICE static void join(float /*sink*/, float& /*lse*/, float& /*gain*/) {}
 };
 
@@ -47,7 +49,8 @@ DEVICE u32 output_pair(const Outputs& outputs, const Result& result, int i) {
 
 // FP32 goes straight from the registers: four lanes fill a sector.
 template <class Outputs, class Result>
-DEVICE void store_wide_rows(const Strided<float>& o, const Span& queries, int head, int first_query, const Outputs& outputs, const Result& result) {
+DEVICE void store_wide_rows(const Strided<float>& o, const Span& queries, int head, int first_query,
+                            const Outputs& outputs, const Result& result) {
   each_pair<Outputs, V_HEAD_DIM>(o, queries, head, first_query, [&](int i, float* at) {
     const int r = Outputs::row_of(i);
     const auto mean = [&](float sum) { return result.empty[r] ? 0.f : sum * result.gain[r]; };

@@ -7,7 +7,8 @@
 
 DEVICE float dot_product(const Chunk& a, const Chunk& b, float sum) {
   UNROLL
-  for (int i = 0; i < 8; i++) sum = fmaf(Stored::unpack(a.word[i / 2], i % 2), Stored::unpack(b.word[i / 2], i % 2), sum);
+  for (int i = 0; i < 8; i++)
+    sum = fmaf(Stored::unpack(a.word[i / 2], i % 2), Stored::unpack(b.word[i / 2], i % 2), sum);
   return sum;
 }
 
@@ -41,9 +42,8 @@ extern "C" __global__ void prepare(const PrepareArguments args) {
   const i64 entries = PACKED ? 1 : args.batch;
   const Covered queries(args.attends, args.q_starts, args.batch, args.q_len);
   const Covered keys(args.attends, args.kv_starts, args.batch, args.kv_len);
-  each_uncovered_row(queries, entries, args.q_len, args.heads, [&](i64 batch, i64 token, i64 head) {
-    clear_row<HEAD_DIM>(args.d_q.row(batch, token, head));
-  });
+  each_uncovered_row(queries, entries, args.q_len, args.heads,
+                     [&](i64 batch, i64 token, i64 head) { clear_row<HEAD_DIM>(args.d_q.row(batch, token, head)); });
   each_uncovered_row(keys, entries, args.kv_len, args.kv_heads, [&](i64 batch, i64 token, i64 head) {
     clear_row<HEAD_DIM>(args.d_k.row(batch, token, head));
     clear_row<V_HEAD_DIM>(args.d_v.row(batch, token, head));

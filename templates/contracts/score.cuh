@@ -56,7 +56,8 @@ class Scoring {
   DEVICE Scoring(const Arguments& args, const Work& work) : score(args, work), dropout(args, work) {}
 
   template <class Scores>
-  DEVICE void adjust(const Arguments& args, const Work& work, Scores& scores, const Place<Scores>& place, bool is_mixed) const {
+  DEVICE void adjust(const Arguments& args, const Work& work, Scores& scores, const Place<Scores>& place,
+                     bool is_mixed) const {
     if (is_mixed || !Score::IS_PLAIN) score.apply(args, scores, place);
     if (!is_mixed) return;
     const auto visible = band_of<Side>(args, work).visible(place);

@@ -1,5 +1,5 @@
-// A sink's gradient: minus the sum, over its head's rows, of its weight times the row's delta. One CTA sums a head, in a
-// fixed order.
+// A sink's gradient: minus the sum, over its head's rows, of its weight times the row's delta. One CTA sums a head, in
+// a fixed order.
 #pragma once
 
 #include "rows.cuh"
@@ -16,7 +16,8 @@ extern "C" __global__ void sink_gradient(const SinkArguments args) {
   for (u32 row = thread_index(); row < rows; row += ROW_KERNEL_THREADS) {
     const u32 batch = row / tokens, token = covered.first + row % tokens;
     const float lse = *args.lse.row(batch, token, head);
-    if (lse != minus_infinity()) sum -= fast_exp2((args.sinks[head] - lse) * LOG2_E) * *args.delta.row(batch, token, head);
+    if (lse != minus_infinity())
+      sum -= fast_exp2((args.sinks[head] - lse) * LOG2_E) * *args.delta.row(batch, token, head);
   }
   UNROLL
   for (int lanes = 1; lanes < 32; lanes *= 2) sum += shuffle_xor(sum, lanes);

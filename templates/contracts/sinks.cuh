@@ -5,7 +5,9 @@
 
 struct LearnedSink {
   template <class AnyArguments>
-  DEVICE static float score(const AnyArguments& args, i64 head) { return args.sinks[head]; }
+  DEVICE static float score(const AnyArguments& args, i64 head) {
+    return args.sinks[head];
+  }
 
   DEVICE static void join(float sink, float& lse, float& gain) {
     if (sink == minus_infinity()) return;

@@ -42,7 +42,9 @@ struct FmaAtom {
     float value[Scores::COUNT];
 
     DEVICE void set_pair(int i, float low, float high) { value[2 * i] = low, value[2 * i + 1] = high; }
-    DEVICE void keep_pair(int i, bool low, bool high) { set_pair(i, low ? value[2 * i] : 0.f, high ? value[2 * i + 1] : 0.f); }
+    DEVICE void keep_pair(int i, bool low, bool high) {
+      set_pair(i, low ? value[2 * i] : 0.f, high ? value[2 * i + 1] : 0.f);
+    }
   };
 
   template <class Q>

@@ -22,6 +22,15 @@ DEVICE Chunk load_global(const void* from) {
   return c;
 }
 
+// 0 if it does not read.
+DEVICE float load_global_if(const float* from, bool reads) {
+  float x = 0.f;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.f32 %0, [%1]; }"
+               : "+f"(x)
+               : "l"(from), "r"(u32{reads}));
+  return x;
+}
+
 DEVICE void store_global(void* to, const Chunk& chunk) { *static_cast<Chunk*>(to) = chunk; }
 DEVICE void store_global(float* to, float low, float high) { *reinterpret_cast<float2*>(to) = {low, high}; }
 DEVICE void store_global(u16* to, u32 pair) { *reinterpret_cast<u32*>(to) = pair; }

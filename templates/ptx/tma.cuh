@@ -31,8 +31,8 @@ DEVICE void tma_load(void* to, Barrier& full, const TensorMap& map, int channel,
 
 DEVICE void tma_load(void* to, Barrier& full, const TensorMap& map, const int (&at)[5]) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5, %6, %7}], [%1];" ::
-          "r"(shared_address(to)),
+      "cp.async.bulk.tensor.5d.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5, %6, %7}], "
+      "[%1];" ::"r"(shared_address(to)),
       "r"(shared_address(&full)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
       : "memory");
 }
@@ -51,9 +51,10 @@ DEVICE void tma_store(const void* from, const TensorMap& map, int channel, int t
 }
 
 DEVICE void tma_store(const void* from, const TensorMap& map, const int (&at)[5]) {
-  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];" ::"r"(shared_address(from)),
-      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];" ::"r"(
+                   shared_address(from)),
+               "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+               : "memory");
 }
 
 // Returns once this thread's stores have read their shared memory.

@@ -4,7 +4,7 @@ local feature_registers = require "templates/feature_registers"
 local list_sweeps = require "templates/sweeps"
 local util = require "generator/lua/util"
 
-local BOOKKEEPING_REGISTERS = 64
+local BOOKKEEPING_REGISTERS = 56
 
 -- { tile_q, tile_kv, warps }, the best first.
 local TILINGS = {
@@ -48,19 +48,21 @@ return function(forward)
   -- The sums, S, dP and P, the atom's own, and a block on its way in.
   local function registers(v, sweep, warp_rows)
     local atom = forward.atom(v)
-    local channels = (sweep.gives_qk and atom.padded(v.head_dim) or 0) + (sweep.gives_v and atom.padded(v.v_head_dim) or 0)
+    local channels = sweep.gives_qk and atom.padded(v.head_dim) or 0
+    channels = channels + (sweep.gives_v and atom.padded(v.v_head_dim) or 0)
     local scores = sweep.block * ((sweep.gives_qk and 2 or 1) + (sweep.gives_v and atom.weight_words or 0))
     local waiting = v.loader == "registers" and not is_eager(v) and waiting_registers(v, sweep.block) or 0
     local fragments = math.ceil(warp_rows * (channels + scores + atom.operand_words) / 32)
-    return fragments + waiting + feature_registers(v) + BOOKKEEPING_REGISTERS
+    return fragments + waiting + feature_registers(v) + BOOKKEEPING_REGISTERS + (sweep.of_keys and 8 or 0)
   end
 
-  -- More rows read less shared memory for each product, but must leave room for a second CTA.
+  -- More rows read less shared memory for each product, but must leave room for eight warps on an SM.
   local function warp_rows_of(v, sweep)
     local choices = forward.atom(v).warp_rows
     for i = #choices, 2, -1 do
-      local is_small = 8 * (shared_bytes(v, sweep, choices[i]) + 1024) <= v.warps * v.target.sm_shared_bytes
-      if is_small and shared_bytes(v, sweep, choices[i]) <= v.target.shared_bytes and registers(v, sweep, choices[i]) <= 255 then
+      local bytes = shared_bytes(v, sweep, choices[i])
+      local is_small = bytes <= v.target.shared_bytes and 8 * (bytes + 1024) <= v.warps * v.target.sm_shared_bytes
+      if is_small and registers(v, sweep, choices[i]) <= 255 then
         return choices[i]
       end
     end
@@ -73,9 +75,9 @@ return function(forward)
     end)
     for _, sweep in ipairs(sweeps) do
       local rows = warp_rows_of(v, sweep)
-      sweep.tile, sweep.shared_bytes, sweep.registers = rows * v.warps, shared_bytes(v, sweep, rows), registers(v, sweep, rows)
-      local flops = 2 * sweep.tile * sweep.block * sweep.depth
-      sweep.block_cycles = flops * (rows + 16) * (sweep.block + 16) // (rows * sweep.block * forward.atom(v).flops_per_cycle)
+      sweep.tile, sweep.registers = rows * v.warps, registers(v, sweep, rows)
+      sweep.shared_bytes = shared_bytes(v, sweep, rows)
+      sweep.block_cycles = forward.block_cycles(v, rows, sweep.block, sweep.depth)
     end
     return sweeps
   end

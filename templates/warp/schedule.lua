@@ -128,12 +128,15 @@ return function(family)
     v.usual_loader = default_loader(v)
   end
 
+  -- Short rows and blocks spend more of their time on loads and barriers. `depth` is the channels of all products.
+  function family.block_cycles(v, warp_rows, block, depth)
+    return 2 * v.warps * depth * (warp_rows + 16) * (block + 16) // family.atom(v).flops_per_cycle
+  end
+
   function family.derive(v)
     local atom, threads = family.atom(v), 32 * v.warps
     local roomy_registers = registers(v) + 2 * COMFORT_REGISTERS + feature_registers(v)
     local by_registers = 65536 // (threads * roomy_registers)
-    local flops = 2 * v.tile_q * v.tile_kv * (v.head_dim + v.v_head_dim)
-    local warp_rows = v.tile_q // v.warps
     return {
       atom = {
         header = atom.header,
@@ -144,8 +147,7 @@ return function(family)
       threads = threads,
       shared_bytes = shared_bytes(v),
       resident_ctas = math.max(1, math.min(by_registers, ctas_by_memory(v), 512 // threads)),
-      -- Short rows and blocks spend more of their time on loads and barriers.
-      block_cycles = flops * (warp_rows + 16) * (v.tile_kv + 16) // (warp_rows * v.tile_kv * atom.flops_per_cycle),
+      block_cycles = family.block_cycles(v, v.tile_q // v.warps, v.tile_kv, v.head_dim + v.v_head_dim),
       notice = atom.notice,
     }
   end

@@ -31,15 +31,22 @@ local function sweeps_of(v)
   end)
 end
 
-local function shared_bytes(v, block, own_stages)
+local function shared_bytes(v, block, stages, own_stages)
   local function both(rows)
     return shape.tile_bytes(rows, v.head_dim) + shape.tile_bytes(rows, v.v_head_dim)
   end
-  return own_stages * both(16 * v.warps) + v.stages * (both(block) + 8 * block) + shape.barrier_bytes(v)
+  return own_stages * both(16 * v.warps) + stages * (both(block) + 8 * block) + shape.barrier_bytes(v)
 end
 
-local function most_shared_bytes(v, own_stages)
-  return shared_bytes(v, math.max(v.tile_q, v.tile_kv), own_stages)
+-- `stages` is the least. What a sweep leaves of the shared memory goes to a third stage, and then to its own rows.
+local function set_buffers(v, sweep)
+  for _, choice in ipairs { { math.max(v.stages, 3), 2 }, { math.max(v.stages, 3), 1 }, { v.stages, 1 } } do
+    sweep.stages, sweep.own_stages = choice[1], choice[2]
+    sweep.shared_bytes = shared_bytes(v, sweep.block, sweep.stages, sweep.own_stages)
+    if sweep.shared_bytes <= v.target.shared_bytes then
+      return
+    end
+  end
 end
 
 function family.check(v)
@@ -53,9 +60,10 @@ function family.check(v)
     return ("stages is %d; it must be at most 8"):format(v.stages)
   end
   local tile = ("tile %dx%d"):format(v.tile_q, v.tile_kv)
-  if most_shared_bytes(v, 1) > v.target.shared_bytes then
+  local least_bytes = shared_bytes(v, math.max(v.tile_q, v.tile_kv), v.stages, 1)
+  if least_bytes > v.target.shared_bytes then
     local message = "%s with %d stages needs %d bytes of shared memory; %s has %d"
-    return message:format(tile, v.stages, most_shared_bytes(v, 1), v.target.name, v.target.shared_bytes)
+    return message:format(tile, v.stages, least_bytes, v.target.name, v.target.shared_bytes)
   end
   for _, sweep in ipairs(sweeps_of(v)) do
     if registers(sweep) > register_limit(v) then
@@ -77,19 +85,18 @@ function family.default(v)
   elseif widest <= 192 then
     tile_q, tile_kv = 64, 64
   end
-  return { { tile_q = tile_q, tile_kv = tile_kv, stages = widest <= 64 and 3 or 2, warps = 8 } }
+  return { { tile_q = tile_q, tile_kv = tile_kv, stages = 2, warps = 8 } }
 end
 
--- The sweeps are timed together, so each side varies while the other stays at its default.
+-- The sweeps are timed together, so each side varies while the other stays at its default, and both at once.
 function family.candidates(v)
   local default, tilings = family.default(v)[1], {}
   for warps = 4, 12, 4 do
-    for stages = 2, 3 do
-      for size = 32, 160, warps == 8 and 16 or 32 do
-        for _, side in ipairs { "tile_q", "tile_kv" } do
-          tilings[#tilings + 1] = util.merge(default, { warps = warps, stages = stages, [side] = size })
-        end
+    for size = 32, 160, 16 do
+      for _, side in ipairs { "tile_q", "tile_kv" } do
+        tilings[#tilings + 1] = util.merge(default, { warps = warps, [side] = size })
       end
+      tilings[#tilings + 1] = util.merge(default, { warps = warps, tile_q = size, tile_kv = size })
     end
   end
   return tilings
@@ -104,10 +111,11 @@ end
 
 function family.derive(v)
   local consumers, sweeps, widths = v.warps // 4, sweeps_of(v), {}
-  local own_stages = most_shared_bytes(v, 2) <= v.target.shared_bytes and 2 or 1
+  local most_bytes = 0
   for _, sweep in ipairs(sweeps) do
     sweep.tile = 64 * consumers
-    sweep.shared_bytes = shared_bytes(v, sweep.block, own_stages)
+    set_buffers(v, sweep)
+    most_bytes = math.max(most_bytes, sweep.shared_bytes)
     local products = math.max(sweep.block, sweep.block // 2 + 32) * sweep.depth // 32
     sweep.block_cycles = math.max(consumers * products, products + 6 * sweep.block + 300)
   end
@@ -116,8 +124,7 @@ function family.derive(v)
   end
   return util.merge(shape.threads(consumers), {
     sweeps = sweeps,
-    own_stages = own_stages,
-    shared_bytes = most_shared_bytes(v, own_stages),
+    shared_bytes = most_bytes,
     widths = util.sorted_keys(widths),
     element_type = v.dtype.cuda,
   })

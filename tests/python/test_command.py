@@ -72,9 +72,7 @@ def test_a_failed_build_names_the_line_and_keeps_the_old_bundle(folder, tmp_path
     command("build", folder, "-o", bundle, env=NO_EMULATOR)
     old = bundle.read_bytes()
     edit(folder / "contracts" / "mask.cuh", ": columns; }", ": key_count; }")
-    assert re.search(
-        r"mask.cuh\(\d+\).*key_count", command("build", folder, "-o", bundle, status=1, env=NO_EMULATOR)
-    )
+    assert re.search(r"mask.cuh\(\d+\).*key_count", command("build", folder, "-o", bundle, status=1, env=NO_EMULATOR))
     assert bundle.read_bytes() == old
     assert files_in(bundle.parent) == ["a.fkb"]
 

@@ -60,6 +60,10 @@ def test_a_kernel_fails_without(statement, complaint, generated, tmp_path):
 )
 def test_a_warp_kernel_fails_without(statement, target, tmp_path):
     spec = write_spec(tmp_path, 'dtype = "fp16", head_dim = 32, tile = { q = 64, kv = 32 }')
+    assert_fails_without(statement, spec, target, tmp_path)
+
+
+def assert_fails_without(statement, spec, target, tmp_path):
     command("generate", spec, "-o", tmp_path / "mutant", "--target", target)
     (source,) = (tmp_path / "mutant").glob("*.cu")
     lines = source.read_text().splitlines()
@@ -67,6 +71,25 @@ def test_a_warp_kernel_fails_without(statement, target, tmp_path):
     assert len(kept) == len(lines) - 1
     source.write_text("\n".join(kept))
     assert "FAILED" in command("check", tmp_path / "mutant", status=1, env={"FLASHKILN_EMULATE": target})
+
+
+@pytest.mark.parametrize(
+    ("target", "statement"),
+    [
+        ("sm_90a", "    cursor.wait_full(shared.walked_gates);"),
+        ("sm_90a", "own_cursor.wait_full("),
+        ("sm_90a", "cursor.wait_free(shared.walked_gates);"),
+        ("sm_90a", "cursor.wait_free(shared.own_gates[w]);"),
+        ("sm_90a", "wgmma_wait<Sweep::GIVES_QK>();"),
+        ("sm_80", '"vo" is full'),
+        ("sm_80", '"qk" is full'),
+        ("sm_80", "dV has finished"),
+        ("sm_80", "every warp has finished"),
+    ],
+)
+def test_a_backward_fails_without(target, statement, tmp_path):
+    spec = write_spec(tmp_path, 'pass = "backward", dtype = "fp16", head_dim = 32, tile = { q = 32, kv = 32 }')
+    assert_fails_without(statement, spec, target, tmp_path)
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])

@@ -9,7 +9,7 @@ from support import DEVICE, NO_EMULATOR, ROOT, assert_accurate, command, random_
 from flashkiln import attention
 
 SHIPPED = [path for path in sorted((ROOT / "specs").glob("*.lua")) if path.stem not in ("dtypes", "features")]
-FOR_HOPPER = [path for path in SHIPPED if path.stem in ("demo", "hopper", "tilings")]
+FOR_HOPPER = [path for path in SHIPPED if path.stem in ("demo", "hopper", "tilings", "training")]
 
 
 @pytest.mark.parametrize("spec", FOR_HOPPER, ids=lambda path: path.stem)

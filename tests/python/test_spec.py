@@ -82,7 +82,10 @@ def test_a_mistake_names_its_line_and_leaves_nothing(fields, message, tmp_path):
         ("local s = 'x' while true do s = s .. s end", "too much memory; it may use 64 MiB"),
         ("\x1bLuaT", "binary chunk"),
         ("while true do pcall(function() while true do end end) end", "more than 20 million steps"),
-        ("local T = 0 local s = ('x'):rep(99999) while true do pcall(function() T = { T, s .. 'y' } end) end", "too much memory"),
+        (
+            "local T = 0 local s = ('x'):rep(99999) while true do pcall(function() T = { T, s .. 'y' } end) end",
+            "too much memory",
+        ),
         ("local s = ('x'):rep(999999) while true do s:upper() end", "more than 1 s of work"),
         ("local s = (''):rep(1e18)", "my spec.lua:1: this call of string.rep is too large"),
         ("local s = ('a'):rep(300):find(('a*'):rep(20) .. 'b')", "this call of string.find is too large"),

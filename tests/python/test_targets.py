@@ -119,10 +119,15 @@ def test_native_is_the_attached_gpu_and_a_forced_target_names_what_it_lacks(tmp_
 )
 def test_default_tiles_fit_the_smaller_cards(target, kib, tmp_path):
     sizes = ", ".join(map(str, range(8, 257, 8)))
-    spec = write(tmp_path, f'attention {{ dtype = {{ "fp16", "bf16" }}, head_dim = {{ {sizes} }} }}')
+    spec = write(
+        tmp_path,
+        f'attention {{ pass = {{ "forward", "backward" }}, dtype = {{ "fp16", "bf16" }}, head_dim = {{ {sizes} }} }}',
+    )
     assert "skipped" not in command("generate", spec, "-o", tmp_path / "out", "--target", target)
-    needs = [int(re.search(r"\n  shared (\d+)", path.read_text())[1]) for path in (tmp_path / "out").glob("*.launch")]
-    assert len(needs) == 64
+    needs = [
+        max(map(int, re.findall(r"\n  shared (\d+)", path.read_text()))) for path in (tmp_path / "out").glob("*.launch")
+    ]
+    assert len(needs) == 128
     assert max(needs) <= kib * 1024
 
 

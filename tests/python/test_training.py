@@ -68,7 +68,14 @@ def test_random_shapes_and_features(seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize("target", ["sm_80", "sm_75", "sm_70", "sm_61"])
 def test_the_sweep_passes_with_other_targets_kernels(target):
-    run(sys.executable, "-m", "pytest", "-q", f"{__file__}::test_random_shapes_and_features", env={"FLASHKILN_TARGET": target})
+    run(
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        f"{__file__}::test_random_shapes_and_features",
+        env={"FLASHKILN_TARGET": target},
+    )
 
 
 def test_a_head_size_that_is_padded_and_tensors_that_are_copied():
@@ -76,13 +83,17 @@ def test_a_head_size_that_is_padded_and_tensors_that_are_copied():
     assert_attention_trains(q, k.transpose(1, 3).contiguous().transpose(1, 3), v, causal=True)
     shared = random_qkv(30, 30, heads=2)[0]
     summed = torch.autograd.grad(attention(shared.requires_grad_(), shared, shared, causal=True).sum(), shared)[0]
-    torch.testing.assert_close(summed, sum(gradients_of(lambda *x: attention(*x, causal=True), shared, shared, shared)[1:]), atol=0.1, rtol=0)
+    torch.testing.assert_close(
+        summed, sum(gradients_of(lambda *x: attention(*x, causal=True), shared, shared, shared)[1:]), atol=0.1, rtol=0
+    )
 
 
 def test_sdpa_trains():
     def sdpa(q, k, v):
         heads_first = (x.transpose(1, 2) for x in (q, k, v))
-        return flashkiln.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True).transpose(1, 2), None
+        return flashkiln.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True).transpose(
+            1, 2
+        ), None
 
     assert_trains_accurately(sdpa, *random_qkv(70, 90, 2, 4, 2), causal=True, diagonal="top_left")
 
@@ -107,13 +118,21 @@ def test_the_six_functions_have_flash_attns_arguments_and_agree():
         assert " ".join(inspect.signature(function).parameters) == signature
         out, lse, mask = function(*arguments, causal=True, return_attn_probs=True)
         torch.testing.assert_close(out.double().view_as(exact), exact, atol=0.03, rtol=0)
-        torch.testing.assert_close(lse.double(), exact_lse.transpose(0, 1).flatten(1) if "varlen" in name else exact_lse, atol=1e-4, rtol=0)
-        torch.testing.assert_close(torch.autograd.grad(out.sum(), qkv, retain_graph=True)[0], exact_gradient, atol=0.1, rtol=0)
+        torch.testing.assert_close(
+            lse.double(), exact_lse.transpose(0, 1).flatten(1) if "varlen" in name else exact_lse, atol=1e-4, rtol=0
+        )
+        torch.testing.assert_close(
+            torch.autograd.grad(out.sum(), qkv, retain_graph=True)[0], exact_gradient, atol=0.1, rtol=0
+        )
         assert (mask.numel(), lse.requires_grad) == (0, False)
 
 
 def test_windows_are_not_off_by_one():
-    assert [rows(flash_attn_func(*ramp(16, 16), causal=True, window_size=(left, 0)))[10] for left in (3, 0, 1000)] == [9.5, 11, 6]
+    assert [rows(flash_attn_func(*ramp(16, 16), causal=True, window_size=(left, 0)))[10] for left in (3, 0, 1000)] == [
+        9.5,
+        11,
+        6,
+    ]
     assert rows(attention(*ramp(16, 16), window=(None, -3)))[10] == 4.5
     assert rows(attention(*ramp(16, 16), window=(-2, 4)))[10] == 14
 
@@ -122,7 +141,9 @@ def test_one_visible_key_among_hidden_nans():
     q, k, v = ramp(1, 512)
     for x in (k, v):
         x[:, :200] = x[:, 201:] = math.nan
-    out, d_q, d_k, d_v = gradients_of(lambda *x: attention(*x, window=(0, 0), diagonal="top_left", causal_offset=200), q, k, v)
+    out, d_q, d_k, d_v = gradients_of(
+        lambda *x: attention(*x, window=(0, 0), diagonal="top_left", causal_offset=200), q, k, v
+    )
     assert rows(out) == [201]
     assert not d_q.any()
     assert not d_k.any()
@@ -151,7 +172,9 @@ def test_sequences_of_length_zero(dim):
 @pytest.mark.parametrize("shape", [(0, 5, 5), (1, 0, 5), (1, 5, 0)])
 def test_empty_shapes_have_zero_gradients(shape):
     batch, q_len, kv_len = shape
-    assert not any(x.any() for x in gradients_of(lambda *x: attention(*x, causal=True), *random_qkv(q_len, kv_len, batch)))
+    assert not any(
+        x.any() for x in gradients_of(lambda *x: attention(*x, causal=True), *random_qkv(q_len, kv_len, batch))
+    )
 
 
 def test_rows_past_the_last_sequence_are_zero_and_a_neighbours_nan_stays_its_own():
@@ -198,7 +221,9 @@ def test_packed_offsets_beyond_32_bits(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("batch", "heads", "packed"), [(8200, 16, False), (65537, 1, False), (1, 65537, False), (70000, 1, True)])
+@pytest.mark.parametrize(
+    ("batch", "heads", "packed"), [(8200, 16, False), (65537, 1, False), (1, 65537, False), (70000, 1, True)]
+)
 def test_very_many_sequences_or_heads_need_little_scratch(batch, heads, packed):
     q, k, v, d_out = (randn(batch, *[1] * (not packed), heads, 128) for _ in range(4))
     starts = starts_of(*[1] * batch) if packed else None
@@ -216,7 +241,10 @@ def test_very_many_sequences_or_heads_need_little_scratch(batch, heads, packed):
 def test_the_backward_gives_the_same_bits_every_time(dim, features):
     on_gpu = DEVICE == "cuda"
     inputs = random_qkv(*(2048, 2048, 1, 8, 2) if on_gpu else (200, 200, 1, 2, 1), dim)
-    first, other_stream = gradients_of(lambda *x: attention(*x, **features), *inputs), torch.cuda.Stream() if on_gpu else None
+    first, other_stream = (
+        gradients_of(lambda *x: attention(*x, **features), *inputs),
+        torch.cuda.Stream() if on_gpu else None,
+    )
     for _ in range(50 if on_gpu else 2):
         with torch.cuda.stream(other_stream):
             inputs[0].sin()
@@ -289,7 +317,9 @@ def test_the_returned_mask_reproduces_the_output(packed):
     signed = mask[:, :, :20, :150].float()
     assert (signed.abs().amax(3) == 1).all()
     weights = signed.clamp(min=0) / signed.abs().sum(3, keepdim=True) / 0.75
-    torch.testing.assert_close(torch.einsum("bhqk,bkhc->bqhc", weights, v.float()), out.float().view(q.shape), atol=0.02, rtol=0)
+    torch.testing.assert_close(
+        torch.einsum("bhqk,bkhc->bqhc", weights, v.float()), out.float().view(q.shape), atol=0.02, rtol=0
+    )
 
 
 def test_the_examples_loss_follows_that_of_eager_attention():

@@ -178,6 +178,8 @@ inline Chunk load_global(const void* from) {
   return chunk;
 }
 
+inline float load_global_if(const float* from, bool reads) { return reads ? *from : 0.f; }
+
 inline Chunk load_shared(const void* from) {
   Chunk chunk;
   emulator::load_shared(shared_address(from), &chunk);

@@ -1,0 +1,157 @@
+// Gradient: from a block's products S = Q K' and dP = dO V' to its weights P and to dS = P (dP - delta), in either
+// orientation. dS is with respect to the score; the scale joins it when the sums are stored.
+#pragma once
+
+#include "rows.cuh"
+#include "score.cuh"
+
+// One launch of the backward. It sums the gradients of the rows that its CTAs own: dQ or dK, dV, or both dK and dV.
+template <class Side, bool QK, bool V>
+struct SweepOf : Side {
+  static constexpr bool GIVES_QK = QK, GIVES_V = V;
+
+  // A tile of keys walks each query head of its group in turn.
+  DEVICE static int members(const Arguments& args) { return Side::OF_KEYS ? args.group : 1; }
+
+  DEVICE static Span own_span(const Arguments& args, const Work& work) {
+    return Side::OF_KEYS ? work.sequence.keys(args) : work.sequence.queries(args);
+  }
+  DEVICE static Span walked_span(const Arguments& args, const Work& work) {
+    return Side::OF_KEYS ? work.sequence.queries(args) : work.sequence.keys(args);
+  }
+  DEVICE static int own_head(const Work& work) { return Side::OF_KEYS ? work.kv_head : work.head; }
+  DEVICE static int walked_head(const Work& work, int member) {
+    return Side::OF_KEYS ? work.head + member : work.kv_head;
+  }
+};
+
+// What the backward knows of a query beforehand.
+struct Statistic {
+  float lse, delta;
+};
+
+// One head's in global memory. Reading is branch-free, so that several loads can be in flight.
+struct StatisticSource {
+  const float *lse, *delta;
+  u32 count;
+
+  DEVICE StatisticSource(const Arguments& args, const Span& queries, int head)
+      : lse(args.lse.first_row(queries, head)), delta(args.delta.first_row(queries, head)), count(queries.count) {}
+
+  DEVICE Statistic at(const Arguments& args, u32 query) const {
+    return {load_global_if(lse + query * args.lse.token_stride, query < count),
+            load_global_if(delta + query, query < count)};
+  }
+};
+
+// Those of a block of queries, in shared memory.
+template <int COUNT>
+struct alignas(16) Statistics {
+  float lse[COUNT], delta[COUNT];
+
+  DEVICE void set(int i, const Statistic& statistic) { lse[i] = statistic.lse, delta[i] = statistic.delta; }
+};
+
+template <class Sweep, class Scores>
+class Gradient {
+ public:
+  using Where = Place<Scores, Sweep::OF_KEYS>;
+  using Columns = Statistics<Sweep::BLOCK>;  // only a sweep of keys reads them
+
+  DEVICE void begin_head(const Arguments& args, Work work, int member, int first_row) {
+    work.head += member;
+    score = {args, work};
+    dropout = {args, work};
+    if constexpr (!Sweep::OF_KEYS) {
+      const StatisticSource source(args, work.sequence.queries(args), work.head);
+      UNROLL
+      for (int r = 0; r < Scores::ROWS; r++) own[r] = source.at(args, first_row + Scores::row(r));
+    }
+  }
+
+  // Turns S into P times the score's slope, with a sign that says whether it was dropped; and packs P for dV.
+  template <class Weights>
+  DEVICE void weigh(const Arguments& args, const Work& work, const Where& place, bool is_full, const Columns& columns,
+                    Scores& scores, Weights& weights) const {
+    if (__builtin_expect(is_full && !has_far(columns), 1)) {
+      weigh_as<false>(args, work, place, columns, scores, weights);
+    } else {
+      weigh_as<true>(args, work, place, columns, scores, weights);
+    }
+  }
+
+  template <class Weights>
+  DEVICE void differentiate(const Arguments& args, const Columns& columns, const Scores& weighed,
+                            const Scores& d_weights, Weights& d_scores) const {
+    const auto d_score = [&](int i) {
+      const float delta = Sweep::OF_KEYS ? columns.delta[column_of(i)] : own[Scores::row_of(i)].delta;
+      if (!Dropout::IS_ON) return weighed.value[i] * (d_weights.value[i] - delta);
+      const float gain = bits_from_float(weighed.value[i]) >> 31 ? 0.f : Dropout::gain(args);
+      return fabsf(weighed.value[i]) * fmaf(d_weights.value[i], gain, -delta);
+    };
+    UNROLL
+    for (int i = 0; i < Scores::COUNT; i += 2) d_scores.set_pair(i / 2, d_score(i), d_score(i + 1));
+  }
+
+ private:
+  // Beyond this, one fused multiply-add could lose the difference between a score and its LSE.
+  static constexpr float FAR_LSE = 1024.f;
+
+  Score score;
+  Dropout dropout;
+  Statistic own[Scores::ROWS];
+
+  DEVICE static int column_of(int i) { return Scores::first_column() + Scores::column_of(i); }
+
+  DEVICE bool has_far(const Columns& columns) const {
+    bool is_far = false;
+    UNROLL
+    for (int i = 0; i < (Sweep::OF_KEYS ? (Sweep::BLOCK + 31) / 32 : Scores::ROWS); i++) {
+      const float lse = Sweep::OF_KEYS ? columns.lse[min(32 * i + lane_index(), Sweep::BLOCK - 1)] : own[i].lse;
+      is_far |= fabsf(lse) > FAR_LSE;
+    }
+    return any_lane(is_far);
+  }
+
+  template <bool CAREFUL, class Weights>
+  DEVICE void weigh_as(const Arguments& args, const Work& work, const Where& place, const Columns& columns,
+                       Scores& scores, Weights& weights) const {
+    const auto visible = band_of<Sweep>(args, work).visible(place);
+    const auto weigh_one = [&](int i) {
+      const float lse = Sweep::OF_KEYS ? columns.lse[column_of(i)] : own[Scores::row_of(i)].lse;
+      float slope = 1.f, exponent = fmaf(scores.value[i], args.scale * LOG2_E, lse * -LOG2_E);
+      if (CAREFUL || !Score::IS_PLAIN) exponent = (score.of(args, scores.value[i], place, i, slope) - lse) * LOG2_E;
+      if (CAREFUL) exponent = visible.hides(i) ? minus_infinity() : exponent > 0.f ? 0.f : exponent;
+      const float weight = fast_exp2(exponent);
+      const bool kept = dropout.keeps(args, place.query(i), place.key(i));
+      scores.value[i] = kept ? weight * slope : -(weight * slope);
+      return kept ? weight : 0.f;
+    };
+    UNROLL
+    for (int i = 0; i < Scores::COUNT; i += 2) {
+      const float low = weigh_one(i), high = weigh_one(i + 1);
+      if (Sweep::GIVES_V) weights.set_pair(i / 2, low, high);
+    }
+  }
+};
+
+DEVICE void store_gradient_pair(const Arguments& /*args*/, u16* at, float low, float high) {
+  store_global(at, Element::pack(low, high));  // an overflow stays infinite, for the loss scaler to see
+}
+
+DEVICE void store_gradient_pair(const Arguments& args, float* at, float low, float high) {
+  store_global(at, args.accumulates ? at[0] + low : low, args.accumulates ? at[1] + high : high);
+}
+
+// A row that sees nothing gets exactly 0: a key that is hidden from every query may hold NaN.
+template <class Sweep, int CHANNELS, class Item, class Sums>
+DEVICE void store_gradient(const Arguments& args, const Work& work, const Strided<Item>& tensor, int first_row,
+                           const Sums& sums, float gain) {
+  const auto band = band_of<Sweep>(args, work);
+  each_pair<Sums, CHANNELS>(
+      tensor, Sweep::own_span(args, work), Sweep::own_head(work), first_row, [&](int i, Item* at) {
+        const int row = first_row + Sums::row(Sums::row_of(i));
+        const bool sees = band.begin(row) < band.end(row);
+        store_gradient_pair(args, at, sees ? sums.value[i] * gain : 0.f, sees ? sums.value[i + 1] * gain : 0.f);
+      });
+}
