@@ -45,10 +45,12 @@ def generated(tmp_path_factory):
 @pytest.mark.parametrize(("statement", "complaint"), MUTATIONS.values(), ids=MUTATIONS)
 def test_a_kernel_fails_without(statement, complaint, generated, tmp_path):
     mutant = shutil.copytree(generated, tmp_path / "mutant")
-    (source,) = mutant.glob("*.cu")
-    text, removed = re.subn(statement, "", source.read_text())
+    removed = 0
+    for source in [*mutant.glob("*.cu"), mutant / "wgmma/pipe.cuh"]:
+        text, count = re.subn(statement, "", source.read_text())
+        source.write_text(text)
+        removed += count
     assert removed
-    source.write_text(text)
     output = command("check", mutant, status=1, env=EMULATOR)
     assert "FAILED" in output
     assert re.search(complaint, output), output

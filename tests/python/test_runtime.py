@@ -113,8 +113,9 @@ def test_refused_arguments_name_their_cause_and_run_nothing(field, value, messag
 def test_a_newer_struct_is_taken_while_its_new_fields_are_off():
     q, k, v = random_qkv(10, 10)
     call = CRun(q, k, v)
-    call.args.size += 8
+    unused = bytes(c.FEATURES.size + c.GRADIENTS.size)
+    call.args.size += len(unused) + 8
     with pytest.raises(NotImplementedError, match="does not know"):
-        c.check(c.library.fk_run(call.plan.handle, bytes(call.args) + b"\1" * 8))
-    c.check(c.library.fk_run(call.plan.handle, bytes(call.args) + bytes(8)))
+        c.check(c.library.fk_run(call.plan.handle, bytes(call.args) + unused + b"\1" * 8))
+    c.check(c.library.fk_run(call.plan.handle, bytes(call.args) + unused + bytes(8)))
     assert_accurate(call.out, q, k, v)
