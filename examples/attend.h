@@ -1,23 +1,9 @@
-// What both examples do once their runtime has kernels: plan, run, and look at the result.
+// What from_bundle.c and from_jit.c do once their runtime has kernels: plan, run, and look at the result.
 #pragma once
 
-#include <flashkiln.h>
-#include <stdio.h>
-#include <stdlib.h>
+#include "common.h"
 
 enum { TOKENS = 8, HEAD_DIM = 128 };
-
-static void check(fk_status status) {
-  if (status == FK_OK) return;
-  fprintf(stderr, "%s\n", fk_last_error());
-  exit(1);
-}
-
-// BF16 is the upper half of a float.
-typedef union {
-  float value;
-  uint32_t bits;
-} float_bits;
 
 // With Q = K = 0 and V[j] = j + 1, causal attention gives the running means 1, 1.5, 2, ...
 static void attend(fk_runtime* runtime) {
@@ -46,7 +32,7 @@ static void attend(fk_runtime* runtime) {
   check(fk_device_copy(0, args.q.data, rows, sizeof rows));
   args.k = args.q;
   for (int j = 0; j < TOKENS; j++) {
-    for (int c = 0; c < HEAD_DIM; c++) rows[j][c] = (uint16_t)((float_bits){.value = (float)j + 1}.bits >> 16);
+    for (int c = 0; c < HEAD_DIM; c++) rows[j][c] = to_bf16((float)j + 1);
   }
   check(fk_device_copy(0, args.v.data, rows, sizeof rows));
 
@@ -54,7 +40,7 @@ static void attend(fk_runtime* runtime) {
 
   check(fk_device_copy(0, rows, args.o.data, sizeof rows));
   printf("%s gave", fk_plan_variant(plan));
-  for (int i = 0; i < TOKENS; i++) printf(" %g", (float_bits){.bits = (uint32_t)rows[i][0] << 16}.value);
+  for (int i = 0; i < TOKENS; i++) printf(" %g", from_bf16(rows[i][0]));
   printf("\n");
 
   void* const buffers[] = {args.q.data, args.v.data, args.o.data, args.workspace};

@@ -14,11 +14,18 @@ match head_dim = 128
 match v_head_dim = 128
 match mask = causal
 match packed = 0
+match cached = 0
+match holes = 0
+match positions = 0
+match tree = 0
 match soft_cap = 0
 match alibi = 0
+match bias = 0
+match fp32_bias = 0
 match sinks = 0
 match dropout = 0
 accept deterministic
+accept batch_invariant
 require device.shared_bytes, device.shared_bytes >= 231936, "it must be at least 231936"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
@@ -143,12 +150,12 @@ step bwd_bf16_d128_causal_sm90a_wgmma_q64_kv128_s2_w8_dk_dv
   u32 head_tiles = dk_dv_head_tiles
   u32 batch_heads = dk_dv_batch_heads
   u32 heads = kv_heads
+  int lead = 0
   u32 group = group
   int q_len = args.q_len
   int kv_len = args.kv_len
   int lower = lower
   int upper = upper
-  int lead = 0
   float scale = args.scale
   when attends
   threads 384
@@ -160,22 +167,22 @@ step bwd_bf16_d128_causal_sm90a_wgmma_q64_kv128_s2_w8_dk_dv
     axis 128, 2, 64
     axis args.kv_len, 2 * args.k.token_stride, 64
     axis kv_heads, 2 * args.k.head_stride, 1
-    axis args.batch, 2 * args.k.batch_stride, 1
+    axis batch_entries, 2 * args.k.batch_stride, 1
   TensorMap own_vo = args.v.data, 2, 128
     axis 128, 2, 64
     axis args.kv_len, 2 * args.v.token_stride, 64
     axis kv_heads, 2 * args.v.head_stride, 1
-    axis args.batch, 2 * args.v.batch_stride, 1
+    axis batch_entries, 2 * args.v.batch_stride, 1
   TensorMap walked_qk = args.q.data, 2, 128
     axis 128, 2, 64
     axis args.q_len, 2 * args.q.token_stride, 64
     axis heads, 2 * args.q.head_stride, 1
-    axis args.batch, 2 * args.q.batch_stride, 1
+    axis batch_entries, 2 * args.q.batch_stride, 1
   TensorMap walked_vo = args.d_o.data, 2, 128
     axis 128, 2, 64
     axis args.q_len, 2 * args.d_o.token_stride, 64
     axis heads, 2 * args.d_o.head_stride, 1
-    axis args.batch, 2 * args.d_o.batch_stride, 1
+    axis batch_entries, 2 * args.d_o.batch_stride, 1
   float* lse = args.lse.data
   i64 lse_batch_stride = args.lse.batch_stride
   i64 lse_token_stride = args.lse.token_stride
@@ -209,12 +216,12 @@ step bwd_bf16_d128_causal_sm90a_wgmma_q64_kv128_s2_w8_dq
   u32 head_tiles = dq_head_tiles
   u32 batch_heads = dq_batch_heads
   u32 heads = heads
+  int lead = (dq_head_tiles * 128 - args.q_len) / 64 * 64
   u32 group = group
   int q_len = args.q_len
   int kv_len = keys
   int lower = lower
   int upper = upper
-  int lead = (dq_head_tiles * 128 - args.q_len) / 64 * 64
   float scale = args.scale
   when attends
   threads 384
@@ -226,22 +233,22 @@ step bwd_bf16_d128_causal_sm90a_wgmma_q64_kv128_s2_w8_dq
     axis 128, 2, 64
     axis args.q_len, 2 * args.q.token_stride, 64
     axis heads, 2 * args.q.head_stride, 1
-    axis args.batch, 2 * args.q.batch_stride, 1
+    axis batch_entries, 2 * args.q.batch_stride, 1
   TensorMap own_vo = args.d_o.data, 2, 128
     axis 128, 2, 64
     axis args.q_len, 2 * args.d_o.token_stride, 64
     axis heads, 2 * args.d_o.head_stride, 1
-    axis args.batch, 2 * args.d_o.batch_stride, 1
+    axis batch_entries, 2 * args.d_o.batch_stride, 1
   TensorMap walked_qk = args.k.data, 2, 128
     axis 128, 2, 64
     axis keys, 2 * args.k.token_stride, 128
     axis kv_heads, 2 * args.k.head_stride, 1
-    axis args.batch, 2 * args.k.batch_stride, 1
+    axis batch_entries, 2 * args.k.batch_stride, 1
   TensorMap walked_vo = args.v.data, 2, 128
     axis 128, 2, 64
     axis keys, 2 * args.v.token_stride, 128
     axis kv_heads, 2 * args.v.head_stride, 1
-    axis args.batch, 2 * args.v.batch_stride, 1
+    axis batch_entries, 2 * args.v.batch_stride, 1
   float* lse = args.lse.data
   i64 lse_batch_stride = args.lse.batch_stride
   i64 lse_token_stride = args.lse.token_stride

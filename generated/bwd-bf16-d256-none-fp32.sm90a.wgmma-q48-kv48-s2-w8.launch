@@ -14,11 +14,18 @@ match head_dim = 256
 match v_head_dim = 256
 match mask = none
 match packed = 0
+match cached = 0
+match holes = 0
+match positions = 0
+match tree = 0
 match soft_cap = 0
 match alibi = 0
+match bias = 0
+match fp32_bias = 0
 match sinks = 0
 match dropout = 0
 accept deterministic
+accept batch_invariant
 require device.shared_bytes, device.shared_bytes >= 231168, "it must be at least 231168"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
@@ -136,12 +143,12 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q48_kv48_s2_w8_dk
   u32 head_tiles = dk_head_tiles
   u32 batch_heads = dk_batch_heads
   u32 heads = kv_heads
+  int lead = 0
   u32 group = group
   int q_len = args.q_len
   int kv_len = args.kv_len
   int lower = lower
   int upper = upper
-  int lead = 0
   float scale = args.scale
   when attends
   threads 384
@@ -153,22 +160,22 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q48_kv48_s2_w8_dk
     axis 256, 2, 64
     axis args.kv_len, 2 * args.k.token_stride, 64
     axis kv_heads, 2 * args.k.head_stride, 1
-    axis args.batch, 2 * args.k.batch_stride, 1
+    axis batch_entries, 2 * args.k.batch_stride, 1
   TensorMap own_vo = args.v.data, 2, 128
     axis 256, 2, 64
     axis args.kv_len, 2 * args.v.token_stride, 64
     axis kv_heads, 2 * args.v.head_stride, 1
-    axis args.batch, 2 * args.v.batch_stride, 1
+    axis batch_entries, 2 * args.v.batch_stride, 1
   TensorMap walked_qk = args.q.data, 2, 128
     axis 256, 2, 64
     axis args.q_len, 2 * args.q.token_stride, 48
     axis heads, 2 * args.q.head_stride, 1
-    axis args.batch, 2 * args.q.batch_stride, 1
+    axis batch_entries, 2 * args.q.batch_stride, 1
   TensorMap walked_vo = args.d_o.data, 2, 128
     axis 256, 2, 64
     axis args.q_len, 2 * args.d_o.token_stride, 48
     axis heads, 2 * args.d_o.head_stride, 1
-    axis args.batch, 2 * args.d_o.batch_stride, 1
+    axis batch_entries, 2 * args.d_o.batch_stride, 1
   float* lse = args.lse.data
   i64 lse_batch_stride = args.lse.batch_stride
   i64 lse_token_stride = args.lse.token_stride
@@ -200,12 +207,12 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q48_kv48_s2_w8_dv
   u32 head_tiles = dv_head_tiles
   u32 batch_heads = dv_batch_heads
   u32 heads = kv_heads
+  int lead = 0
   u32 group = group
   int q_len = args.q_len
   int kv_len = args.kv_len
   int lower = lower
   int upper = upper
-  int lead = 0
   float scale = args.scale
   when attends
   threads 384
@@ -217,22 +224,22 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q48_kv48_s2_w8_dv
     axis 256, 2, 64
     axis args.kv_len, 2 * args.k.token_stride, 64
     axis kv_heads, 2 * args.k.head_stride, 1
-    axis args.batch, 2 * args.k.batch_stride, 1
+    axis batch_entries, 2 * args.k.batch_stride, 1
   TensorMap own_vo = args.v.data, 2, 128
     axis 256, 2, 64
     axis args.kv_len, 2 * args.v.token_stride, 64
     axis kv_heads, 2 * args.v.head_stride, 1
-    axis args.batch, 2 * args.v.batch_stride, 1
+    axis batch_entries, 2 * args.v.batch_stride, 1
   TensorMap walked_qk = args.q.data, 2, 128
     axis 256, 2, 64
     axis args.q_len, 2 * args.q.token_stride, 48
     axis heads, 2 * args.q.head_stride, 1
-    axis args.batch, 2 * args.q.batch_stride, 1
+    axis batch_entries, 2 * args.q.batch_stride, 1
   TensorMap walked_vo = args.d_o.data, 2, 128
     axis 256, 2, 64
     axis args.q_len, 2 * args.d_o.token_stride, 48
     axis heads, 2 * args.d_o.head_stride, 1
-    axis args.batch, 2 * args.d_o.batch_stride, 1
+    axis batch_entries, 2 * args.d_o.batch_stride, 1
   float* lse = args.lse.data
   i64 lse_batch_stride = args.lse.batch_stride
   i64 lse_token_stride = args.lse.token_stride
@@ -264,12 +271,12 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q48_kv48_s2_w8_dq
   u32 head_tiles = dq_head_tiles
   u32 batch_heads = dq_batch_heads
   u32 heads = heads
+  int lead = (dq_head_tiles * 128 - args.q_len) / 64 * 64
   u32 group = group
   int q_len = args.q_len
   int kv_len = keys
   int lower = lower
   int upper = upper
-  int lead = (dq_head_tiles * 128 - args.q_len) / 64 * 64
   float scale = args.scale
   when attends
   threads 384
@@ -281,22 +288,22 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q48_kv48_s2_w8_dq
     axis 256, 2, 64
     axis args.q_len, 2 * args.q.token_stride, 64
     axis heads, 2 * args.q.head_stride, 1
-    axis args.batch, 2 * args.q.batch_stride, 1
+    axis batch_entries, 2 * args.q.batch_stride, 1
   TensorMap own_vo = args.d_o.data, 2, 128
     axis 256, 2, 64
     axis args.q_len, 2 * args.d_o.token_stride, 64
     axis heads, 2 * args.d_o.head_stride, 1
-    axis args.batch, 2 * args.d_o.batch_stride, 1
+    axis batch_entries, 2 * args.d_o.batch_stride, 1
   TensorMap walked_qk = args.k.data, 2, 128
     axis 256, 2, 64
     axis keys, 2 * args.k.token_stride, 48
     axis kv_heads, 2 * args.k.head_stride, 1
-    axis args.batch, 2 * args.k.batch_stride, 1
+    axis batch_entries, 2 * args.k.batch_stride, 1
   TensorMap walked_vo = args.v.data, 2, 128
     axis 256, 2, 64
     axis keys, 2 * args.v.token_stride, 48
     axis kv_heads, 2 * args.v.head_stride, 1
-    axis args.batch, 2 * args.v.batch_stride, 1
+    axis batch_entries, 2 * args.v.batch_stride, 1
   float* lse = args.lse.data
   i64 lse_batch_stride = args.lse.batch_stride
   i64 lse_token_stride = args.lse.token_stride

@@ -24,12 +24,12 @@ struct Arguments {
   u32 head_tiles;
   u32 batch_heads;
   u32 heads;
+  int lead;
   u32 group;
   int q_len;
   int kv_len;
   int lower;
   int upper;
-  int lead;
   float scale;
   Strided<u16> own_qk;
   Strided<u16> own_vo;
@@ -64,20 +64,30 @@ struct PrepareArguments {
 };
 
 // The contracts build on the constants and arguments above.
+constexpr bool PACKED = false;
 #include "contracts/batch_dense.cuh"
+#include "contracts/order.cuh"
+#include "contracts/path_band.cuh"
 #include "contracts/score.cuh"
 
 using Mask = Band</*LOWER=*/false, /*UPPER=*/true>;
-using Score = ScoreOf<>;
 using Dropout = NoDropout;
+constexpr bool PLAIN_SCORES = true;
+template <class Where>
+using Score = ScoreOf<>;
+template <class Side, class Where>
+using Sieve = SieveOf<>;
 
 #include "contracts/gradient.cuh"
 #include "contracts/prepare.cuh"
 
+template <class Sweep, class Scores>
+using Gradient = GradientOf<Sweep, Scores, NoBias>;
+
 using KeySweep = SweepOf<SideOf<Mask, 32, 64, /*KEYS=*/true>, /*QK=*/true, /*V=*/true>;
 using QuerySweep = SweepOf<SideOf<Mask, 64, 64, /*KEYS=*/false>, /*QK=*/true, /*V=*/false>;
 
-constexpr int THREADS = 128;
+constexpr int THREADS = 128, COPIERS = THREADS;
 constexpr bool EAGER = false;  // blocks are too large to wait in registers
 
 #include "fma/atom_fma.cuh"
@@ -107,8 +117,9 @@ class Walker {
         vo_loader(shared.walked_vo) {}
 
   DEVICE void sweep(const Work& work) {
-    const int warp_row = work.row + first_row, origin = origin_of<Sweep>(args, work);
-    const Blocks own = blocks_of<Sweep>(args, work, warp_row, WARP_ROWS);
+    const int warp_row = work.row + first_row;
+    const Path<Sweep> path(args, work);
+    const Blocks own = Path<Sweep>::blocks(args, work, warp_row, WARP_ROWS);
     sync_cta();  // every warp has finished with the tile before
     load_own<HEAD_DIM>(shared.own_qk, args.own_qk, work);
     if (Sweep::GIVES_QK) load_own<V_HEAD_DIM>(shared.own_vo, args.own_vo, work);
@@ -117,16 +128,16 @@ class Walker {
     UNROLL
     for (float& sum : d_v.value) sum = 0.f;
 
+    const OwnStatistics<Sweep, Scores> rows(args, work, warp_row);
     NO_UNROLL
     for (int member = 0; member < Sweep::members(args); member++) {
-      const Span span = Sweep::walked_span(args, work);
       const int head = Sweep::walked_head(work, member);
-      const Walk walk = {{args.walked_qk, span, head}, {args.walked_vo, span, head}, head};
-      fetch(vo_loader, walk.vo, origin, true);
-      gradient.begin_head(args, work, member, warp_row);
+      const auto qk = walked(args.walked_qk, work, head);
+      const Walk<decltype(qk)> walk = {qk, walked(args.walked_vo, work, head), path, rows, head};
+      fetch(vo_loader, walk.vo, path.column(0), true);
       NO_UNROLL
       for (int block = 0; block < work.blocks; block++) {
-        step(work, walk, own, block, {warp_row, origin + block * BLOCK});
+        step(work, walk, own, block, {warp_row, path.column(block), member});
       }
     }
     if (Sweep::GIVES_QK) store_gradient<Sweep, HEAD_DIM>(args, work, args.d_qk, warp_row, d_qk, args.scale);
@@ -139,8 +150,15 @@ class Walker {
   using VoAtom = Atom<WARP_ROWS, BLOCK, V_HEAD_DIM>;
   using Scores = typename QkAtom::Scores;
 
+  DEVICE auto walked(const Strided<u16>& tensor, const Work& work, int head) const {
+    return Source(tensor, Sweep::walked_span(args, work), head);
+  }
+
+  template <class Rows>
   struct Walk {
-    Source qk, vo;
+    Rows qk, vo;
+    Path<Sweep> path;
+    const OwnStatistics<Sweep, Scores>& rows;
     int head;
   };
 
@@ -149,7 +167,6 @@ class Walker {
   const int first_row;  // of this warp, in the tile
   Loader<Tile<BLOCK, HEAD_DIM>, HEAD_DIM> qk_loader;
   Loader<Tile<BLOCK, V_HEAD_DIM>, V_HEAD_DIM> vo_loader;
-  Gradient<Sweep, Scores> gradient;
   typename QkAtom::Outputs d_qk;
   typename VoAtom::Outputs d_v;
 
@@ -160,14 +177,15 @@ class Walker {
     loader.finish();
   }
 
-  template <class AnyLoader>
-  DEVICE static void fetch(AnyLoader& loader, const Source& source, int first_token, bool wanted) {
+  template <class AnyLoader, class Rows>
+  DEVICE static void fetch(AnyLoader& loader, const Rows& source, int first_token, bool wanted) {
     loader.fetch(source, first_token, wanted);
     if (EAGER) loader.finish();
   }
 
   // A warp that sees nothing of the block still loads its share.
-  DEVICE void step(const Work& work, const Walk& walk, const Blocks& own, int block,
+  template <class Rows>
+  DEVICE void step(const Work& work, const Walk<Rows>& walk, const Blocks& own, int block,
                    const Place<Scores, Sweep::OF_KEYS>& place) {
     const bool sees = own.has(block), has_next = block + 1 < work.blocks;
     Scores scores, d_weights;
@@ -188,16 +206,17 @@ class Walker {
     if (!EAGER) qk_loader.finish();
     if (fetches_statistic) shared.statistics.set(thread_index(), statistic);
     sync_cta();  // "qk" is full, and "vo" is free unless dV needs it
-    if (!Sweep::GIVES_V) fetch(vo_loader, walk.vo, place.first_column + BLOCK, has_next);
+    if (!Sweep::GIVES_V) fetch(vo_loader, walk.vo, walk.path.column(block + 1), has_next);
     if (sees) {
+      Gradient<Sweep, Scores> gradient(args, work, place, walk.rows, shared.statistics);
       QkAtom().multiply_scores(scores, shared.own_qk, first_row, shared.walked_qk);
-      gradient.weigh(args, work, place, own.is_full(block), shared.statistics, scores, weights);
-      if (Sweep::GIVES_QK) gradient.differentiate(args, shared.statistics, scores, d_weights, d_scores);
+      gradient.weigh(own.is_full(block), scores, weights);
+      if (Sweep::GIVES_QK) gradient.differentiate(scores, d_weights, d_scores);
       if (Sweep::GIVES_V) VoAtom::add_outputs(d_v, weights, shared.walked_vo);
     }
     if (Sweep::GIVES_V) {
       sync_cta();  // dV has finished with "vo"
-      fetch(vo_loader, walk.vo, place.first_column + BLOCK, has_next);
+      fetch(vo_loader, walk.vo, walk.path.column(block + 1), has_next);
     }
     if (Sweep::GIVES_QK && sees) QkAtom::add_outputs(d_qk, d_scores, shared.walked_qk);
   }

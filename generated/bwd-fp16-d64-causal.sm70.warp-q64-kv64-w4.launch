@@ -14,11 +14,18 @@ match head_dim = 64
 match v_head_dim = 64
 match mask = causal
 match packed = 0
+match cached = 0
+match holes = 0
+match positions = 0
+match tree = 0
 match soft_cap = 0
 match alibi = 0
+match bias = 0
+match fp32_bias = 0
 match sinks = 0
 match dropout = 0
 accept deterministic
+accept batch_invariant
 require device.shared_bytes, device.shared_bytes >= 33280, "it must be at least 33280"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
@@ -143,12 +150,12 @@ step bwd_fp16_d64_causal_sm70_warp_q64_kv64_w4_dk_dv
   u32 head_tiles = dk_dv_head_tiles
   u32 batch_heads = dk_dv_batch_heads
   u32 heads = kv_heads
+  int lead = 0
   u32 group = group
   int q_len = args.q_len
   int kv_len = args.kv_len
   int lower = lower
   int upper = upper
-  int lead = 0
   float scale = args.scale
   when attends
   threads 128
@@ -203,12 +210,12 @@ step bwd_fp16_d64_causal_sm70_warp_q64_kv64_w4_dq
   u32 head_tiles = dq_head_tiles
   u32 batch_heads = dq_batch_heads
   u32 heads = heads
+  int lead = (dq_head_tiles * 64 - args.q_len) / 64 * 64
   u32 group = group
   int q_len = args.q_len
   int kv_len = keys
   int lower = lower
   int upper = upper
-  int lead = (dq_head_tiles * 64 - args.q_len) / 64 * 64
   float scale = args.scale
   when attends
   threads 128

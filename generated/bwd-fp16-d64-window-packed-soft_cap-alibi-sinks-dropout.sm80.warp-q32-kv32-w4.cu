@@ -30,13 +30,14 @@ struct Arguments {
   int lower;
   int upper;
   int* q_starts;
-  int* kv_starts;
   u32 batch;
   int bottom_right;
+  int few_queries;
+  int* kv_starts;
+  i64 shift;
   float scale;
   float soft_cap;
   Strided<float> slopes;
-  i64 shift;
   u64* dropout_seed;
   u32 dropout;
   Strided<u16> own_qk;
@@ -83,24 +84,36 @@ struct SinkArguments {
 };
 
 // The contracts build on the constants and arguments above.
-#include "contracts/batch_packed.cuh"
+constexpr bool PACKED = true;
+#include "contracts/batch_ragged.cuh"
+using Sequence = RaggedSequence<PackedKeys>;
+
+#include "contracts/order.cuh"
+#include "contracts/path_band.cuh"
 #include "contracts/score.cuh"
 #include "contracts/soft_cap.cuh"
 #include "contracts/alibi.cuh"
 #include "contracts/dropout.cuh"
 
 using Mask = Band</*LOWER=*/true, /*UPPER=*/true>;
-using Score = ScoreOf<SoftCap, Alibi>;
 using Dropout = RandomDropout;
+constexpr bool PLAIN_SCORES = false;
+template <class Where>
+using Score = ScoreOf<SoftCap, Alibi<Where, IndexLead<Where>>>;
+template <class Side, class Where>
+using Sieve = SieveOf<>;
 
 #include "contracts/gradient.cuh"
 #include "contracts/prepare.cuh"
 #include "contracts/sink_gradient.cuh"
 
+template <class Sweep, class Scores>
+using Gradient = GradientOf<Sweep, Scores, NoBias>;
+
 using KeySweep = SweepOf<SideOf<Mask, 64, 32, /*KEYS=*/true>, /*QK=*/true, /*V=*/true>;
 using QuerySweep = SweepOf<SideOf<Mask, 128, 32, /*KEYS=*/false>, /*QK=*/true, /*V=*/false>;
 
-constexpr int THREADS = 128;
+constexpr int THREADS = 128, COPIERS = THREADS;
 constexpr bool EAGER = false;  // blocks are too large to wait in registers
 
 #include "warp/atom_m16n8.cuh"
@@ -130,8 +143,9 @@ class Walker {
         vo_loader(shared.walked_vo) {}
 
   DEVICE void sweep(const Work& work) {
-    const int warp_row = work.row + first_row, origin = origin_of<Sweep>(args, work);
-    const Blocks own = blocks_of<Sweep>(args, work, warp_row, WARP_ROWS);
+    const int warp_row = work.row + first_row;
+    const Path<Sweep> path(args, work);
+    const Blocks own = Path<Sweep>::blocks(args, work, warp_row, WARP_ROWS);
     sync_cta();  // every warp has finished with the tile before
     load_own<HEAD_DIM>(shared.own_qk, args.own_qk, work);
     if (Sweep::GIVES_QK) load_own<V_HEAD_DIM>(shared.own_vo, args.own_vo, work);
@@ -140,16 +154,16 @@ class Walker {
     UNROLL
     for (float& sum : d_v.value) sum = 0.f;
 
+    const OwnStatistics<Sweep, Scores> rows(args, work, warp_row);
     NO_UNROLL
     for (int member = 0; member < Sweep::members(args); member++) {
-      const Span span = Sweep::walked_span(args, work);
       const int head = Sweep::walked_head(work, member);
-      const Walk walk = {{args.walked_qk, span, head}, {args.walked_vo, span, head}, head};
-      fetch(vo_loader, walk.vo, origin, true);
-      gradient.begin_head(args, work, member, warp_row);
+      const auto qk = walked(args.walked_qk, work, head);
+      const Walk<decltype(qk)> walk = {qk, walked(args.walked_vo, work, head), path, rows, head};
+      fetch(vo_loader, walk.vo, path.column(0), true);
       NO_UNROLL
       for (int block = 0; block < work.blocks; block++) {
-        step(work, walk, own, block, {warp_row, origin + block * BLOCK});
+        step(work, walk, own, block, {warp_row, path.column(block), member});
       }
     }
     if (Sweep::GIVES_QK) store_gradient<Sweep, HEAD_DIM>(args, work, args.d_qk, warp_row, d_qk, args.scale);
@@ -162,8 +176,15 @@ class Walker {
   using VoAtom = Atom<WARP_ROWS, BLOCK, V_HEAD_DIM>;
   using Scores = typename QkAtom::Scores;
 
+  DEVICE auto walked(const Strided<u16>& tensor, const Work& work, int head) const {
+    return Source(tensor, Sweep::walked_span(args, work), head);
+  }
+
+  template <class Rows>
   struct Walk {
-    Source qk, vo;
+    Rows qk, vo;
+    Path<Sweep> path;
+    const OwnStatistics<Sweep, Scores>& rows;
     int head;
   };
 
@@ -172,7 +193,6 @@ class Walker {
   const int first_row;  // of this warp, in the tile
   Loader<Tile<BLOCK, HEAD_DIM>, HEAD_DIM> qk_loader;
   Loader<Tile<BLOCK, V_HEAD_DIM>, V_HEAD_DIM> vo_loader;
-  Gradient<Sweep, Scores> gradient;
   typename QkAtom::Outputs d_qk;
   typename VoAtom::Outputs d_v;
 
@@ -183,14 +203,15 @@ class Walker {
     loader.finish();
   }
 
-  template <class AnyLoader>
-  DEVICE static void fetch(AnyLoader& loader, const Source& source, int first_token, bool wanted) {
+  template <class AnyLoader, class Rows>
+  DEVICE static void fetch(AnyLoader& loader, const Rows& source, int first_token, bool wanted) {
     loader.fetch(source, first_token, wanted);
     if (EAGER) loader.finish();
   }
 
   // A warp that sees nothing of the block still loads its share.
-  DEVICE void step(const Work& work, const Walk& walk, const Blocks& own, int block,
+  template <class Rows>
+  DEVICE void step(const Work& work, const Walk<Rows>& walk, const Blocks& own, int block,
                    const Place<Scores, Sweep::OF_KEYS>& place) {
     const bool sees = own.has(block), has_next = block + 1 < work.blocks;
     Scores scores, d_weights;
@@ -211,16 +232,17 @@ class Walker {
     if (!EAGER) qk_loader.finish();
     if (fetches_statistic) shared.statistics.set(thread_index(), statistic);
     sync_cta();  // "qk" is full, and "vo" is free unless dV needs it
-    if (!Sweep::GIVES_V) fetch(vo_loader, walk.vo, place.first_column + BLOCK, has_next);
+    if (!Sweep::GIVES_V) fetch(vo_loader, walk.vo, walk.path.column(block + 1), has_next);
     if (sees) {
+      Gradient<Sweep, Scores> gradient(args, work, place, walk.rows, shared.statistics);
       QkAtom().multiply_scores(scores, shared.own_qk, first_row, shared.walked_qk);
-      gradient.weigh(args, work, place, own.is_full(block), shared.statistics, scores, weights);
-      if (Sweep::GIVES_QK) gradient.differentiate(args, shared.statistics, scores, d_weights, d_scores);
+      gradient.weigh(own.is_full(block), scores, weights);
+      if (Sweep::GIVES_QK) gradient.differentiate(scores, d_weights, d_scores);
       if (Sweep::GIVES_V) VoAtom::add_outputs(d_v, weights, shared.walked_vo);
     }
     if (Sweep::GIVES_V) {
       sync_cta();  // dV has finished with "vo"
-      fetch(vo_loader, walk.vo, place.first_column + BLOCK, has_next);
+      fetch(vo_loader, walk.vo, walk.path.column(block + 1), has_next);
     }
     if (Sweep::GIVES_QK && sees) QkAtom::add_outputs(d_qk, d_scores, shared.walked_qk);
   }

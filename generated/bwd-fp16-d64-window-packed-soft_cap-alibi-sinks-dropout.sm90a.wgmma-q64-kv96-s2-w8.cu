@@ -34,13 +34,14 @@ struct Arguments {
   int lower;
   int upper;
   int* q_starts;
-  int* kv_starts;
   u32 batch;
   int bottom_right;
+  int few_queries;
+  int* kv_starts;
+  i64 shift;
   float scale;
   float soft_cap;
   Strided<float> slopes;
-  i64 shift;
   u64* dropout_seed;
   u32 dropout;
   u32* counter;
@@ -88,19 +89,31 @@ struct SinkArguments {
 };
 
 // The contracts build on the constants and arguments above.
-#include "contracts/batch_packed.cuh"
+constexpr bool PACKED = true;
+#include "contracts/batch_ragged.cuh"
+using Sequence = RaggedSequence<PackedKeys>;
+
+#include "contracts/order.cuh"
+#include "contracts/path_band.cuh"
 #include "contracts/score.cuh"
 #include "contracts/soft_cap.cuh"
 #include "contracts/alibi.cuh"
 #include "contracts/dropout.cuh"
 
 using Mask = Band</*LOWER=*/true, /*UPPER=*/true>;
-using Score = ScoreOf<SoftCap, Alibi>;
 using Dropout = RandomDropout;
+constexpr bool PLAIN_SCORES = false;
+template <class Where>
+using Score = ScoreOf<SoftCap, Alibi<Where, IndexLead<Where>>>;
+template <class Side, class Where>
+using Sieve = SieveOf<>;
 
 #include "contracts/gradient.cuh"
 #include "contracts/prepare.cuh"
 #include "contracts/sink_gradient.cuh"
+
+template <class Sweep, class Scores>
+using Gradient = GradientOf<Sweep, Scores, NoBias>;
 
 using KeySweep = SweepOf<SideOf<Mask, 128, 64, /*KEYS=*/true>, /*QK=*/true, /*V=*/true>;
 using QuerySweep = SweepOf<SideOf<Mask, 128, 96, /*KEYS=*/false>, /*QK=*/true, /*V=*/false>;
@@ -114,8 +127,8 @@ constexpr int OWN_STAGES = Sweep::OF_KEYS ? 2 : 2;
 template <class Sweep>
 constexpr int STAGES = Sweep::OF_KEYS ? 3 : 3;
 
+#include "wgmma/load_tma.cuh"
 #include "wgmma/pipe.cuh"
-#include "wgmma/tile.cuh"
 
 template <class Sweep>
 struct Shared {
@@ -175,26 +188,35 @@ DEVICE void fill_stages(const Arguments& args, Shared<Sweep>& shared, Fill fill)
   for (u32 n = 0;; n++) {
     const Work& work = shared.queue.take(n);
     if (!work.blocks) return;
+    const Path<Sweep> path(args, work);
     NO_UNROLL
     for (int member = 0; member < Sweep::members(args); member++) {
       NO_UNROLL
       for (int block = 0; block < work.blocks; block++, cursor.advance()) {
         cursor.wait_free(shared.walked_gates);
         const bool nears_end = member == Sweep::members(args) - 1 && block == max(work.blocks - 2, 0);
-        const int row = origin_of<Sweep>(args, work) + block * Sweep::BLOCK;
-        fill(cursor.stage, work, Sweep::walked_head(work, member), row, nears_end);
+        fill(cursor.stage, work, Sweep::walked_head(work, member), path.column(block), nears_end);
       }
     }
   }
 }
 
 template <class Sweep>
+constexpr bool GATHERS = !Sweep::OF_KEYS && KeyLoad<Sweep::BLOCK>::TAKES_A_WARP;
+
+template <class Sweep>
 DEVICE void load_blocks(const Arguments& args, Shared<Sweep>& shared) {
   fill_stages(args, shared, [&](u32 stage, const Work& work, int head, int row, bool nears_end) {
     Barrier& full = shared.walked_gates[stage].full;
-    shared.walked_qk[stage].load(full, args.walked_qk, row, head, Sweep::walked_span(args, work));
-    shared.walked_vo[stage].load(full, args.walked_vo, row, head, Sweep::walked_span(args, work));
-    shared.work_wanted.arrive(nears_end);
+    if constexpr (Sweep::OF_KEYS) {
+      shared.walked_qk[stage].load(full, args.walked_qk, row, head, work.sequence.queries(args));
+      shared.walked_vo[stage].load(full, args.walked_vo, row, head, work.sequence.queries(args));
+    } else {
+      const KeyLoad<Sweep::BLOCK> load(args, work, row);
+      load.into(shared.walked_qk[stage], full, args.walked_qk);
+      load.into(shared.walked_vo[stage], full, args.walked_vo);
+    }
+    shared.work_wanted.arrive(nears_end && (!GATHERS<Sweep> || lane_index() == 0));
   });
 }
 
@@ -228,18 +250,20 @@ class Consumer {
       const Work& work = shared.queue.take(n);
       const int tile_blocks = uniform(work.blocks), first_row = uniform(work.row) + 64 * warpgroup;
       if (!tile_blocks) return;
-      const int warp_row = first_row + 16 * warp, origin = origin_of<Sweep>(args, work);
-      const Blocks blocks = uniform(blocks_of<Sweep>(args, work, first_row, 64));
+      const int warp_row = first_row + 16 * warp;
+      const Path<Sweep> path(args, work);
+      const Blocks blocks = uniform(Path<Sweep>::blocks(args, work, first_row, 64));
+      const OwnStatistics<Sweep, Scores> rows(args, work, warp_row);
       NO_UNROLL
       for (int member = 0; member < Sweep::members(args); member++) {
-        gradient.begin_head(args, work, member, warp_row);
         own_cursor.wait_full(shared.own_gates[warpgroup]);
         skip_blocks(blocks.begin);
         NO_UNROLL
         for (int block = blocks.begin; block < blocks.end; block++) {
           const bool is_first = member == 0 && block == blocks.begin;
           const bool is_last = member == Sweep::members(args) - 1 && block == blocks.end - 1;
-          step(work, {warp_row, origin + block * BLOCK}, blocks.is_full(block), is_first, is_last);
+          step({args, work, {warp_row, path.column(block), member}, rows, shared.statistics[cursor.stage]},
+               blocks.is_full(block), is_first, is_last);
         }
         skip_blocks(tile_blocks - blocks.end);
       }
@@ -259,15 +283,12 @@ class Consumer {
   const Turns turns;
   Cursor<OWN_STAGES<Sweep>> own_cursor;
   Cursor<STAGES<Sweep>> cursor;
-  Gradient<Sweep, Scores> gradient;
   Fragment<HEAD_DIM> d_qk;
   Fragment<V_HEAD_DIM> d_v;
 
-  DEVICE void step(const Work& work, const Place<Scores, Sweep::OF_KEYS>& place, bool is_full, bool is_first,
-                   bool is_last) {
+  DEVICE void step(Gradient<Sweep, Scores> gradient, bool is_full, bool is_first, bool is_last) {
     Scores scores, d_weights;
     Weights weights, d_scores;
-    const auto& statistics = shared.statistics[cursor.stage];
     cursor.wait_full(shared.walked_gates);
     turns.take();
     wgmma_fence();
@@ -279,11 +300,11 @@ class Consumer {
 
     wgmma_wait<Sweep::GIVES_QK>();
     pin(scores.value);
-    gradient.weigh(args, work, place, is_full, statistics, scores, weights);
+    gradient.weigh(is_full, scores, weights);
     if constexpr (Sweep::GIVES_QK) {
       wgmma_wait<0>();
       pin(d_weights.value);
-      gradient.differentiate(args, statistics, scores, d_weights, d_scores);
+      gradient.differentiate(scores, d_weights, d_scores);
     }
     own_cursor.release(shared.own_gates[warpgroup], is_last);
 
@@ -345,10 +366,11 @@ DEVICE void run_sweep(const Arguments& args) {
 
   if (warp < 4) {
     release_registers<24>();
+    if (warp == 1 && GATHERS<Sweep>) return load_blocks(args, shared);
     if (warp == 2 && Sweep::OF_KEYS) return load_statistics(args, shared);
     if (!elect_lane()) return;
     if (warp == 0) load_tiles(args, shared);
-    if (warp == 1) load_blocks(args, shared);
+    if (warp == 1 && !GATHERS<Sweep>) load_blocks(args, shared);
   } else {
     claim_registers<240>();
     Consumer<Sweep>(args, shared, warp / 4 - 1, warp % 4).run();

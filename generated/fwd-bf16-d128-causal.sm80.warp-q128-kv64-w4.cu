@@ -17,7 +17,7 @@ constexpr int HEAD_DIM = 128;
 constexpr int V_HEAD_DIM = 128;
 constexpr int TILE_Q = 128;
 constexpr int TILE_KV = 64;
-constexpr int THREADS = 128;
+constexpr int THREADS = 128, COPIERS = THREADS;
 constexpr int WARP_ROWS = TILE_Q / (THREADS / 32);
 constexpr int RESIDENT_CTAS = 1;
 constexpr int PRECISION_BITS = 8;
@@ -30,12 +30,12 @@ struct Arguments {
   u32 head_tiles;
   u32 batch_heads;
   u32 heads;
+  int lead;
   u32 group;
   int q_len;
   int kv_len;
   int lower;
   int upper;
-  int lead;
   float scale;
   Strided<u16> q;
   Strided<u16> k;
@@ -56,18 +56,28 @@ struct EmptyRowsArguments {
 };
 
 // The contracts build on the constants and arguments above.
+constexpr bool PACKED = false;
 #include "contracts/batch_dense.cuh"
+#include "contracts/order.cuh"
+#include "contracts/path_band.cuh"
 #include "contracts/score.cuh"
+
+using Mask = Band</*LOWER=*/false, /*UPPER=*/true>;
+using Dropout = NoDropout;
+constexpr bool PLAIN_SCORES = true;
+template <class Where>
+using Score = ScoreOf<>;
+template <class Side, class Where>
+using Sieve = SieveOf<>;
+
 #include "contracts/output.cuh"
 #include "contracts/softmax.cuh"
 
-using Mask = Band</*LOWER=*/false, /*UPPER=*/true>;
-using Score = ScoreOf<>;
-using Dropout = NoDropout;
 using Sink = NoSink;
 using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
 
 #include "contracts/empty_rows.cuh"
+#include "contracts/scoring.cuh"
 #include "warp/atom_m16n8.cuh"
 #include "warp/loader_cp_async.cuh"
 
@@ -92,24 +102,22 @@ class Walker {
         q_loader(shared.q),
         k_loader(shared.k),
         v_loader(shared.v),
-        softmax(Score::unit(args)) {}
+        softmax(score_unit(args)) {}
 
   DEVICE void attend(const Work& work) {
     const Span span = work.sequence.keys(args);
-    const int origin = origin_of<Side>(args, work);
-    const Keys keys = {{args.k, span, work.kv_head}, {args.v, span, work.kv_head}, origin, work.blocks};
+    const Keys keys = {{args.k, span, work.kv_head}, {args.v, span, work.kv_head}, {args, work}, work.blocks};
     q_loader.prepare_reuse();
     sync_cta();  // every warp has finished with the tile before
     q_loader.fetch({args.q, work.sequence.queries(args), work.head}, work.row);
-    k_loader.fetch(keys.k, keys.origin);
+    k_loader.fetch(keys.k, keys.path.column(0));
     q_loader.finish();
     sync_cta();
 
     atom.begin_tile(shared.q, first_row);
     softmax.begin(outputs);
-    scoring = {args, work};
-    Blocks own = blocks_of<Side>(args, work, work.row + first_row, WARP_ROWS);
-    if (Score::mixes_all(args)) own.mix_all();
+    Blocks own = Path<Side>::blocks(args, work, work.row + first_row, WARP_ROWS);
+    if (mixes_all(args)) own.mix_all();
     int block = 0;
     NO_UNROLL
     for (; block < Mask::untested_end(own); block++) step(work, keys, block, false);
@@ -128,7 +136,8 @@ class Walker {
 
   struct Keys {
     Source k, v;
-    int origin, blocks;
+    Path<Side> path;
+    int blocks;
   };
 
   const Arguments& args;
@@ -138,7 +147,6 @@ class Walker {
   Loader<KeyBlock, HEAD_DIM> k_loader;
   Loader<ValueBlock, V_HEAD_DIM> v_loader;
   Atom atom;
-  Scoring<Side, Score, Dropout> scoring;
   Outputs outputs;
   Softmax<Atom::Scores> softmax;
 
@@ -146,25 +154,25 @@ class Walker {
   DEVICE void await_keys(const Keys& keys, int block) {
     k_loader.finish();
     named_sync<THREADS>(1);  // K is full, and V is free
-    v_loader.fetch(keys.v, keys.origin + block * TILE_KV);
+    v_loader.fetch(keys.v, keys.path.column(block));
   }
 
   DEVICE void await_values(const Keys& keys, int block) {
     v_loader.finish();
     named_sync<THREADS>(1);  // V is full, and K is free
-    k_loader.fetch(keys.k, keys.origin + (block + 1) * TILE_KV, block + 1 < keys.blocks);
+    k_loader.fetch(keys.k, keys.path.column(block + 1), block + 1 < keys.blocks);
   }
 
   DEVICE void step(const Work& work, const Keys& keys, int block, bool is_mixed) {
-    const Place<Atom::Scores> place = {work.row + first_row, keys.origin + block * TILE_KV};
+    const Scoring<Atom::Scores> scoring(args, work, {work.row + first_row, keys.path.column(block)});
     Atom::Scores scores;
     Atom::Weights weights;
     await_keys(keys, block);
     atom.multiply_scores(scores, shared.q, first_row, shared.k);
     await_values(keys, block);
-    scoring.adjust(args, work, scores, place, is_mixed);
+    scoring.adjust(scores, is_mixed);
     softmax.next_block(scores, weights, outputs);
-    scoring.thin(args, weights, place);
+    scoring.thin(weights);
     atom.add_outputs(outputs, weights, shared.v);
   }
 

@@ -14,11 +14,18 @@ match head_dim = 192
 match v_head_dim = 128
 match mask = none
 match packed = 0
+match cached = 0
+match holes = 0
+match positions = 0
+match tree = 0
 match soft_cap = 0
 match alibi = 0
+match bias = 0
+match fp32_bias = 0
 match sinks = 0
 match dropout = 0
 accept deterministic
+accept batch_invariant
 require device.shared_bytes, device.shared_bytes >= 230400, "it must be at least 230400"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
@@ -68,12 +75,12 @@ step fwd_bf16_d192v128_none_sm90a_wgmma_q128_kv128_s2
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads
   u32 heads = heads
+  int lead = (head_tiles * 128 - args.q_len) / 64 * 64
   u32 group = group
   int q_len = args.q_len
   int kv_len = keys
   int lower = lower
   int upper = upper
-  int lead = (head_tiles * 128 - args.q_len) / 64 * 64
   float scale = args.scale
 
   # Tiles of unequal cost are dealt by a counter.
@@ -89,22 +96,22 @@ step fwd_bf16_d192v128_none_sm90a_wgmma_q128_kv128_s2
     axis 192, 2, 64
     axis args.q_len, 2 * args.q.token_stride, 64
     axis heads, 2 * args.q.head_stride, 1
-    axis args.batch, 2 * args.q.batch_stride, 1
+    axis batch_entries, 2 * args.q.batch_stride, 1
   TensorMap k = args.k.data, 2, 128
     axis 192, 2, 64
     axis keys, 2 * args.k.token_stride, 128
     axis kv_heads, 2 * args.k.head_stride, 1
-    axis args.batch, 2 * args.k.batch_stride, 1
+    axis batch_entries, 2 * args.k.batch_stride, 1
   TensorMap v = args.v.data, 2, 128
     axis 128, 2, 64
     axis keys, 2 * args.v.token_stride, 128
     axis kv_heads, 2 * args.v.head_stride, 1
-    axis args.batch, 2 * args.v.batch_stride, 1
+    axis batch_entries, 2 * args.v.batch_stride, 1
   TensorMap o = args.o.data, 2, 128
     axis 128, 2, 64
     axis args.q_len, 2 * args.o.token_stride, 64
     axis heads, 2 * args.o.head_stride, 1
-    axis args.batch, 2 * args.o.batch_stride, 1
+    axis batch_entries, 2 * args.o.batch_stride, 1
   float* lse = args.lse.data
   i64 lse_batch_stride = args.lse.batch_stride
   i64 lse_token_stride = args.lse.token_stride

@@ -14,11 +14,18 @@ match head_dim = 64
 match v_head_dim = 64
 match mask = none
 match packed = 0
+match cached = 0
+match holes = 0
+match positions = 0
+match tree = 0
 match soft_cap = 0
 match alibi = 0
+match bias = 0
+match fp32_bias = 0
 match sinks = 0
 match dropout = 0
 accept deterministic
+accept batch_invariant
 require device.shared_bytes, device.shared_bytes >= 32768, "it must be at least 32768"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
@@ -68,12 +75,12 @@ step fwd_fp16_d64_none_sm75_warp_q128_kv64_w4
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads
   u32 heads = heads
+  int lead = (head_tiles * 128 - args.q_len) / 64 * 64
   u32 group = group
   int q_len = args.q_len
   int kv_len = keys
   int lower = lower
   int upper = upper
-  int lead = (head_tiles * 128 - args.q_len) / 64 * 64
   float scale = args.scale
 
   # The GPU deals out one CTA for each tile. To leave SMs free there are fewer, and each takes several.

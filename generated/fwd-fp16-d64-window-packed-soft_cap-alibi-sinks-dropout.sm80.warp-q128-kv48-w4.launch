@@ -14,11 +14,18 @@ match head_dim = 64
 match v_head_dim = 64
 match mask = window
 match packed = 1
+match cached = 0
+match holes = 0
+match positions = 0
+match tree = 0
 match soft_cap = 1
 match alibi = 1
+match bias = 0
+match fp32_bias = 0
 match sinks = 1
 match dropout = 1
 accept deterministic
+accept batch_invariant
 require device.shared_bytes, device.shared_bytes >= 28672, "it must be at least 28672"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
@@ -43,14 +50,14 @@ require args.o.head_stride, args.o.head_stride % 8 == 0 and within(args.o.head_s
 
 let ctas = max(1, device.sm_count - spare_sms)
 let group = heads / kv_heads
-# Each sequence adds its own corner to these offsets, and the estimates take sequences of the mean length.
 let batch_entries = 1
+let planned_queries = ceil_div(q_len, batch)
+let planned_length = ceil_div(kv_len, batch)
+# Each sequence adds its own corner to these offsets, and the estimates take sequences of the mean length.
 let shift = max(0 - 2305843009213693952, min(causal_offset, 2305843009213693952))
 let lower = max(0 - tokens, min(shift - window_left, tokens))
 let upper = max(0 - tokens, min(shift + window_right, tokens))
 let keys = args.kv_len
-let planned_queries = ceil_div(q_len, batch)
-let planned_length = ceil_div(kv_len, batch)
 let attends = args.batch > 0 and args.q_len > 0 and keys > 0
 
 # Keys that the last query sees, and that the first does, at the plan's bounds.
@@ -80,16 +87,17 @@ step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm80_warp_q128_kv48
   int lower = lower
   int upper = upper
   int* q_starts = args.q_starts
-  int* kv_starts = args.kv_starts
   u32 batch = args.batch
   int bottom_right = diagonal == bottom_right
+  int few_queries = few_queries
+  int* kv_starts = args.kv_starts
+  i64 shift = shift
   float scale = args.scale
   float soft_cap = args.soft_cap
   float* slopes = args.slopes.data
   i64 slopes_batch_stride = args.slopes.batch_stride
   i64 slopes_token_stride = args.slopes.token_stride
   i64 slopes_head_stride = args.slopes.head_stride
-  i64 shift = shift
   float* sinks = args.sinks
   u64* dropout_seed = args.dropout_seed
   u32 dropout = args.dropout

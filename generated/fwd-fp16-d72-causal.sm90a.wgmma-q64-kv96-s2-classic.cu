@@ -4,7 +4,7 @@
 // Attention forward on Hopper. A persistent CTA takes tiles of TILE_Q queries, and walks each tile's keys from
 // first to last in blocks of TILE_KV.
 //
-// Warpgroup 0 moves data, one lane in each of four warps:
+// Warpgroup 0 moves data, with a job for each warp:
 //   load_queries    draws the next tile, posts it to the queue, and loads its Q
 //   load_blocks     one warp for K and one for V, through rings of STAGES buffers
 //   store_outputs   copies finished rows from shared memory to O
@@ -37,12 +37,12 @@ struct Arguments {
   u32 head_tiles;
   u32 batch_heads;
   u32 heads;
+  int lead;
   u32 group;
   int q_len;
   int kv_len;
   int lower;
   int upper;
-  int lead;
   float scale;
   u32* counter;
   TensorMap q;
@@ -64,20 +64,30 @@ struct EmptyRowsArguments {
 };
 
 // The contracts build on the constants and arguments above.
+constexpr bool PACKED = false;
 #include "contracts/batch_dense.cuh"
+#include "contracts/order.cuh"
+#include "contracts/path_band.cuh"
 #include "contracts/score.cuh"
+
+using Mask = Band</*LOWER=*/false, /*UPPER=*/true>;
+using Dropout = NoDropout;
+constexpr bool PLAIN_SCORES = true;
+template <class Where>
+using Score = ScoreOf<>;
+template <class Side, class Where>
+using Sieve = SieveOf<>;
+
 #include "contracts/output.cuh"
 #include "contracts/softmax.cuh"
 
-using Mask = Band</*LOWER=*/false, /*UPPER=*/true>;
-using Score = ScoreOf<>;
-using Dropout = NoDropout;
 using Sink = NoSink;
 using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
 
 #include "contracts/empty_rows.cuh"
+#include "contracts/scoring.cuh"
+#include "wgmma/load_tma.cuh"
 #include "wgmma/pipe.cuh"
-#include "wgmma/tile.cuh"
 
 struct Shared {
   Tile<64, HEAD_DIM> q[WARPGROUPS][Q_STAGES];
@@ -126,21 +136,22 @@ DEVICE void load_queries(const Arguments& args, Shared& shared) {
 }
 
 template <bool ASKS_FOR_WORK, class Block>
-DEVICE void load_blocks(const Arguments& args, const TensorMap& map, Shared& shared, Block (&buffers)[STAGES],
+DEVICE void load_blocks(const Arguments& args, KeyTensor tensor, Shared& shared, Block (&buffers)[STAGES],
                         Gate (&gates)[STAGES]) {
   constexpr int NOTICE_BLOCKS = 3;  // time enough to draw a tile and load its Q
+  const bool speaks = !KeyLoad<TILE_KV>::TAKES_A_WARP || lane_index() == 0;
   Cursor<STAGES> cursor;
   NO_UNROLL
   for (u32 n = 0;; n++) {
     const Work work = shared.queue.take(n);
     if (!work.blocks) return;
-    const int origin = origin_of<Side>(args, work);
-    const Span keys = work.sequence.keys(args);
+    const Path<Side> path(args, work);
     NO_UNROLL
     for (int block = 0; block < work.blocks; block++, cursor.advance()) {
+      const KeyLoad<TILE_KV> load(args, work, path.column(block));
       cursor.wait_free(gates);
-      buffers[cursor.stage].load(gates[cursor.stage].full, map, origin + block * TILE_KV, work.kv_head, keys);
-      if (ASKS_FOR_WORK) shared.work_wanted.arrive(block == max(work.blocks - NOTICE_BLOCKS, 0));
+      load.into(buffers[cursor.stage], gates[cursor.stage].full, tensor);
+      if (ASKS_FOR_WORK) shared.work_wanted.arrive(speaks && block == max(work.blocks - NOTICE_BLOCKS, 0));
     }
   }
 }
@@ -166,7 +177,7 @@ DEVICE void store_outputs(const Arguments& args, Shared& shared) {
 class Consumer {
  public:
   DEVICE Consumer(const Arguments& args, Shared& shared, int warpgroup, int warp)
-      : args(args), shared(shared), warpgroup(warpgroup), warp(warp), turns(warpgroup), softmax(Score::unit(args)) {}
+      : args(args), shared(shared), warpgroup(warpgroup), warp(warp), turns(warpgroup), softmax(score_unit(args)) {}
 
   DEVICE void run() {
     bool scored = false;  // the tile's first Q K' is done
@@ -177,9 +188,10 @@ class Consumer {
         multiply_scores_only();
       }
       const Work& work = shared.queue.peek(n);
-      scoring.adjust(args, work, scores, place(0), !blocks.is_full(0));
+      const Scoring<Scores> scoring(args, work, {warp_query, path.column(0)});
+      scoring.adjust(scores, !blocks.is_full(0));
       softmax.first_block(scores, weights);
-      scoring.thin(args, weights, place(0));
+      scoring.thin(weights);
 
       int block = 1;
       NO_UNROLL
@@ -215,8 +227,7 @@ class Consumer {
   Cursor<STAGES> k_cursor, v_cursor;
   Blocks blocks = {};  // that this warpgroup's queries see
   int warp_query = 0;  // the first of this warp's 16
-  int origin = 0;      // the first key of block 0
-  Scoring<Side, Score, Dropout> scoring;
+  Path<Side> path;
 
   Scores scores;
   PackedFragment<Element, TILE_KV> weights;
@@ -229,23 +240,21 @@ class Consumer {
     const Work& work = shared.queue.peek(n);
     const int first_query = uniform(work.row) + 64 * warpgroup;
     warp_query = first_query + 16 * warp;
-    origin = origin_of<Side>(args, work);
-    blocks = blocks_of<Side>(args, work, first_query, 64);
-    if (PACKED || Mask::HAS_LOWER) blocks = uniform(blocks);  // they then follow from more than the row
-    if (Score::mixes_all(args)) blocks.mix_all();
-    scoring = {args, work};
+    path = {args, work};
+    blocks = Path<Side>::blocks(args, work, first_query, 64);
+    if (!Path<Side>::IS_UNIFORM) blocks = uniform(blocks);
+    if (mixes_all(args)) blocks.mix_all();
     q_cursor.wait_full(shared.q_gates[warpgroup]);
   }
 
   DEVICE void step(const Work& work, int block, bool is_mixed) {
+    const Scoring<Scores> scoring(args, work, {warp_query, path.column(block)});
     multiply_both(block, block > 1);
-    scoring.adjust(args, work, scores, place(block), is_mixed);
+    scoring.adjust(scores, is_mixed);
     softmax.next_block_blind(scores, weights, [&](bool first_time) { await_outputs(first_time); });
-    scoring.thin(args, weights, place(block));
+    scoring.thin(weights);
     v_cursor.advance();
   }
-
-  DEVICE Place<Scores> place(int block) const { return {warp_query, origin + block * TILE_KV}; }
 
   // Returns with the scores ready, and P V still under way.
   DEVICE void multiply_both(int block, bool adds) {

@@ -4,6 +4,7 @@
 
 #include "build.h"
 #include "resources.h"
+#include "route.h"
 #include "runtime.h"
 #include "tuning.h"
 
@@ -65,7 +66,7 @@ typedef struct order {
   const char *spec_name, *target;
   const fk_facts* problems;
   size_t count;
-  bool load;  // or else only see that it could be done
+  fk_layout* survey;  // if not NULL, nothing is built
 } order;
 
 static fk_status generate(jit* j, const order* o, fk_sources* sources) {
@@ -93,6 +94,7 @@ static fk_status check_order(jit* j, const order* o, const fk_sources* sources) 
   fk_status status = fk_sources_describe(sources, &described);
   if (!status) status = fk_catalog_add(&catalog, &described);
   for (size_t i = 0; !status && i < o->count; i++) status = fk_select(&catalog, &o->problems[i], &choice);
+  if (!status && o->survey) status = fk_survey(&catalog, o->problems, o->survey);
   if (!status) status = check_allowed(j, &catalog.variants);
   fk_bundle_free(&described);
   fk_catalog_free(&catalog);
@@ -107,7 +109,7 @@ static fk_status fill(jit* j, const order* o) {
   fk_sources sources = {0};
   fk_status status = generate(j, o, &sources);
   if (!status) status = check_order(j, o, &sources);
-  if (!status && o->load) {
+  if (!status && !o->survey) {
     pthread_mutex_lock(&j->mutex);
     status = build_and_load(j, &sources, has_forced);
     pthread_mutex_unlock(&j->mutex);
@@ -116,8 +118,12 @@ static fk_status fill(jit* j, const order* o) {
   return status;
 }
 
-static fk_status provide(fk_provider* self, const fk_facts* facts, bool load) {
-  return fill((jit*)self, &(order){.problems = facts, .count = 1, .load = load});
+static fk_status provide(fk_provider* self, const fk_facts* problems, size_t count) {
+  return fill((jit*)self, &(order){.problems = problems, .count = count});
+}
+
+static fk_status survey(fk_provider* self, const fk_facts* facts, fk_layout* most) {
+  return fill((jit*)self, &(order){.problems = facts, .count = 1, .survey = most});
 }
 
 static void destroy(fk_provider* self) {
@@ -153,7 +159,7 @@ fk_status fk_jit_enable(fk_runtime* runtime, const fk_jit_options* options) {
   if (!runtime) return FK_FAIL(FK_INVALID, "runtime is NULL");
   jit* j = malloc(sizeof *j);
   if (!j) return FK_NO_MEMORY();
-  *j = (jit){.provider = {provide, destroy}, .runtime = runtime, .mutex = PTHREAD_MUTEX_INITIALIZER};
+  *j = (jit){.provider = {provide, survey, destroy}, .runtime = runtime, .mutex = PTHREAD_MUTEX_INITIALIZER};
   const fk_status status = configure(j, options);
   fk_provider* unused = status ? &j->provider : runtime->provider;
   if (!status) runtime->provider = &j->provider;
@@ -179,12 +185,16 @@ static const fk_problem* problem_at(const fk_problem* problems, size_t index) {
 }
 
 static fk_status precompile(jit* j, const fk_problem* problems, size_t count, fk_facts* facts) {
+  size_t kinds = count;
   for (size_t i = 0; i < count; i++) {
     fk_device device;
+    fk_layout unused = {0};
     const fk_status status = fk_facts_read(problem_at(problems, i), &device, &facts[i]);
     if (status) return FK_FAIL(status, "problem %zu: %s", i, fk_last_error());
+    facts[kinds] = fk_routed(&facts[i], FK_TO_DECODE, FK_PASS_DECODE);
+    kinds += fk_may_decode(&facts[i]) && !survey(&j->provider, &facts[kinds], &unused);
   }
-  FK_TRY(fill(j, &(order){.problems = facts, .count = count, .load = true}));
+  FK_TRY(fill(j, &(order){.problems = facts, .count = kinds}));
   for (size_t i = 0; i < count; i++) {  // a plan loads its kernels into the driver
     fk_plan* plan = NULL;
     FK_TRY(fk_plan_create(j->runtime, problem_at(problems, i), &plan));
@@ -198,7 +208,7 @@ fk_status fk_jit_precompile(fk_runtime* runtime, const fk_problem* problems, siz
   FK_TRY(find_jit(runtime, &j));
   if (!count) return FK_OK;
   if (!problems) return FK_FAIL(FK_INVALID, "problems is NULL");
-  fk_facts* facts = calloc(count, sizeof *facts);
+  fk_facts* facts = calloc(count, 2 * sizeof *facts);  // a forward may bring a decode
   const fk_status status = facts ? precompile(j, problems, count, facts) : FK_NO_MEMORY();
   free(facts);
   return status;
@@ -209,5 +219,5 @@ fk_status fk_jit_load_spec(fk_runtime* runtime, const char* text, const char* na
   FK_TRY(find_jit(runtime, &j));
   if (!text) return FK_FAIL(FK_INVALID, "text is NULL");
   const fk_bytes spec = {(char*)text, strlen(text)};
-  return fill(j, &(order){&spec, name ? name : "spec", target, .load = true});
+  return fill(j, &(order){&spec, name ? name : "spec", target, .count = 0});
 }

@@ -34,6 +34,7 @@ typedef struct fk_variant {
   cu_library library;                 // loaded by the first plan
   bool was_forced;                    // the JIT built it on request, and not because it is good
   atomic_bool jit_was_asked, warned;  // for something better, and that it is slow
+  atomic_bool offered_decode;         // a plan has said that decode kernels would be faster
 } fk_variant;
 
 typedef struct fk_variants {

@@ -207,6 +207,7 @@ static fk_status parse_scalar(parser* p, uint16_t bytes) {
   return read_expression(p, &scalar->value);
 }
 
+static fk_status parse_1_byte(parser* p) { return parse_scalar(p, 1); }
 static fk_status parse_2_bytes(parser* p) { return parse_scalar(p, 2); }
 static fk_status parse_4_bytes(parser* p) { return parse_scalar(p, 4); }
 static fk_status parse_8_bytes(parser* p) { return parse_scalar(p, 8); }
@@ -243,6 +244,7 @@ static const struct {
   {"shared", parse_shared, true},  {"axis", parse_axis, true},        {"TensorMap", parse_tensor_map, true},
   {"u16", parse_2_bytes, true},    {"int", parse_4_bytes, true},      {"u32", parse_4_bytes, true},
   {"float", parse_4_bytes, true},  {"i64", parse_8_bytes, true},      {"u64", parse_8_bytes, true},
+  {"u8", parse_1_byte, true},
 };
 // clang-format on
 

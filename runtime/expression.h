@@ -4,7 +4,7 @@
 // division by 0 gives 0, so evaluation cannot fail.
 #pragma once
 
-#include "facts.h"
+#include "problem.h"
 
 enum { FK_MAX_SLOTS = 1024 };
 

@@ -7,9 +7,9 @@
 #include "names.h"
 
 // Indexed by the public enums. An empty name is a gap.
-static const char* const passes[] = {"forward", "backward", NULL};
+static const char* const passes[] = {"forward", "backward", "decode", "append", "merge", "prepare_mask", NULL};
 static const char* const dtypes[] = {"", "fp16", "bf16", "fp32", NULL};
-static const char* const masks[] = {"none", "causal", "window", NULL};
+static const char* const masks[] = {"none", "causal", "window", "custom", "custom_causal", NULL};
 static const char* const diagonals[] = {"top_left", "bottom_right", NULL};
 
 typedef enum { SIZE, OPTION, SIGNED_OPTION, SWITCH } fact_kind;
@@ -26,6 +26,7 @@ static const struct {
 #define X(field) {.name = "device." #field},
   FK_DEVICE_FACTS(X)
 #undef X
+  {.name = "few_queries"},
 #define X(field) {.name = "args." #field},
   FK_RUN_FACTS(X)
 #undef X
@@ -94,7 +95,7 @@ const char* fk_value_text(int fact, int64_t value, char text[24]) {
   return text;
 }
 
-static fk_status check_field(int fact, int64_t* field) {
+fk_status fk_value_check(int fact, int64_t* field) {
   if (facts[fact].kind == SWITCH) *field = *field != 0;
   const int64_t value = *field;
   if (facts[fact].values && !fk_value_name(fact, value)) {
@@ -105,42 +106,6 @@ static fk_status check_field(int fact, int64_t* field) {
     return FK_FAIL(FK_INVALID, "%s is %" PRId64 "; it must not be negative", facts[fact].name, value);
   }
   return FK_OK;
-}
-
-static fk_status check_positions(fk_problem* p) {
-  const bool has_positions = p->mask != FK_MASK_NONE || p->alibi;
-  if (!has_positions && p->causal_offset) {
-    return FK_FAIL(FK_INVALID, "causal_offset is %" PRId64 ", but the mask is not causal", p->causal_offset);
-  }
-  if (!has_positions) p->diagonal = 0;
-  if (p->mask != FK_MASK_WINDOW && (p->window_left || p->window_right)) {
-    return FK_FAIL(FK_INVALID, "window_%s is set, but the mask is not a window", p->window_left ? "left" : "right");
-  }
-  int64_t width = 0;
-  if (__builtin_add_overflow(p->window_left, p->window_right, &width) ? p->window_left > 0 : width >= 0) return FK_OK;
-  return FK_FAIL(FK_INVALID, "window_left is %" PRId64 " and window_right %" PRId64 "; that window holds no key",
-                 p->window_left, p->window_right);
-}
-
-fk_status fk_problem_read(const fk_problem* given, fk_problem* problem) {
-  const size_t least = offsetof(fk_problem, accumulate) + sizeof problem->accumulate;
-  FK_TRY(fk_read_sized("problem", given, least, problem, sizeof *problem));
-  if (!problem->out_dtype) problem->out_dtype = problem->dtype;
-  if (!problem->v_head_dim) problem->v_head_dim = problem->head_dim;
-  if (!problem->kv_heads) problem->kv_heads = problem->heads;
-#define X(field, kind, names) FK_TRY(check_field(FK_FACT_##field, &problem->field));
-  FK_PROBLEM_FACTS(X)
-#undef X
-  if (!problem->head_dim) return FK_FAIL(FK_INVALID, "head_dim is 0; it must be positive");
-  if (!problem->heads) return FK_FAIL(FK_INVALID, "heads is 0; it must be positive");
-  if (problem->heads % problem->kv_heads) {
-    return FK_FAIL(FK_INVALID, "kv_heads is %" PRId64 "; it must divide heads, which is %" PRId64, problem->kv_heads,
-                   problem->heads);
-  }
-  if (problem->accumulate && (problem->pass != FK_PASS_BACKWARD || problem->out_dtype != FK_DTYPE_FP32)) {
-    return FK_FAIL(FK_INVALID, "accumulate is on; it needs the backward pass, with out_dtype fp32");
-  }
-  return check_positions(problem);
 }
 
 fk_facts fk_facts_of(const fk_problem* problem, const fk_device* device) {
@@ -157,37 +122,10 @@ fk_facts fk_facts_of(const fk_problem* problem, const fk_device* device) {
   return known;
 }
 
-fk_status fk_facts_read(const fk_problem* given, fk_device* device, fk_facts* known) {
-  fk_problem problem;
-  FK_TRY(fk_problem_read(given, &problem));
-  FK_TRY(fk_device_open(problem.device, device));
-  *known = fk_facts_of(&problem, device);
-  return FK_OK;
-}
-
 fk_problem fk_problem_of(const fk_facts* known) {
   fk_problem problem = {.size = sizeof problem, .variant = known->variant};
 #define X(field, kind, names) problem.field = known->value[FK_FACT_##field];
   FK_PROBLEM_FACTS(X)
 #undef X
   return problem;
-}
-
-const char* fk_problem_text(const fk_facts* known, char text[FK_PROBLEM_TEXT_BYTES]) {
-  const fk_problem p = fk_problem_of(known);
-  snprintf(text, FK_PROBLEM_TEXT_BYTES,
-           "%s, head size %" PRId64 "/%" PRId64 ", mask %s, batch %" PRId64 ", %" PRId64 " queries, %" PRId64
-           " keys, heads %" PRId64 "/%" PRId64,
-           dtypes[p.dtype], p.head_dim, p.v_head_dim, masks[p.mask], p.batch, p.q_len, p.kv_len, p.heads, p.kv_heads);
-  const char* const extras[] = {p.pass ? passes[p.pass] : NULL,
-                                p.packed ? "packed" : NULL,
-                                p.soft_cap ? "soft cap" : NULL,
-                                p.alibi ? "ALiBi" : NULL,
-                                p.sinks ? "sinks" : NULL,
-                                p.dropout ? "dropout" : NULL,
-                                p.out_dtype != p.dtype ? "to fp32" : NULL};
-  for (size_t i = 0; i < FK_COUNT(extras); i++) {
-    if (extras[i]) snprintf(text + strlen(text), FK_PROBLEM_TEXT_BYTES - strlen(text), ", %s", extras[i]);
-  }
-  return text;
 }

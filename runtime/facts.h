@@ -31,15 +31,27 @@
   X(alibi, SWITCH, NULL)                \
   X(sinks, SWITCH, NULL)                \
   X(dropout, SWITCH, NULL)              \
-  X(accumulate, SWITCH, NULL)
+  X(accumulate, SWITCH, NULL)           \
+  X(cached, SWITCH, NULL)               \
+  X(holes, SWITCH, NULL)                \
+  X(positions, SWITCH, NULL)            \
+  X(tree, SWITCH, NULL)                 \
+  X(bias, SWITCH, NULL)                 \
+  X(fp32_bias, SWITCH, NULL)            \
+  X(mask_block, OPTION, NULL)
 
 // The scale and the soft cap are an FP32's bits, and dropout is its chance times 2^32.
-#define FK_RUN_FACTS(X) \
-  X(batch)              \
-  X(q_len) X(kv_len) X(scale) X(q_starts) X(kv_starts) X(soft_cap) X(sinks) X(dropout) X(dropout_seed) X(d_sinks)
-#define FK_TENSORS(X) X(q) X(k) X(v) X(o) X(lse) X(slopes) X(d_o) X(d_lse) X(d_q) X(d_k) X(d_v)
-
 // clang-format off
+#define FK_RUN_FACTS(X)                                                                                             \
+  X(batch) X(q_len) X(kv_len) X(scale) X(q_starts) X(kv_starts) X(soft_cap) X(sinks) X(dropout) X(dropout_seed)     \
+  X(d_sinks) X(kv_lengths) X(kv_added) X(left_pads) X(page_table) X(page_table_stride) X(page_size) X(pages)        \
+  X(errors) X(valid_keys) X(valid_keys_stride) X(positions) X(positions_stride) X(tree) X(tree_stride) X(mask)      \
+  X(mask_bytes) X(mask_batch) X(mask_heads) X(slots) X(new_positions) X(rotary_cos) X(rotary_sin) X(rotary_dtype)   \
+  X(rotary_len) X(rotary_dim) X(rotary_interleaved)
+#define FK_TENSORS(X)                                                                                               \
+  X(q) X(k) X(v) X(o) X(lse) X(slopes) X(d_o) X(d_lse) X(d_q) X(d_k) X(d_v) X(bias) X(d_bias) X(mask_source)        \
+  X(new_k) X(new_v) X(rotated_q) X(other_o) X(other_lse)
+
 enum {
 #define X(field, kind, names) FK_FACT_##field,
   FK_PROBLEM_FACTS(X)
@@ -47,10 +59,11 @@ enum {
 #define X(field) FK_FACT_device_##field,
   FK_DEVICE_FACTS(X)
 #undef X
+  FK_FACT_few_queries,  // where two variants share a plan, decode takes the sequences with no more than this; else 0
 #define X(field) FK_FACT_args_##field,
   FK_RUN_FACTS(X)
 #undef X
-#define X(tensor) FK_FACT_##tensor, FK_FACT_##tensor##_batch, FK_FACT_##tensor##_token, FK_FACT_##tensor##_head,
+#define X(name) FK_FACT_args_##name, FK_FACT_##name##_batch, FK_FACT_##name##_token, FK_FACT_##name##_head,
   FK_TENSORS(X)
 #undef X
   FK_FACT_COUNT,
@@ -66,20 +79,17 @@ typedef struct fk_facts {
   const char* variant;  // a name or tags to force, or NULL
 } fk_facts;
 
-// Checks a caller's problem, and fills in its defaults. Needs no driver.
-fk_status fk_problem_read(const fk_problem* given, fk_problem* problem);
+static inline bool fk_is_helper(int64_t pass) { return pass >= FK_PASS_APPEND; }
+static inline bool fk_is_custom(int64_t mask) { return mask == FK_MASK_CUSTOM || mask == FK_MASK_CUSTOM_CAUSAL; }
+static inline bool fk_has_diagonal(int64_t mask) { return mask != FK_MASK_NONE && mask != FK_MASK_CUSTOM; }
+
+// Checks a value of a problem's field, and makes a switch 0 or 1.
+fk_status fk_value_check(int fact, int64_t* value);
 
 fk_facts fk_facts_of(const fk_problem* problem, const fk_device* device);
 
-// Both of those, on the problem's device, which it opens.
-fk_status fk_facts_read(const fk_problem* given, fk_device* device, fk_facts* facts);
-
 // The problem that the facts came from, on device 0.
 fk_problem fk_problem_of(const fk_facts* facts);
-
-// Such as "bf16, head size 128/128, mask causal, batch 4, 4096 queries, 4096 keys, heads 32/8".
-enum { FK_PROBLEM_TEXT_BYTES = 400 };
-const char* fk_problem_text(const fk_facts* facts, char text[FK_PROBLEM_TEXT_BYTES]);
 
 // The field that a fact comes from, or NULL if it is not the problem's.
 int64_t* fk_problem_field(fk_problem* problem, int fact);

@@ -2,24 +2,8 @@
 
 #include <stdlib.h>
 
+#include "route.h"
 #include "runtime.h"
-
-typedef struct request {
-  fk_device device;
-  fk_facts facts;
-} request;
-
-static fk_status read_request(const fk_runtime* runtime, const fk_problem* given, request* r) {
-  return runtime ? fk_facts_read(given, &r->device, &r->facts) : FK_FAIL(FK_INVALID, "runtime is NULL");
-}
-
-fk_status fk_supports(fk_runtime* runtime, const fk_problem* problem) {
-  request r;
-  fk_choice choice;
-  FK_TRY(read_request(runtime, problem, &r));
-  const fk_status status = fk_runtime_select(runtime, &r.facts, &choice);
-  return status && runtime->provider ? runtime->provider->provide(runtime->provider, &r.facts, false) : status;
-}
 
 // Whether a choice stands without asking the JIT. A slow variant must not hide a fast one that it could build.
 static bool is_settled(const fk_choice* choice, const fk_facts* facts) {
@@ -32,7 +16,7 @@ static fk_status choose(fk_runtime* runtime, const fk_facts* facts, fk_choice* c
   const fk_status found = fk_runtime_select(runtime, facts, choice);
   if (!runtime->provider || (!found && is_settled(choice, facts))) return found;
 
-  const fk_status provided = runtime->provider->provide(runtime->provider, facts, true);
+  const fk_status provided = runtime->provider->provide(runtime->provider, facts, 1);
   if (provided && found) return provided;
   if (provided) fk_log(runtime, FK_LOG_WARNING, "the JIT has nothing faster: %s", fk_last_error());
   FK_TRY(fk_runtime_select(runtime, facts, choice));
@@ -79,16 +63,17 @@ static fk_status load_functions(fk_plan* plan, fk_variant* variant) {
   return FK_OK;
 }
 
-static fk_status fill_plan(fk_runtime* runtime, const request* r, fk_variant* variant, fk_plan* plan) {
-  plan->driver = r->device.driver;
+static fk_status fill_plan(fk_runtime* runtime, const fk_device* device, const fk_facts* facts, fk_variant* variant,
+                           fk_plan* plan) {
+  plan->driver = device->driver;
   plan->descriptor = &variant->descriptor;
-  fk_program_plan(&plan->descriptor->program, &r->facts, plan->slots);
+  fk_program_plan(&plan->descriptor->program, facts, plan->slots);
   plan->layout = fk_lay_out_regions(plan->descriptor, plan->slots);
   plan->functions = calloc(plan->descriptor->step_count, sizeof(cu_function));
   if (!plan->functions) return FK_NO_MEMORY();
 
   fk_context_scope scope;
-  FK_TRY(fk_device_context(&r->device, &plan->context));
+  FK_TRY(fk_device_context(device, &plan->context));
   FK_TRY(fk_context_enter(plan->driver, plan->context, &scope));
   pthread_mutex_lock(&runtime->mutex);
   const fk_status status = load_functions(plan, variant);
@@ -115,29 +100,78 @@ static void report(fk_runtime* runtime, const fk_facts* facts, const fk_choice* 
   if (recorded) fk_log(runtime, FK_LOG_WARNING, "FLASHKILN_RECORD: %s", fk_last_error());
 }
 
-fk_status fk_plan_create(fk_runtime* runtime, const fk_problem* problem, fk_plan** plan) {
-  if (!plan) return FK_FAIL(FK_INVALID, "plan is NULL");
-  *plan = NULL;
-  request r;
+static fk_status plan_variant(fk_runtime* runtime, const fk_device* device, const fk_facts* facts, fk_plan** plan) {
   fk_choice choice;
-  FK_TRY(read_request(runtime, problem, &r));
-  FK_TRY(choose(runtime, &r.facts, &choice));
-
-  fk_plan* made = calloc(1, sizeof *made + choice.variant->descriptor.program.slot_count * sizeof made->slots[0]);
-  if (!made) return FK_NO_MEMORY();
-  const fk_status status = fill_plan(runtime, &r, choice.variant, made);
-  if (status) {
-    fk_plan_destroy(made);
-    return status;
-  }
-  report(runtime, &r.facts, &choice);
-  *plan = made;
+  FK_TRY(choose(runtime, facts, &choice));
+  *plan = calloc(1, sizeof **plan + choice.variant->descriptor.program.slot_count * sizeof(int64_t));
+  if (!*plan) return FK_NO_MEMORY();
+  FK_TRY(fill_plan(runtime, device, facts, choice.variant, *plan));
+  report(runtime, facts, &choice);
   return FK_OK;
 }
 
+static void offer_decode(fk_runtime* runtime, fk_variant* forward, const fk_facts* decode) {
+  fk_layout unused = {0};
+  if (atomic_exchange(&forward->offered_decode, true)) return;
+  if (runtime->provider->survey(runtime->provider, decode, &unused)) return;
+  fk_log(runtime, FK_LOG_WARNING, "%s is slow on few queries; precompile its kind to have decode kernels too",
+         forward->descriptor.name);
+}
+
+// A new length never waits for a compiler. So the JIT builds both passes of a kind at once, and a forward that is
+// there already serves every length. Returns whether to try decode.
+static bool prepare_decode(fk_runtime* runtime, const fk_facts* forward, const fk_facts* decode) {
+  fk_choice choice;
+  if (!runtime->provider || !fk_runtime_select(runtime, decode, &choice)) return true;
+  if (!forward->value[FK_FACT_cached] && !fk_runtime_select(runtime, forward, &choice)) {
+    return offer_decode(runtime, choice.variant, decode), false;
+  }
+  runtime->provider->provide(runtime->provider, (fk_facts[]){*forward, *decode}, 2);  // planning each says what failed
+  return true;
+}
+
+// The forward serves alone where there is no decode.
+static fk_status plan_route(fk_runtime* runtime, const fk_device* device, const fk_facts* facts, fk_plan** plan) {
+  const fk_route route = fk_route_of(facts);
+  if (route == FK_AS_ASKED) return plan_variant(runtime, device, facts, plan);
+  const fk_facts decode = fk_routed(facts, route, FK_PASS_DECODE), forward = fk_routed(facts, route, FK_PASS_FORWARD);
+  if (!prepare_decode(runtime, &forward, &decode)) return plan_variant(runtime, device, facts, plan);
+  fk_status status = plan_variant(runtime, device, &decode, plan);
+  if (status == FK_UNSUPPORTED || status == FK_UNAVAILABLE) {
+    fk_log(runtime, FK_LOG_INFO, "the forward takes sequences with few queries too: %s", fk_last_error());
+    fk_plan_destroy(*plan), *plan = NULL;
+    return plan_variant(runtime, device, facts, plan);
+  }
+  if (status || route == FK_TO_DECODE) return status;
+
+  fk_plan* partner = *plan;
+  *plan = NULL;
+  status = plan_variant(runtime, device, &forward, plan);
+  if (status) return fk_plan_destroy(partner), status;
+  (*plan)->partner = partner;
+  (*plan)->layout = partner->layout = fk_layout_for_both((*plan)->layout, partner->layout);
+  return FK_OK;
+}
+
+fk_status fk_plan_create(fk_runtime* runtime, const fk_problem* problem, fk_plan** plan) {
+  if (!plan) return FK_FAIL(FK_INVALID, "plan is NULL");
+  *plan = NULL;
+  if (!runtime) return FK_FAIL(FK_INVALID, "runtime is NULL");
+  fk_device device;
+  fk_facts facts;
+  FK_TRY(fk_facts_read(problem, &device, &facts));
+  const fk_status status = plan_route(runtime, &device, &facts, plan);
+  if (status) fk_plan_destroy(*plan), *plan = NULL;
+  return status;
+}
+
 void fk_plan_destroy(fk_plan* plan) {
-  if (plan) free(plan->functions);
-  free(plan);
+  while (plan) {
+    fk_plan* const partner = plan->partner;
+    free(plan->functions);
+    free(plan);
+    plan = partner;
+  }
 }
 
 const char* fk_plan_variant(const fk_plan* plan) { return plan->descriptor->name; }

@@ -9,5 +9,6 @@ struct fk_plan {
   const fk_descriptor* descriptor;
   fk_layout layout;
   cu_function* functions;  // one for each step
+  fk_plan* partner;        // the decode plan, if one shares the sequences; it runs next, in the same workspace
   int64_t slots[];
 };

@@ -39,24 +39,27 @@ static fk_status launch(const fk_plan* plan, size_t index, const int64_t* slots,
                    (unsigned)slots[step->threads], 1, 1, (unsigned)slots[step->shared_bytes], stream, arguments, NULL);
 }
 
-static fk_status launch_all(const fk_plan* plan, const fk_args* args, const int64_t* slots) {
-  if (plan->layout.zeroed_bytes && !args->state) {
-    FK_TRY(FK_DRIVER(plan->driver, cuMemsetD8Async, fk_args_zeroed(plan, args), 0, plan->layout.zeroed_bytes,
-                     args->stream));
-  }
+static fk_status launch_steps(const fk_plan* plan, const fk_args* args, const int64_t* slots) {
   for (size_t i = 0; i < plan->descriptor->step_count; i++) {
     if (step_runs(&plan->descriptor->steps[i], slots)) FK_TRY(launch(plan, i, slots, args->stream));
   }
   return FK_OK;
 }
 
-fk_status fk_run(const fk_plan* plan, const fk_args* given) {
-  if (!plan) return FK_FAIL(FK_INVALID, "plan is NULL");
+static fk_status launch_all(const fk_plan* plan, const fk_args* args, const int64_t* slots,
+                            const int64_t* partner_slots) {
+  if (plan->layout.zeroed_bytes && !args->state) {
+    FK_TRY(FK_DRIVER(plan->driver, cuMemsetD8Async, fk_args_zeroed(plan, args), 0, plan->layout.zeroed_bytes,
+                     args->stream));
+  }
+  FK_TRY(launch_steps(plan, args, slots));
+  return plan->partner ? launch_steps(plan->partner, args, partner_slots) : FK_OK;
+}
+
+static fk_status evaluate(const fk_plan* plan, const fk_args* given, fk_args* args, int64_t* slots) {
   const fk_descriptor* descriptor = plan->descriptor;
-  int64_t slots[FK_MAX_SLOTS];
-  fk_args args;
   memcpy(slots, plan->slots, descriptor->program.slot_count * sizeof *slots);
-  FK_TRY(fk_args_read(plan, given, &args, slots));
+  FK_TRY(fk_args_read(plan, given, args, slots));
   fk_program_run(&descriptor->program, FK_AT_RUN, slots);
   FK_TRY(fk_descriptor_require(descriptor, FK_AT_RUN, slots, FK_UNSUPPORTED));
   for (size_t i = 0; i < descriptor->step_count; i++) {
@@ -65,8 +68,17 @@ fk_status fk_run(const fk_plan* plan, const fk_args* given) {
     return FK_FAIL(FK_UNSUPPORTED, "the grid of %s is %" PRId64 "; it must be below 2^31", step->kernel,
                    slots[step->grid]);
   }
+  return FK_OK;
+}
+
+fk_status fk_run(const fk_plan* plan, const fk_args* given) {
+  if (!plan) return FK_FAIL(FK_INVALID, "plan is NULL");
+  int64_t slots[FK_MAX_SLOTS], partner_slots[FK_MAX_SLOTS];
+  fk_args args;
+  FK_TRY(evaluate(plan, given, &args, slots));
+  if (plan->partner) FK_TRY(evaluate(plan->partner, given, &args, partner_slots));
 
   fk_context_scope scope;
   FK_TRY(fk_context_enter(plan->driver, plan->context, &scope));
-  return fk_context_leave(&scope, launch_all(plan, &args, slots));
+  return fk_context_leave(&scope, launch_all(plan, &args, slots, partner_slots));
 }

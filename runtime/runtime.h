@@ -8,8 +8,9 @@
 
 // The JIT, as the runtime sees it. libflashkiln_jit supplies one.
 typedef struct fk_provider {
-  // Fails if no variant that it can generate fits. With `load`, it also adds its variants to the runtime.
-  fk_status (*provide)(struct fk_provider* self, const fk_facts* facts, bool load);
+  // Both fail if no variant that it can generate fits. One adds them to the runtime, and the other is fk_survey.
+  fk_status (*provide)(struct fk_provider* self, const fk_facts* problems, size_t count);
+  fk_status (*survey)(struct fk_provider* self, const fk_facts* facts, fk_layout* most);
   void (*destroy)(struct fk_provider* self);
 } fk_provider;
 

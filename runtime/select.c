@@ -16,6 +16,11 @@ fk_layout fk_lay_out_regions(const fk_descriptor* descriptor, int64_t* slots) {
   return layout;
 }
 
+fk_layout fk_layout_for_both(fk_layout a, fk_layout b) {
+  return (fk_layout){a.scratch_bytes > b.scratch_bytes ? a.scratch_bytes : b.scratch_bytes,
+                     a.zeroed_bytes > b.zeroed_bytes ? a.zeroed_bytes : b.zeroed_bytes};
+}
+
 static size_t count_mismatches(const fk_descriptor* descriptor, const fk_facts* facts) {
   size_t count = 0;
   for (size_t i = 0; i < descriptor->match_count; i++) {
@@ -151,6 +156,23 @@ fk_status fk_select(const fk_catalog* catalog, const fk_facts* facts, fk_choice*
     choice->variant = nearest.named.variant;
     choice->reason = nearest.distance == 1 ? FK_BY_OWN_ROW : FK_BY_NEAR_ROW;
     choice->tuned_for = nearest.row->facts;
+  }
+  return FK_OK;
+}
+
+// Regions grow with the sizes, except that a counter may be left out at some.
+fk_status fk_survey(const fk_catalog* catalog, const fk_facts* facts, fk_layout* most) {
+  fk_choice choice;
+  FK_TRY(fk_select(catalog, facts, &choice));
+  const fk_variant* variant = NULL;
+  for (size_t cursor = 0; (variant = fk_catalog_next(catalog, facts, &cursor));) {
+    const fk_descriptor* d = &variant->descriptor;
+    int64_t slots[FK_MAX_SLOTS];
+    fk_program_plan(&d->program, facts, slots);
+    for (const fk_region* region = d->regions; region < d->regions + d->region_count; region++) {
+      if (!slots[region->bytes]) slots[region->bytes] = 1;
+    }
+    *most = fk_layout_for_both(*most, fk_lay_out_regions(d, slots));
   }
   return FK_OK;
 }

@@ -35,3 +35,21 @@ attention {
   sinks = true,
   dropout = true,
 }
+
+-- A cached forward brings its decode kernels and the one that appends, and a custom mask the one that prepares it.
+hopper { dtype = "bf16", head_dim = 128, mask = "causal", packed = true, cached = true }
+hopper { pass = { "forward", "backward" }, dtype = "bf16", head_dim = 64, mask = "custom_causal", bias = true }
+hopper { pass = "merge" }
+
+attention {
+  target = "sm_75",
+  pass = "decode",
+  dtype = "fp16",
+  head_dim = 64,
+  mask = "window",
+  holes = true,
+  positions = true,
+  tree = true,
+  tile = { q = 16, kv = 32 },
+}
+attention { target = "sm_80", dtype = "bf16", head_dim = 576, v_head_dim = 512 } -- V in two slices

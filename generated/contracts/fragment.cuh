@@ -6,7 +6,7 @@
 
 template <int COLUMNS, int BANDS = 1>
 struct Fragment {
-  static constexpr int ROWS = 2 * BANDS;
+  static constexpr int ROWS = 2 * BANDS, WIDTH = COLUMNS;
   static constexpr int COUNT = BANDS * COLUMNS / 2;
 
   float value[COUNT];
@@ -41,18 +41,38 @@ struct PackedFragment {
 };
 
 // Where a warp's fragment of scores lies in its sequence. Its rows are keys if OF_KEYS, and else queries.
-template <class Scores, bool OF_KEYS = false>
+template <class Values, bool KEYS = false>
 struct Place {
-  int first_row, first_column;
+  using Scores = Values;
+  static constexpr bool OF_KEYS = KEYS;
+  static constexpr int WORDS = (Scores::WIDTH + 31) / 32;  // that hold a bit for each column
 
-  DEVICE int row(int r) const { return first_row + Scores::row(r); }
-  DEVICE int column(int i) const { return first_column + Scores::first_column() + Scores::column_of(i); }
-  DEVICE int query(int i) const { return OF_KEYS ? column(i) : row(Scores::row_of(i)); }
-  DEVICE int key(int i) const { return OF_KEYS ? row(Scores::row_of(i)) : column(i); }
+  int rows[Scores::ROWS];
+  int members[Scores::ROWS];  // each row's query head, counted from the work's
+  int first_column;
 
-  // query(i) - key(i), with one conversion for each row.
-  DEVICE float lead(int i) const {
-    const float ahead = static_cast<float>(row(Scores::row_of(i)) - column(0)) - Scores::column_of(i);
-    return OF_KEYS ? -ahead : ahead;
+  DEVICE Place(int first_row, int first_column, int member = 0) : first_column(first_column) {
+    UNROLL
+    for (int r = 0; r < Scores::ROWS; r++) rows[r] = first_row + Scores::row(r), members[r] = member;
   }
+
+  // With a row for each head of the group, query by query.
+  DEVICE Place grouped(u32 group) const {
+    Place place = *this;
+    UNROLL
+    for (int r = 0; r < Scores::ROWS; r++) place.rows[r] = rows[r] / group, place.members[r] = rows[r] % group;
+    return place;
+  }
+
+  DEVICE int column(int i) const { return first_column + Scores::first_column() + Scores::column_of(i); }
+  DEVICE int query(int i) const { return OF_KEYS ? column(i) : rows[Scores::row_of(i)]; }
+  DEVICE int key(int i) const { return OF_KEYS ? rows[Scores::row_of(i)] : column(i); }
+
+  template <class AnyWork>
+  DEVICE int head(const AnyWork& work, int r) const {
+    return work.head + members[r];
+  }
+
+  // Value i's, in word column_of(i) / 32.
+  DEVICE static bool bit(u32 word, int i) { return word >> Scores::first_column() & 1u << Scores::column_of(i) % 32; }
 };

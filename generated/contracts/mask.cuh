@@ -70,8 +70,8 @@ struct Band {
     Visible<Scores> found;
     UNROLL
     for (int r = 0; r < Scores::ROWS; r++) {
-      found.begins[r] = begin(place.row(r)) - place.first_column - Scores::first_column();
-      found.ends[r] = end(place.row(r)) - place.first_column - Scores::first_column();
+      found.begins[r] = begin(place.rows[r]) - place.first_column - Scores::first_column();
+      found.ends[r] = end(place.rows[r]) - place.first_column - Scores::first_column();
     }
     return found;
   }
@@ -81,7 +81,7 @@ struct Band {
 template <class Mask, int TILE_ROWS, int BLOCK_COLUMNS, bool KEYS>
 struct SideOf {
   static constexpr int TILE = TILE_ROWS, BLOCK = BLOCK_COLUMNS;
-  static constexpr bool OF_KEYS = KEYS;
+  static constexpr bool OF_KEYS = KEYS, IS_WINDOW = Mask::HAS_LOWER;
 
   DEVICE static auto band(const Lengths& lengths) {
     const Mask mask = {lengths.q_len, lengths.kv_len, lengths.lower, lengths.upper};

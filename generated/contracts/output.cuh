@@ -36,14 +36,18 @@ DEVICE void store_lse(const Arguments& args, const Work& work, int first_query, 
   }
 }
 
-// Values 2i and 2i + 1 of O. A mean of finite values is finite, so what rounding lifts past the dtype's range is
-// clamped; an infinite sum becomes NaN instead, and stays visible. An empty row's weights are 0, but they may have
-// met a NaN in another row's values.
+// A mean of finite values is finite, so what rounding lifts past the dtype's range is clamped; an infinite sum becomes
+// NaN instead, and stays visible.
+template <class Element>
+DEVICE u32 pack_means(float low, float high, float gain) {
+  return Element::pack_finite(fmaf(low, gain, low * 0.f), fmaf(high, gain, high * 0.f));
+}
+
+// Values 2i and 2i + 1 of O. An empty row's weights are 0, but they may have met a NaN in another row's values.
 template <class Element, class Outputs, class Result>
 DEVICE u32 output_pair(const Outputs& outputs, const Result& result, int i) {
   const int r = Outputs::row_of(2 * i);
-  const float low = outputs.value[2 * i], high = outputs.value[2 * i + 1];
-  const u32 pair = Element::pack_finite(fmaf(low, result.gain[r], low * 0.f), fmaf(high, result.gain[r], high * 0.f));
+  const u32 pair = pack_means<Element>(outputs.value[2 * i], outputs.value[2 * i + 1], result.gain[r]);
   return pair & (result.empty[r] ? 0u : ~0u);
 }
 

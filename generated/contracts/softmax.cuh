@@ -19,7 +19,8 @@ class Softmax {
   struct Result {
     float gain[ROWS];  // turns the summed outputs into O
     float lse[ROWS];
-    bool empty[ROWS];  // saw no key
+    bool empty[ROWS];                    // saw no key
+    float reference[ROWS], total[ROWS];  // the LSE in two parts, for one that is too large to be merged
   };
 
   DEVICE explicit Softmax(float unit) : unit(unit), factor(fminf(unit * LOG2_E, LARGEST)) {}
@@ -86,9 +87,10 @@ class Softmax {
     UNROLL
     for (int r = 0; r < ROWS; r++) {
       const float total = Scores::sum_across_row(sum[r]);
+      result.reference[r] = reference[r], result.total[r] = total * (1.f / UNIT_WEIGHT);
       result.empty[r] = total == 0.f;
       result.gain[r] = fast_reciprocal(ALLOWS_PEAKS ? Scores::sum_across_row(sum[r] + excess[r]) : total);
-      result.lse[r] = fmaf(reference[r], unit, fast_log2(total * (1.f / UNIT_WEIGHT)) * (1.f / LOG2_E));
+      result.lse[r] = fmaf(reference[r], unit, fast_log2(result.total[r]) * (1.f / LOG2_E));
     }
     return result;
   }

@@ -1,7 +1,4 @@
-// Work: the order in which CTAs take tiles.
-//
-// Heads are taken in sections whose walked tensors fit L2 together. Within a section the tiles that a causal mask makes
-// the longest go first: the last queries, or the first keys.
+// Work: one tile of rows, and what it walks.
 #pragma once
 
 #include "mask.cuh"
@@ -15,7 +12,7 @@ struct alignas(16) Work {
   int kv_head;
   Sequence sequence;
 
-  DEVICE bool is_gap() const { return PACKED && blocks == GAP; }
+  DEVICE bool is_gap() const { return Sequence::IS_RAGGED && blocks == GAP; }
 };
 
 template <class Side>
@@ -23,32 +20,9 @@ DEVICE auto band_of(const Arguments& args, const Work& work) {
   return Side::band(work.sequence.lengths(args));
 }
 
-// The column at which block 0 begins.
+// The blocks that a tile walks; path_band.cuh or path_cells.cuh defines it.
+//   count(args, work)                     of them
+//   blocks(args, work, first_row, rows)   what some of the tile's rows see
+//   Path(args, work).column(block)        where one begins
 template <class Side>
-DEVICE int origin_of(const Arguments& args, const Work& work) {
-  return band_of<Side>(args, work).origin(work.row);
-}
-
-// What some of the tile's rows see.
-template <class Side>
-DEVICE Blocks blocks_of(const Arguments& args, const Work& work, int first_row, int rows) {
-  return band_of<Side>(args, work).template blocks<Side::BLOCK>(origin_of<Side>(args, work), first_row, rows);
-}
-
-template <class Side>
-DEVICE Work work_at(const Arguments& args, u32 index) {
-  if (index >= args.tiles) return {};
-  const u32 section_tiles = args.section_heads * args.head_tiles;
-  const u32 first_head = index / section_tiles * args.section_heads;  // counted through the whole batch
-  const u32 heads = min(args.section_heads, args.batch_heads - first_head);
-  const u32 place = index % section_tiles;
-  const u32 batch_head = first_head + place % heads, head = batch_head % args.heads;
-  const u32 tile = Side::OF_KEYS ? place / heads : args.head_tiles - 1 - place / heads;
-
-  Work work;
-  const bool has_rows = work.sequence.find<Side>(args, batch_head / args.heads, tile, work.row);
-  work.blocks = has_rows ? blocks_of<Side>(args, work, work.row, Side::TILE).end : Work::GAP;
-  work.head = Side::OF_KEYS ? head * args.group : head;
-  work.kv_head = Side::OF_KEYS ? head : head / args.group;
-  return work;
-}
+class Path;

@@ -50,3 +50,7 @@ DEVICE void copy_async(void* to, const void* from, bool reads) {
 
 // Returns once this thread's copies are complete.
 DEVICE void wait_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Copies may form groups instead. The wait leaves only the latest group under way.
+DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEVICE void wait_earlier_copies() { asm volatile("cp.async.wait_group 1;" ::: "memory"); }

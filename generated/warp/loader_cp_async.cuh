@@ -8,7 +8,8 @@ class Loader {
  public:
   DEVICE explicit Loader(Buffer& buffer) : buffer(buffer) {}
 
-  DEVICE void fetch(const Source& source, int first_token, bool wanted = true) {
+  template <class Rows = Source>
+  DEVICE void fetch(const Rows& source, int first_token, bool wanted = true) {
     using Own = Share<Buffer, CHANNELS>;
     if (!wanted) return;
     Own::each(source, first_token, [&](int i, const u16* from, bool reads) {

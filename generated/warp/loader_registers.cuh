@@ -9,7 +9,8 @@ class Loader {
   DEVICE explicit Loader(Buffer& buffer) : buffer(buffer) {}
 
   // It does not branch on `wanted`, or the last tile would stay live in these registers.
-  DEVICE void fetch(const Source& source, int first_token, bool wanted = true) {
+  template <class Rows = Source>
+  DEVICE void fetch(const Rows& source, int first_token, bool wanted = true) {
     Own::each(source, first_token,
               [&](int i, const u16* from, bool reads) { waiting[i] = wanted && reads ? load_global(from) : Chunk{}; });
   }

@@ -4,8 +4,8 @@
 #include "../contracts/span.cuh"
 #include "tile.cuh"
 
-// Eight lanes copy one row of a panel.
-DEVICE int own_row() { return static_cast<u32>(thread_index()) / 8; }
+// COPIERS threads copy a tile, and eight lanes one row of a panel.
+DEVICE int own_row() { return static_cast<u32>(COPIERS == THREADS ? thread_index() : thread_index() % COPIERS) / 8; }
 DEVICE int own_chunk() { return static_cast<u32>(thread_index()) % 8; }
 
 struct Source {
@@ -23,7 +23,7 @@ struct Source {
 // sequence, whose memory is never read.
 template <class Buffer, int CHANNELS>
 struct Share {
-  static constexpr int ROWS_AT_ONCE = THREADS / 8;
+  static constexpr int ROWS_AT_ONCE = COPIERS / 8;
   static constexpr int PANELS = (CHANNELS + 63) / 64;
   static constexpr int COUNT = (Buffer::ROWS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE * PANELS;
 
@@ -46,6 +46,25 @@ struct Share {
       if (i > 0 && i % PANELS == 0) row = opaque(row + ROWS_AT_ONCE * source.token_stride);
       const u32 token = first_token + own_row() + i / PANELS * ROWS_AT_ONCE;
       visit(i, row + i % PANELS * 64, has(i) && token < source.tokens && lies_before(i, CHANNELS));
+    }
+  }
+
+  // Likewise from rows that lie anywhere: rows.row(token) is an address, or null for zeros. Each lane looks up one of
+  // the warp's rows, so all must call this.
+  template <class Rows, class Visit>
+  DEVICE static void each(const Rows& rows, int first_token, Visit visit) {
+    const int lane = lane_index(), lane_token = first_token + own_row() / 4 * 4 + lane % 4 + lane / 4 * ROWS_AT_ONCE;
+    u64 found = 0, row = 0;
+    const u16* own = nullptr;
+    UNROLL
+    for (int i = 0; i < COUNT; i++) {
+      const int pass = i / PANELS;
+      if (i % (8 * PANELS) == 0) found = reinterpret_cast<u64>(rows.row(lane_token + pass * ROWS_AT_ONCE));
+      if (i % PANELS == 0) {
+        row = shuffle_wide(found, pass % 8 * 4 + lane / 8);
+        own = opaque(reinterpret_cast<const u16*>(row + 16 * own_chunk()));
+      }
+      visit(i, own + i % PANELS * 64, has(i) && row && lies_before(i, CHANNELS));
     }
   }
 

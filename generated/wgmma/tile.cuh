@@ -18,6 +18,12 @@ struct Tile {
     for (int i = 0; i < PANELS; i++) load_box(panel[i], full, map, 64 * i, token, head, span);
   }
 
+  DEVICE void load(Barrier& full, const TensorMap& map, const Slot& first, int head) {
+    full.arrive_expecting(sizeof(panel));
+    UNROLL
+    for (int i = 0; i < PANELS; i++) tma_load(panel[i], full, map, 64 * i, first.token, head, first.page);
+  }
+
   DEVICE static void prefetch(const TensorMap& map, int token, int head, const Span& span) {
     UNROLL
     for (int i = 0; i < PANELS; i++) prefetch_box(map, 64 * i, token, head, span);

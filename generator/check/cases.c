@@ -13,6 +13,7 @@ const fk_case fk_cases[] = {
   {"many tiles",          2,    3, 1,  450,  450, FK_INPUT_random,   1, TOP,       0, FK_CASE_TWO_SMS | FK_CASE_SCATTERED},
   {"short tiles",        11,    4, 2,   70,    9, FK_INPUT_random,   1, TOP,       0, FK_CASE_TWO_SMS | FK_CASE_QUICK},
   {"one query",           2,    2, 2,    1, 1100, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_SCATTERED},
+  {"few queries",         5,    6, 2,    3,  700, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_QUICK},
   {"no keys",             2,    2, 1,    5,    0, FK_INPUT_random,   1, TOP,       0, FK_CASE_SCATTERED},
   {"no queries",          1,    1, 1,    0,    4, FK_INPUT_random,   1, TOP,       0, 0},
   {"top left",            1,    1, 1,    2,    5, FK_INPUT_ramp,     1, TOP,       0, 0},
@@ -56,9 +57,10 @@ fk_status fk_variant_suits(const fk_descriptor* descriptor, const fk_device* dev
 bool fk_case_applies(const fk_case* c, const fk_descriptor* descriptor) {
   if ((c->flags & FK_CASE_GPU_ONLY) && fk_emulating()) return false;
   const fk_problem kind = fk_variant_kind(descriptor);
+  if (fk_is_helper(kind.pass)) return c->flags & FK_CASE_QUICK;
   // Gradients of such inputs overflow, or are lost to the rounding of the LSE; and dropout lifts values past the range.
   if ((c->flags & FK_CASE_FORWARD_ONLY) && (kind.pass != FK_PASS_FORWARD || kind.dropout)) return false;
-  return !(c->flags & FK_CASE_MASKED_ONLY) || kind.mask != FK_MASK_NONE;
+  return !(c->flags & FK_CASE_MASKED_ONLY) || fk_has_diagonal(kind.mask);
 }
 
 static fk_status run_twice(fk_trial* trial, const fk_plan* plan, fk_accuracy* accuracy) {
@@ -78,8 +80,9 @@ fk_status fk_case_run(const fk_case* c, fk_runtime* runtime, const fk_device* de
   fk_problem* p = &setup.problem;
   p->device = device->ordinal;
   p->batch = c->batch, p->heads = c->heads, p->kv_heads = c->kv_heads, p->q_len = c->q_len, p->kv_len = c->kv_len;
-  if (p->packed) p->q_len *= p->batch, p->kv_len *= p->batch;
-  if (p->mask != FK_MASK_NONE || p->alibi) p->diagonal = c->diagonal, p->causal_offset = c->causal_offset;
+  if (fk_is_helper(p->pass)) return fk_check_helper(runtime, p, accuracy);
+  if (p->packed) p->q_len *= p->batch, p->kv_len *= p->cached ? 1 : p->batch;
+  if (fk_has_diagonal(p->mask) || p->alibi) p->diagonal = c->diagonal, p->causal_offset = c->causal_offset;
   if (p->mask == FK_MASK_WINDOW) p->window_left = c->kv_len * 2 / 3, p->window_right = c->q_len % 3;
   p->accumulate = p->pass == FK_PASS_BACKWARD && p->out_dtype == FK_DTYPE_FP32 && c->q_len % 2;
   if ((c->flags & FK_CASE_TWO_SMS) && device->sm_count > 2) p->spare_sms = device->sm_count - 2;

@@ -35,6 +35,9 @@ fk_status fk_variant_suits(const fk_descriptor* descriptor, const fk_device* dev
 
 bool fk_case_applies(const fk_case* c, const fk_descriptor* descriptor);
 
+// Runs a helper pass at the problem's sizes, and compares.
+fk_status fk_check_helper(fk_runtime* runtime, fk_problem* problem, fk_accuracy* accuracy);
+
 // Runs the case twice, without state and with it. Both runs must be right, and equal in every bit.
 fk_status fk_case_run(const fk_case* c, fk_runtime* runtime, const fk_device* device, const fk_descriptor* descriptor,
                       fk_accuracy* accuracy);

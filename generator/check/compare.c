@@ -68,7 +68,7 @@ static double lse_tolerance(const fk_head* head, int64_t query, double lse) {
 static fk_status compare_query(comparison* c, const fk_sequence* s, int64_t head, int64_t query, double* exact,
                                double* plain) {
   const fk_head* h = &c->copy.head;
-  const row_place at = {s->batch, head, s->q_start + query};
+  const row_place at = {s->q_entry, head, s->q_start + query};
   if (c->problem->pass == FK_PASS_BACKWARD) {
     fk_reference_query_gradient(h, false, query, exact);
     fk_reference_query_gradient(h, true, query, plain);
@@ -122,7 +122,7 @@ static fk_status compare_keys(comparison* c, const fk_sequence* s, int64_t kv_he
     }
   }
   for (int64_t i = 0; !status && i < keys.taken; i++) {
-    const row_place at = {s->batch, kv_head, s->kv_start + sampled(keys, i)};
+    const row_place at = {s->kv_entry, kv_head, s->kv_start + sampled(keys, i)};
     const double *exact = rows + 2 * i * width, *plain = exact + width;
     status = compare_row(c, FK_D_K, at, exact, plain);
     if (!status) status = compare_row(c, FK_D_V, at, exact + p->head_dim, plain + p->head_dim);
@@ -135,8 +135,8 @@ static fk_status compare_heads(comparison* c) {
   const fk_problem* p = c->problem;
   const bool backward = p->pass == FK_PASS_BACKWARD;
   const double budget = backward ? MOST_PRODUCTS / 3 : MOST_PRODUCTS, sequences = p->packed ? (double)p->batch : 1;
-  const double head_products =
-      (double)(p->q_len + 1) * (double)(p->kv_len + 1) * (double)(p->head_dim + p->v_head_dim) / sequences / sequences;
+  const double head_products = (double)(p->q_len + 1) * (double)(p->kv_len + 1) *
+                               (double)(p->head_dim + p->v_head_dim) / sequences / (p->cached ? 1 : sequences);
   const sample heads = sample_of(p->batch * p->heads, fmax(budget / head_products, (double)MOST_HEADS));
   for (int64_t i = 0; i < heads.taken; i++) {
     const fk_sequence s = fk_sequence_of(p, sampled(heads, i) / p->heads);
@@ -210,6 +210,8 @@ fk_status fk_trial_compare(const fk_trial* trial, fk_accuracy* accuracy) {
   for (size_t i = 0; i < trial->state.bytes; i++) {
     if (((const char*)trial->state.host)[i]) return WRONG("byte %zu of the state was not left zero", i);
   }
+  const uint32_t* errors = trial->arrays[FK_ERRORS].host;
+  if (errors && *errors) return WRONG("the kernel reported range errors %u, but all was in range", *errors);
   comparison c = {.trial = trial, .problem = &trial->setup.problem};
   fk_status status = compare_heads(&c);
   if (!status && trial->tensors[FK_D_SINKS].name) status = compare_sink(&c);

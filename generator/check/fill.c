@@ -6,10 +6,16 @@
 
 static const double MOST_PRODUCTS = 5e7;  // that the forward may spend on giving a backward its O and LSE
 
-static void decode_rows(const fk_trial_tensor* t, int64_t batch, int64_t start, int64_t tokens, int64_t head,
-                        float* to) {
-  for (int64_t token = 0; token < tokens; token++) {
-    const size_t first = fk_trial_index(t, batch, start + token, head);
+// K and V have a row for each key, and the other tensors one for each query.
+static size_t row_index(const fk_trial* trial, fk_trial_role role, const fk_sequence* s, int64_t token, int64_t head) {
+  return role == FK_K || role == FK_V ? fk_trial_key_index(trial, role, s, token, head)
+                                      : fk_trial_index(&trial->tensors[role], s->q_entry, s->q_start + token, head);
+}
+
+static void decode_rows(const fk_trial* trial, fk_trial_role role, const fk_sequence* s, int64_t head, float* to) {
+  const fk_trial_tensor* t = &trial->tensors[role];
+  for (int64_t token = 0; token < (role == FK_K || role == FK_V ? s->kv_len : s->q_len); token++) {
+    const size_t first = row_index(trial, role, s, token, head);
     for (size_t c = 0; c < (size_t)t->channels; c++) *to++ = (float)fk_trial_get(t, first + c);
   }
 }
@@ -23,11 +29,11 @@ static void add_gradient_inputs(const fk_trial* trial, const fk_sequence* s, int
   const fk_trial_tensor* t = trial->tensors;
   const int64_t channels = t[FK_O].channels;
   double *lse = copy->doubles, *delta = lse + s->q_len;
-  decode_rows(&t[FK_D_O], s->batch, s->q_start, s->q_len, head, d_o);
+  decode_rows(trial, FK_D_O, s, head, d_o);
   for (int64_t query = 0; query < s->q_len; query++) {
-    const size_t o = fk_trial_index(&t[FK_O], s->batch, s->q_start + query, head);
-    lse[query] = value_at(&t[FK_LSE], s->batch, s->q_start + query, head);
-    delta[query] = -value_at(&t[FK_D_LSE], s->batch, s->q_start + query, head);
+    const size_t o = fk_trial_index(&t[FK_O], s->q_entry, s->q_start + query, head);
+    lse[query] = value_at(&t[FK_LSE], s->q_entry, s->q_start + query, head);
+    delta[query] = -value_at(&t[FK_D_LSE], s->q_entry, s->q_start + query, head);
     for (int64_t c = 0; c < channels; c++)
       delta[query] += d_o[query * channels + c] * fk_trial_get(&t[FK_O], o + (size_t)c);
   }
@@ -45,9 +51,9 @@ fk_status fk_trial_copy_head(const fk_trial* trial, const fk_sequence* s, int64_
 
   float *q = copy->floats, *k = q + s->q_len * p->head_dim, *v = k + s->kv_len * p->head_dim;
   const int64_t kv_head = head / (p->heads / p->kv_heads);
-  decode_rows(&t[FK_Q], s->batch, s->q_start, s->q_len, head, q);
-  decode_rows(&t[FK_K], s->batch, s->kv_start, s->kv_len, kv_head, k);
-  decode_rows(&t[FK_V], s->batch, s->kv_start, s->kv_len, kv_head, v);
+  decode_rows(trial, FK_Q, s, head, q);
+  decode_rows(trial, FK_K, s, kv_head, k);
+  decode_rows(trial, FK_V, s, kv_head, v);
   copy->head = (fk_head){p,
                          s->q_len,
                          s->kv_len,
@@ -59,7 +65,10 @@ fk_status fk_trial_copy_head(const fk_trial* trial, const fk_sequence* s, int64_
                          value_at(&t[FK_SLOPES], s->index, 0, head),
                          value_at(&t[FK_SINKS], 0, 0, head),
                          trial->args.dropout,
-                         .salt = p->dropout ? fk_dropout_salt(*(const uint64_t*)trial->seed.host, s->index, head) : 0};
+                         .kv_entry = s->kv_entry,
+                         .kv_start = s->kv_start,
+                         .plane = head % fk_plane_count(p)};
+  if (p->dropout) copy->head.salt = fk_dropout_salt(*(const uint64_t*)trial->arrays[FK_SEED].host, s->index, head);
   if (p->pass == FK_PASS_BACKWARD) add_gradient_inputs(trial, s, head, v + s->kv_len * p->v_head_dim, copy);
   return FK_OK;
 }
@@ -69,12 +78,24 @@ void fk_head_copy_free(fk_head_copy* copy) {
   free(copy->doubles);
 }
 
-static void draw_rows(fk_trial_tensor* t, fk_inputs* inputs, fk_role role, int64_t batch, int64_t start,
-                      fk_range tokens) {
+static void draw_rows(fk_trial* trial, fk_trial_role role, fk_inputs* inputs, const fk_sequence* s, fk_range tokens) {
+  fk_trial_tensor* t = &trial->tensors[role];
+  const fk_role drawn = role == FK_Q ? FK_ROLE_Q : role == FK_K ? FK_ROLE_K : FK_ROLE_V;
   for (int64_t row = tokens.begin * t->heads; row < tokens.end * t->heads; row++) {
-    const size_t first = fk_trial_index(t, batch, start + row / t->heads, row % t->heads);
+    const int64_t token = row / t->heads;
+    if ((role == FK_K || role == FK_V) && !fk_key_is_used(&trial->setup.problem, s, token)) continue;
+    const size_t first = row_index(trial, role, s, token, row % t->heads);
     for (int64_t c = 0; c < t->channels; c++)
-      fk_trial_set(t, first + (size_t)c, fk_input_draw(inputs, role, row / t->heads, c));
+      fk_trial_set(t, first + (size_t)c, fk_input_draw(inputs, drawn, token, c));
+  }
+}
+
+static void set_bias(fk_trial_tensor* t) {
+  for (int64_t row = 0; row < t->tokens * t->heads; row++) {
+    const size_t first = fk_trial_index(t, 0, row / t->heads, row % t->heads);
+    for (int64_t key = 0; key < t->channels; key++) {
+      fk_trial_set(t, first + (size_t)key, fk_bias_of(row % t->heads, row / t->heads, key));
+    }
   }
 }
 
@@ -86,13 +107,13 @@ static void draw_sequence(fk_trial* trial, const fk_sequence* s) {
   const fk_range queries = {0, s->q_len};
   const fk_range keys = {fk_keys_seen(p, s->q_len, s->kv_len, 0).begin,
                          s->q_len ? fk_keys_seen(p, s->q_len, s->kv_len, s->q_len - 1).end : 0};
-  draw_rows(&t[FK_Q], &inputs, FK_ROLE_Q, s->batch, s->q_start, queries);
-  draw_rows(&t[FK_K], &inputs, FK_ROLE_K, s->batch, s->kv_start, keys);
-  draw_rows(&t[FK_V], &inputs, FK_ROLE_V, s->batch, s->kv_start, keys);
+  draw_rows(trial, FK_Q, &inputs, s, queries);
+  draw_rows(trial, FK_K, &inputs, s, keys);
+  draw_rows(trial, FK_V, &inputs, s, keys);
   inputs.kind = FK_INPUT_random;
-  draw_rows(&t[FK_D_O], &inputs, FK_ROLE_V, s->batch, s->q_start, queries);
-  draw_rows(&t[FK_D_LSE], &inputs, FK_ROLE_V, s->batch, s->q_start, queries);
-  if (p->pass == FK_PASS_BACKWARD) draw_rows(&t[FK_O], &inputs, FK_ROLE_V, s->batch, s->q_start, queries);
+  draw_rows(trial, FK_D_O, &inputs, s, queries);
+  draw_rows(trial, FK_D_LSE, &inputs, s, queries);
+  if (p->pass == FK_PASS_BACKWARD) draw_rows(trial, FK_O, &inputs, s, queries);
   for (int64_t head = 0; p->alibi && head < p->heads; head++) {
     fk_trial_set(&t[FK_SLOPES], fk_trial_index(&t[FK_SLOPES], s->index, 0, head),
                  ldexp(0.3, -(int)((head + s->index) % 8)));
@@ -109,8 +130,8 @@ static fk_status add_forward(fk_trial* trial, const fk_sequence* s, int64_t head
   for (int64_t query = 0; query < s->q_len; query++) {
     const double lse =
         is_exact ? fk_reference_row(&copy->head, false, query, copy->weights, o) : 9 + (double)(query % 3);
-    fk_trial_set(&t[FK_LSE], fk_trial_index(&t[FK_LSE], s->batch, s->q_start + query, head), lse);
-    const size_t first = fk_trial_index(&t[FK_O], s->batch, s->q_start + query, head);
+    fk_trial_set(&t[FK_LSE], fk_trial_index(&t[FK_LSE], s->q_entry, s->q_start + query, head), lse);
+    const size_t first = fk_trial_index(&t[FK_O], s->q_entry, s->q_start + query, head);
     for (int64_t c = 0; is_exact && c < p->v_head_dim; c++) fk_trial_set(&t[FK_O], first + (size_t)c, o[c]);
   }
   return FK_OK;
@@ -121,6 +142,7 @@ fk_status fk_trial_fill(fk_trial* trial) {
   fk_trial_tensor* sinks = &trial->tensors[FK_SINKS];
   for (int64_t head = 0; p->sinks && head < p->heads; head++)
     fk_trial_set(sinks, fk_trial_index(sinks, 0, 0, head), (double)(3 - head % 4));
+  set_bias(&trial->tensors[FK_BIAS]);
 
   const double scores = (double)p->q_len * (double)p->kv_len * (p->packed ? 1 / (double)p->batch : (double)p->batch);
   const bool is_exact = trial->setup.kind != FK_INPUT_random ||

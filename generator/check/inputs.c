@@ -3,7 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "reference.h"
+#include "scene.h"
 
 bool fk_input_kind_find(const char* name, fk_input_kind* kind) {
 #define X(known) \

@@ -2,23 +2,44 @@
 
 #include <math.h>
 
+#include "facts.h"
+#include "scene.h"
+
 static double position(const fk_problem* problem, int64_t q_len, int64_t kv_len, int64_t query) {
   const int64_t corner = problem->diagonal == FK_DIAGONAL_BOTTOM_RIGHT ? kv_len - q_len : 0;
   return (double)(query + corner) + (double)problem->causal_offset;
 }
 
-fk_range fk_keys_seen(const fk_problem* problem, int64_t q_len, int64_t kv_len, int64_t query) {
-  const double at = position(problem, q_len, kv_len, query);
-  const double first = problem->mask == FK_MASK_WINDOW ? at - (double)problem->window_left : 0;
-  const double last = problem->mask == FK_MASK_NONE ? INFINITY : at + (double)problem->window_right;
+fk_range fk_keys_seen(const fk_problem* p, int64_t q_len, int64_t kv_len, int64_t query) {
+  const double at = position(p, q_len, kv_len, query);
+  const double first = p->mask == FK_MASK_WINDOW && !p->positions ? at - (double)p->window_left : 0;
+  const bool has_last = fk_has_diagonal(p->mask) && !(p->positions && p->window_right);
+  const double last = has_last ? at + (double)p->window_right : INFINITY;
   return (fk_range){(int64_t)fmax(0, fmin(first, (double)kv_len)), (int64_t)fmax(0, fmin(last + 1, (double)kv_len))};
 }
 
-uint64_t fk_split_mix(uint64_t seed, uint64_t n) {
-  uint64_t bits = seed + (n + 1) * UINT64_C(0x9e3779b97f4a7c15);
-  bits = (bits ^ bits >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
-  bits = (bits ^ bits >> 27) * UINT64_C(0x94d049bb133111eb);
-  return bits ^ bits >> 31;
+// How far the query lies ahead of the key.
+static double lead(const fk_head* head, int64_t query, int64_t key) {
+  const fk_problem* p = head->problem;
+  const double at = position(p, head->q_len, head->kv_len, query);
+  if (!p->positions) return at - (double)key;
+  const int64_t own_key = (int64_t)fmax(0, fmin((double)head->kv_start + at, (double)p->kv_len - 1));
+  return (double)(fk_key_position(own_key) - fk_key_position(head->kv_start + key));
+}
+
+// Of a key within fk_keys_seen.
+static bool is_visible(const fk_head* head, int64_t query, int64_t key) {
+  const fk_problem* p = head->problem;
+  if (p->positions && p->mask == FK_MASK_WINDOW) {
+    const double ahead = lead(head, query, key);
+    if (ahead > (double)p->window_left || (p->window_right && -ahead > (double)p->window_right)) return false;
+  }
+  if (p->tree && head->q_len <= 64) {
+    const int64_t other_query = key - (int64_t)position(p, head->q_len, head->kv_len, 0);
+    if (other_query >= 0 && other_query < 64 && !fk_tree_shows(query, other_query)) return false;
+  }
+  if (fk_is_custom(p->mask) && !fk_custom_shows(head->plane, query, key)) return false;
+  return fk_key_is_valid(p, head->kv_entry, head->kv_start + key);
 }
 
 uint64_t fk_dropout_salt(uint64_t seed, int64_t sequence, int64_t head) {
@@ -62,21 +83,25 @@ static double score_of(const fk_head* head, bool plain, int64_t query, int64_t k
     score = stored(head, plain, head->soft_cap * capped);
     *slope *= 1 - capped * capped;
   }
-  if (!p->alibi) return score;
-  return stored(head, plain, score - head->slope * fabs(position(p, head->q_len, head->kv_len, query) - (double)key));
+  if (p->alibi) score = stored(head, plain, score - head->slope * fabs(lead(head, query, key)));
+  return p->bias ? stored(head, plain, score + fk_bias_of(head->plane, query, head->kv_start + key)) : score;
 }
 
 double fk_reference_row(const fk_head* head, bool plain, int64_t query, double* weights, double* o) {
   const fk_problem* p = head->problem;
   const fk_range keys = fk_keys_seen(p, head->q_len, head->kv_len, query);
   double maximum = p->sinks ? head->sink : -INFINITY, slope = 0;
-  for (int64_t j = keys.begin; j < keys.end; j++)
-    maximum = fmax(maximum, weights[j] = score_of(head, plain, query, j, &slope));
+  for (int64_t j = keys.begin; j < keys.end; j++) {
+    if (is_visible(head, query, j)) maximum = fmax(maximum, weights[j] = score_of(head, plain, query, j, &slope));
+  }
   double sum = p->sinks ? exp(head->sink - maximum) : 0;
-  for (int64_t j = keys.begin; j < keys.end; j++) sum += weights[j] = exp(weights[j] - maximum);
+  for (int64_t j = keys.begin; j < keys.end; j++) {
+    if (is_visible(head, query, j)) sum += weights[j] = exp(weights[j] - maximum);
+  }
 
   for (int64_t c = 0; c < p->v_head_dim; c++) o[c] = 0;
   for (int64_t j = keys.begin; j < keys.end; j++) {
+    if (!is_visible(head, query, j)) continue;
     const double weight = stored(head, plain, weights[j] / sum) * dropout_gain(head, query, j);
     add_multiple(o, weight, head->v + j * p->v_head_dim, p->v_head_dim);
   }
@@ -101,6 +126,7 @@ void fk_reference_query_gradient(const fk_head* head, bool plain, int64_t query,
   const fk_range keys = fk_keys_seen(head->problem, head->q_len, head->kv_len, query);
   double weight = 0;
   for (int64_t key = keys.begin; key < keys.end; key++) {
+    if (!is_visible(head, query, key)) continue;
     add_multiple(d_q, differentiate(head, plain, query, key, &weight), head->k + key * channels, channels);
   }
 }
@@ -109,7 +135,7 @@ void fk_reference_key_gradients(const fk_head* head, bool plain, int64_t key, do
   const fk_problem* p = head->problem;
   for (int64_t query = 0; query < head->q_len; query++) {
     const fk_range keys = fk_keys_seen(p, head->q_len, head->kv_len, query);
-    if (key < keys.begin || key >= keys.end) continue;
+    if (key < keys.begin || key >= keys.end || !is_visible(head, query, key)) continue;
     double weight = 0;
     add_multiple(d_k, differentiate(head, plain, query, key, &weight), head->q + query * p->head_dim, p->head_dim);
     add_multiple(d_v, weight, head->d_o + query * p->v_head_dim, p->v_head_dim);

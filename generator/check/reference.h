@@ -5,6 +5,11 @@
 
 #include "dtype.h"
 
+// Where a sequence's queries and keys lie: an entry of the batch axis, and tokens of it.
+typedef struct fk_sequence {
+  int64_t index, q_entry, q_start, q_len, kv_entry, kv_start, kv_len;
+} fk_sequence;
+
 typedef struct fk_head {
   const fk_problem* problem;  // for its head sizes, mask and features
   int64_t q_len, kv_len;
@@ -15,6 +20,9 @@ typedef struct fk_head {
   // For gradients.
   const float* d_o;
   const double *lse, *delta;  // [query]; delta is dO . O - dLSE
+
+  // For the features that scene.h gives.
+  int64_t kv_entry, kv_start, plane;
 } fk_head;
 
 // Each computes in FP64 if `plain` is false. If it is true, they round to the dtype wherever a plain implementation
@@ -27,7 +35,7 @@ double fk_reference_row(const fk_head* head, bool plain, int64_t query, double* 
 void fk_reference_query_gradient(const fk_head* head, bool plain, int64_t query, double* d_q);
 void fk_reference_key_gradients(const fk_head* head, bool plain, int64_t key, double* d_k, double* d_v);
 
-// The keys that a query sees, in a sequence of these lengths.
+// The keys within which a query's lie, in a sequence of these lengths.
 typedef struct fk_range {
   int64_t begin, end;
 } fk_range;
@@ -35,6 +43,3 @@ typedef struct fk_range {
 fk_range fk_keys_seen(const fk_problem* problem, int64_t q_len, int64_t kv_len, int64_t query);
 
 uint64_t fk_dropout_salt(uint64_t seed, int64_t sequence, int64_t head);
-
-// SplitMix64's n-th number.
-uint64_t fk_split_mix(uint64_t seed, uint64_t n);

@@ -1,38 +1,26 @@
 #include "trial.h"
 
 #include <math.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "facts.h"
 #include "hash.h"
+#include "problem.h"
 
 enum { GUARD_ELEMENTS = 256, POISON = 0xff };  // all ones are a NaN in every dtype
-
-static const uint64_t SEED = 0x0123456789abcdef;
-
-// Of every eight sequences the third has no queries, and the sixth no keys.
-static int64_t packed_start(int64_t index, int64_t batch, int64_t tokens, int64_t empty) {
-  const int64_t margin = tokens >= 16 ? 3 : 0;
-  if (index % 8 == empty + 1 && index < batch) index--;
-  const double uneven = index > 0 && index < batch ? (double)(fk_split_mix(0, (uint64_t)index) % 64) / 128 : 0;
-  return margin + (int64_t)(((double)index + uneven) / (double)batch * (double)(tokens - 2 * margin));
-}
-
-fk_sequence fk_sequence_of(const fk_problem* p, int64_t index) {
-  if (!p->packed) return (fk_sequence){index, index, 0, p->q_len, 0, p->kv_len};
-  const int64_t q_start = packed_start(index, p->batch, p->q_len, 2),
-                kv_start = packed_start(index, p->batch, p->kv_len, 5);
-  return (fk_sequence){index,    0,
-                       q_start,  packed_start(index + 1, p->batch, p->q_len, 2) - q_start,
-                       kv_start, packed_start(index + 1, p->batch, p->kv_len, 5) - kv_start};
-}
 
 size_t fk_trial_index(const fk_trial_tensor* tensor, int64_t batch, int64_t token, int64_t head) {
   const fk_tensor* layout = &tensor->layout;
   return (size_t)(GUARD_ELEMENTS + batch * layout->batch_stride + token * layout->token_stride +
                   head * layout->head_stride);
+}
+
+size_t fk_trial_key_index(const fk_trial* trial, fk_trial_role role, const fk_sequence* s, int64_t key, int64_t head) {
+  const fk_args* args = &trial->args;
+  const int64_t index = s->kv_start + key;
+  if (!args->page_table) return fk_trial_index(&trial->tensors[role], s->kv_entry, index, head);
+  const int32_t* table = trial->arrays[FK_PAGE_TABLE].host;
+  const int64_t page = table[s->index * args->page_table_stride + index / args->page_size];
+  return fk_trial_index(&trial->tensors[role], page, index % args->page_size, head);
 }
 
 double fk_trial_get(const fk_trial_tensor* tensor, size_t index) {
@@ -48,29 +36,6 @@ void fk_trial_set(fk_trial_tensor* tensor, size_t index, double value) {
   }
 }
 
-static fk_status upload(const fk_trial* trial, const fk_trial_buffer* buffer) {
-  return fk_device_copy(trial->setup.problem.device, buffer->device, buffer->host, buffer->bytes);
-}
-
-static fk_status download(const fk_trial* trial, const fk_trial_buffer* buffer) {
-  return fk_device_copy(trial->setup.problem.device, buffer->host, buffer->device, buffer->bytes);
-}
-
-static void release(const fk_trial* trial, fk_trial_buffer* buffer) {
-  fk_device_free(trial->setup.problem.device, buffer->device);
-  free(buffer->host);
-  *buffer = (fk_trial_buffer){0};
-}
-
-static fk_status allocate(const fk_trial* trial, fk_trial_buffer* buffer, size_t bytes, int byte) {
-  release(trial, buffer);
-  buffer->bytes = bytes;
-  FK_TRY(fk_device_alloc(trial->setup.problem.device, bytes, &buffer->device));
-  buffer->host = malloc(bytes + 1);
-  if (buffer->host) memset(buffer->host, byte, bytes);
-  return buffer->host ? FK_OK : FK_NO_MEMORY();
-}
-
 static fk_status allocate_tensor(const fk_trial* trial, fk_trial_tensor* t) {
   if ((double)t->batch * (double)t->tokens * (double)t->heads * (double)t->channels > 0x1p40) {
     return FK_FAIL(FK_INVALID, "a tensor of this problem has over 2^40 elements");
@@ -84,7 +49,8 @@ static fk_status allocate_tensor(const fk_trial* trial, fk_trial_tensor* t) {
     t->layout.batch_stride = t->heads * t->layout.head_stride + 24;
   }
   const size_t element_bytes = fk_dtype_bytes(t->dtype);
-  FK_TRY(allocate(trial, &t->buffer, (fk_trial_index(t, t->batch, 0, 0) + GUARD_ELEMENTS) * element_bytes, POISON));
+  FK_TRY(fk_mirror_allocate(trial->setup.problem.device, &t->buffer,
+                            (fk_trial_index(t, t->batch, 0, 0) + GUARD_ELEMENTS) * element_bytes, POISON));
   t->layout.data = (char*)t->buffer.device + GUARD_ELEMENTS * element_bytes;
   return FK_OK;
 }
@@ -97,12 +63,13 @@ static void shape_tensors(fk_trial* trial) {
   fk_trial_tensor* t = trial->tensors;
 #define SHAPE(role, name, ...) t[role] = (fk_trial_tensor){name, {0}, {0}, __VA_ARGS__}
   SHAPE(FK_Q, "Q", batch, p->q_len, p->heads, p->head_dim, in);
-  SHAPE(FK_K, "K", batch, p->kv_len, p->kv_heads, p->head_dim, in);
-  SHAPE(FK_V, "V", batch, p->kv_len, p->kv_heads, p->v_head_dim, in);
+  SHAPE(FK_K, "K", trial->args.pages, trial->args.page_size, p->kv_heads, p->head_dim, in);
+  SHAPE(FK_V, "V", trial->args.pages, trial->args.page_size, p->kv_heads, p->v_head_dim, in);
   SHAPE(FK_O, "O", batch, p->q_len, p->heads, p->v_head_dim, backward ? in : out);
   SHAPE(FK_LSE, "the LSE", batch, p->q_len, p->heads, 1, FK_DTYPE_FP32);
   if (p->alibi) SHAPE(FK_SLOPES, "the slopes", p->batch, 1, p->heads, 1, FK_DTYPE_FP32);
   if (p->sinks) SHAPE(FK_SINKS, "the sinks", 1, 1, p->heads, 1, FK_DTYPE_FP32);
+  if (p->bias) SHAPE(FK_BIAS, "the bias", 1, p->q_len, fk_plane_count(p), p->kv_len, p->fp32_bias ? FK_DTYPE_FP32 : in);
   trial->first_result = backward ? FK_D_Q : FK_O;
   trial->end_result = !backward ? FK_D_Q : p->sinks ? FK_TRIAL_TENSORS : FK_D_SINKS;
   if (!backward) return;
@@ -115,85 +82,60 @@ static void shape_tensors(fk_trial* trial) {
 #undef SHAPE
 }
 
-static fk_status add_starts(fk_trial* trial) {
-  const fk_problem* p = &trial->setup.problem;
-  FK_TRY(allocate(trial, &trial->starts, 2 * (size_t)(p->batch + 1) * sizeof(int32_t), 0));
-  int32_t* starts = trial->starts.host;
-  for (int64_t i = 0; i < p->batch; i++) {
-    const fk_sequence s = fk_sequence_of(p, i);
-    starts[i] = (int32_t)s.q_start, starts[i + 1] = (int32_t)(s.q_start + s.q_len);
-    starts[p->batch + 1 + i] = (int32_t)s.kv_start, starts[p->batch + 2 + i] = (int32_t)(s.kv_start + s.kv_len);
-  }
-  trial->args.q_starts = trial->starts.device;
-  trial->args.kv_starts = trial->args.q_starts + p->batch + 1;
-  return upload(trial, &trial->starts);
-}
-
-static fk_status add_dropout(fk_trial* trial) {
-  FK_TRY(allocate(trial, &trial->seed, sizeof SEED, 0));
-  memcpy(trial->seed.host, &SEED, sizeof SEED);
-  trial->args.dropout = 0.2;
-  trial->args.dropout_seed = trial->seed.device;
-  return upload(trial, &trial->seed);
-}
-
 fk_status fk_trial_create(const fk_trial_setup* setup, fk_trial* trial) {
   *trial = (fk_trial){.setup = *setup};
   const fk_problem* p = &trial->setup.problem;
   FK_TRY(fk_problem_read(&setup->problem, &trial->setup.problem));
+  if (fk_is_helper(p->pass)) {
+    return FK_FAIL(FK_UNSUPPORTED, "%s has one kernel, and is not timed", fk_value_name(FK_FACT_pass, p->pass));
+  }
+  fk_args* args = &trial->args;
+  *args = (fk_args){sizeof(fk_args),
+                    .batch = p->batch,
+                    .q_len = p->q_len,
+                    .kv_len = p->kv_len,
+                    .scale = (float)(setup->scale_factor / sqrt((double)p->head_dim)),
+                    .soft_cap = p->soft_cap ? 5 : 0,
+                    .pages = p->packed && !p->cached ? 1 : p->batch,
+                    .page_size = p->kv_len};
+  FK_TRY(fk_trial_add_arrays(trial));
   shape_tensors(trial);
   fk_trial_tensor* t = trial->tensors;
   for (int role = 0; role < FK_TRIAL_TENSORS; role++) {
     if (t[role].name) FK_TRY(allocate_tensor(trial, &t[role]));
   }
-  trial->args = (fk_args){
-      sizeof(fk_args),
-      .batch = p->batch,
-      .q_len = p->q_len,
-      .kv_len = p->kv_len,
-      .scale = (float)(setup->scale_factor / sqrt((double)p->head_dim)),
-      .soft_cap = p->soft_cap ? 5 : 0,
-      .q = t[FK_Q].layout,
-      .k = t[FK_K].layout,
-      .v = t[FK_V].layout,
-      .o = t[FK_O].layout,
-      .lse = t[FK_LSE].layout,
-      .slopes = t[FK_SLOPES].layout,
-      .sinks = t[FK_SINKS].layout.data,
-      .d_o = t[FK_D_O].layout,
-      .d_lse = t[FK_D_LSE].layout,
-      .d_q = t[FK_D_Q].layout,
-      .d_k = t[FK_D_K].layout,
-      .d_v = t[FK_D_V].layout,
-      .d_sinks = t[FK_D_SINKS].layout.data,
-  };
-  if (p->packed) FK_TRY(add_starts(trial));
-  if (p->dropout) FK_TRY(add_dropout(trial));
+  args->q = t[FK_Q].layout, args->k = t[FK_K].layout, args->v = t[FK_V].layout;
+  args->o = t[FK_O].layout, args->lse = t[FK_LSE].layout;
+  args->d_o = t[FK_D_O].layout, args->d_lse = t[FK_D_LSE].layout;
+  args->d_q = t[FK_D_Q].layout, args->d_k = t[FK_D_K].layout, args->d_v = t[FK_D_V].layout;
+  args->slopes = t[FK_SLOPES].layout, args->sinks = t[FK_SINKS].layout.data, args->d_sinks = t[FK_D_SINKS].layout.data;
+  args->bias = t[FK_BIAS].layout, args->bias.batch_stride = 0;
+  if (t[FK_BIAS].heads == 1) args->bias.head_stride = 0;
   FK_TRY(fk_trial_fill(trial));
-  for (fk_trial_role role = 0; role < trial->first_result; role++) FK_TRY(upload(trial, &t[role].buffer));
+  for (fk_trial_role role = 0; role < trial->first_result; role++)
+    FK_TRY(fk_mirror_upload(trial->setup.problem.device, &t[role].buffer));
   return FK_OK;
 }
 
 void fk_trial_destroy(fk_trial* trial) {
-  fk_trial_buffer* buffers[] = {&trial->starts, &trial->seed, &trial->workspace, &trial->state};
-  // After a fault on the device freeing fails too, and its message must not replace the cause.
-  char cause[FK_MESSAGE_BYTES];
-  snprintf(cause, sizeof cause, "%s", fk_last_error());
-  for (size_t i = 0; i < FK_COUNT(buffers); i++) release(trial, buffers[i]);
-  for (int role = 0; role < FK_TRIAL_TENSORS; role++) release(trial, &trial->tensors[role].buffer);
-  fk_set_error("%s", cause);
+  const int64_t device = trial->setup.problem.device;
+  for (int array = 0; array < FK_TRIAL_ARRAYS; array++) fk_mirror_release(device, &trial->arrays[array]);
+  for (int role = 0; role < FK_TRIAL_TENSORS; role++) fk_mirror_release(device, &trial->tensors[role].buffer);
+  fk_mirror_release(device, &trial->workspace);
+  fk_mirror_release(device, &trial->state);
 }
 
 fk_status fk_trial_equip(fk_trial* trial, const fk_plan* plan, bool with_state) {
   const size_t state_bytes = with_state ? fk_plan_state_bytes(plan) : 0;
-  FK_TRY(allocate(trial, &trial->state, state_bytes, 0));
-  FK_TRY(allocate(trial, &trial->workspace, fk_plan_workspace_bytes(plan) - state_bytes, POISON));
+  FK_TRY(fk_mirror_allocate(trial->setup.problem.device, &trial->state, state_bytes, 0));
+  FK_TRY(fk_mirror_allocate(trial->setup.problem.device, &trial->workspace, fk_plan_workspace_bytes(plan) - state_bytes,
+                            POISON));
   trial->args.state = trial->state.device;
   trial->args.state_bytes = trial->state.bytes;
   trial->args.workspace = trial->workspace.device;
   trial->args.workspace_bytes = trial->workspace.bytes;
-  FK_TRY(upload(trial, &trial->workspace));
-  return upload(trial, &trial->state);
+  FK_TRY(fk_mirror_upload(trial->setup.problem.device, &trial->workspace));
+  return fk_mirror_upload(trial->setup.problem.device, &trial->state);
 }
 
 static void reset_result(fk_trial_tensor* t, bool is_added_to) {
@@ -207,13 +149,14 @@ static void reset_result(fk_trial_tensor* t, bool is_added_to) {
 fk_status fk_trial_run(fk_trial* trial, const fk_plan* plan) {
   for (fk_trial_role role = trial->first_result; role < trial->end_result; role++) {
     reset_result(&trial->tensors[role], trial->setup.problem.accumulate);
-    FK_TRY(upload(trial, &trial->tensors[role].buffer));
+    FK_TRY(fk_mirror_upload(trial->setup.problem.device, &trial->tensors[role].buffer));
   }
   FK_TRY(fk_run(plan, &trial->args));
   for (fk_trial_role role = trial->first_result; role < trial->end_result; role++) {
-    FK_TRY(download(trial, &trial->tensors[role].buffer));
+    FK_TRY(fk_mirror_download(trial->setup.problem.device, &trial->tensors[role].buffer));
   }
-  return download(trial, &trial->state);
+  FK_TRY(fk_mirror_download(trial->setup.problem.device, &trial->arrays[FK_ERRORS]));
+  return fk_mirror_download(trial->setup.problem.device, &trial->state);
 }
 
 fk_status fk_trial_verify(fk_trial* trial, const fk_plan* plan, fk_accuracy* accuracy) {

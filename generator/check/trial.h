@@ -2,9 +2,9 @@
 // All memory that the problem does not name holds NaN, and must stay so.
 #pragma once
 
-#include "base.h"
 #include "inputs.h"
-#include "reference.h"
+#include "mirror.h"
+#include "scene.h"
 
 typedef struct fk_trial_setup {
   fk_problem problem;
@@ -13,15 +13,10 @@ typedef struct fk_trial_setup {
   bool scattered;       // heads before tokens, with gaps after each row, head and sequence
 } fk_trial_setup;
 
-typedef struct fk_trial_buffer {
-  size_t bytes;
-  void *host, *device;
-} fk_trial_buffer;
-
 // A [batch, token, head, channel] tensor, between guards.
 typedef struct fk_trial_tensor {
   const char* name;  // NULL if the trial has no such tensor
-  fk_trial_buffer buffer;
+  fk_mirror buffer;
   fk_tensor layout;
   int64_t batch, tokens, heads, channels;
   fk_dtype dtype;
@@ -29,11 +24,17 @@ typedef struct fk_trial_tensor {
 
 // clang-format off
 typedef enum fk_trial_role {
-  FK_Q, FK_K, FK_V, FK_SLOPES, FK_SINKS, FK_D_O, FK_D_LSE,
+  FK_Q, FK_K, FK_V, FK_SLOPES, FK_SINKS, FK_BIAS, FK_D_O, FK_D_LSE,
   FK_O, FK_LSE,  // the forward's results
   FK_D_Q, FK_D_K, FK_D_V, FK_D_SINKS,  // the backward's
   FK_TRIAL_TENSORS,
 } fk_trial_role;
+
+typedef enum fk_trial_array {
+  FK_Q_STARTS, FK_KV_STARTS, FK_KV_LENGTHS, FK_LEFT_PADS, FK_PAGE_TABLE, FK_ERRORS,
+  FK_VALID_KEYS, FK_POSITIONS, FK_TREE, FK_MASK, FK_SEED,
+  FK_TRIAL_ARRAYS,
+} fk_trial_array;
 // clang-format on
 
 typedef struct fk_trial {
@@ -41,7 +42,7 @@ typedef struct fk_trial {
   fk_args args;
   fk_trial_tensor tensors[FK_TRIAL_TENSORS];
   fk_trial_role first_result, end_result;
-  fk_trial_buffer starts, seed, workspace, state;
+  fk_mirror arrays[FK_TRIAL_ARRAYS], workspace, state;
 } fk_trial;
 
 typedef struct fk_accuracy {
@@ -70,15 +71,16 @@ uint64_t fk_trial_hash(const fk_trial* trial);
 
 // ---- For filling and comparing
 
-// Where a sequence lies. A packed batch has uneven ones, some of them empty, and tokens to spare at each end.
-typedef struct fk_sequence {
-  int64_t index, batch, q_start, q_len, kv_start, kv_len;
-} fk_sequence;
+// Makes the features' arrays, and points the arguments at them.
+fk_status fk_trial_add_arrays(fk_trial* trial);
 
-fk_sequence fk_sequence_of(const fk_problem* problem, int64_t index);
+// The custom mask as its pass would prepare it, with zeros where that writes nothing. It allocates the buffer.
+fk_status fk_prepare_on_host(const fk_problem* problem, fk_mirror* mask);
 
 // Where a row's first element lies in the tensor's buffer, in elements.
 size_t fk_trial_index(const fk_trial_tensor* tensor, int64_t batch, int64_t token, int64_t head);
+size_t fk_trial_key_index(const fk_trial* trial, fk_trial_role role, const fk_sequence* sequence, int64_t key,
+                          int64_t head);
 double fk_trial_get(const fk_trial_tensor* tensor, size_t index);
 void fk_trial_set(fk_trial_tensor* tensor, size_t index, double value);
 

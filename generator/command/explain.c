@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "command.h"
+#include "route.h"
 #include "runtime.h"
 
 static fk_status load_descriptors(const fk_options* options, const fk_facts* facts, fk_runtime* runtime) {
@@ -43,6 +44,9 @@ static fk_status explain(const fk_options* options, const fk_target* target, con
   FK_TRY(load_descriptors(options, facts, runtime));
   char problem[FK_PROBLEM_TEXT_BYTES];
   printf("On %s with %" PRId64 " SMs: %s\n", target->name, target->device.sm_count, fk_problem_text(facts, problem));
+  if (fk_route_of(facts) != FK_AS_ASKED) {
+    printf("Sequences with few queries go to decode kernels where there are any; --pass decode explains those.\n");
+  }
   fk_choice choice;
   fk_runtime_select(runtime, facts, &choice);
   const fk_variants* variants = &runtime->catalog.variants;

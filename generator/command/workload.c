@@ -18,6 +18,7 @@ fk_facts fk_workload_facts(const fk_workload* w, size_t index) {
 
 static fk_status add_problem(fk_workload* w, fk_problem problem) {
   problem.variant = NULL;
+  if (fk_is_helper(problem.pass)) return FK_OK;  // it has one kernel
   FK_TRY(fk_check_emulable(&problem));
   const fk_facts facts = fk_facts_of(&problem, &w->device);
   const fk_table_row row = fk_row_of(&facts, "");
@@ -39,6 +40,7 @@ static fk_status read_problems(fk_workload* w, const char* path) {
 // The flags' sizes, for the variant's kind, unless a flag asks for another kind.
 static fk_status add_kind(fk_workload* w, const fk_descriptor* descriptor) {
   FK_TRY(fk_variant_suits(descriptor, &w->device));
+  if (fk_is_helper(fk_variant_kind(descriptor).pass)) return FK_OK;
   fk_options options = *w->options;
   for (const fk_match* match = descriptor->matches; match < descriptor->matches + descriptor->match_count; match++) {
     int64_t* field = fk_problem_field(&options.problem, match->fact);

@@ -1,8 +1,12 @@
 -- Renders a variant's files: NAME.cu, NAME.launch, and the headers that its template generates.
+local problem = require "generator/lua/problem"
 local util = require "generator/lua/util"
 local variant = require "generator/lua/variant"
 
 local LIBRARY = { ipairs = ipairs, math = math, string = string, table = table, tostring = tostring }
+
+-- What most parts that describe a tensor leave unsaid.
+local PART_DEFAULTS = { field = false, key_count = "keys", is_gathered = false, offset = 0, o_offset = 0 }
 
 -- A misspelt name is an error, not a nil.
 local function scope(values)
@@ -24,6 +28,9 @@ end
 local function arguments_struct(launch, struct, step)
   local lines, current = { ("struct %s {"):format(struct) }, nil
   for line in launch:gmatch "[^\n]+" do
+    if current == step and line:match "^step " then
+      break
+    end
     current = line:match "^step (%S+)" or current
     local type_name, name = line:match "^%s+([%w*]+) ([%w_]+) = "
     if current == step and type_name and type_name ~= "let" then
@@ -38,11 +45,11 @@ local function arguments_struct(launch, struct, step)
 end
 
 return function(v, files)
-  local values = util.merge(v, v.family.derive(v), { symbol = v.name:gsub("%W", "_"), template = v.family.template })
-  values.headroom_log2 = v.softmax == "classic" and 0 or values.headroom_log2 or v.dtype.headroom_log2
-  values.features, values.out_item = variant.FEATURES, v.out_dtype == "fp32" and "float" or "u16"
-  values.field, values.key_count = false, "keys" -- what most parts that describe a tensor leave unsaid
-  values.tags = variant.tags(v)
+  local values = util.merge(v, PART_DEFAULTS, v.dtype and v.family.derive(v) or {})
+  values.symbol, values.template = (v.name:gsub("%W", "_")), v.family.template
+  values.headroom_log2 = v.softmax == "classic" and 0 or values.headroom_log2 or v.dtype and v.dtype.headroom_log2
+  values.features, values.out_item = problem.FEATURES, v.out_dtype == "fp32" and "float" or "u16"
+  values.tags, values.is_invariant = variant.tags(v)
   values.machine = v.target.machine or v.target
   values.notice = values.notice or values.machine.notice or false
   local launch = render("header.launch.in", values) .. render(values.template .. ".launch.in", values)

@@ -2,6 +2,7 @@
 -- nothing can be generated. A raised error means bad input.
 local VariantSet = require "generator/lua/variant_set"
 local emit = require "generator/lua/emit"
+local problem = require "generator/lua/problem"
 local targets = require "generator/lua/targets"
 local variant = require "generator/lua/variant"
 
@@ -38,17 +39,17 @@ local function add_facts(set, facts, target)
       return set:add { v }
     end
   end
-  local problem, refusal = { target = target }, nil
+  local given, refusal = { target = target }, nil
   if not target then
-    problem.target, refusal = targets.for_capability(capability or host.native_capability())
+    given.target, refusal = targets.for_capability(capability or host.native_capability())
   end
   for _, field in ipairs { "pass", "dtype", "out_dtype", "head_dim", "v_head_dim", "mask" } do
-    problem[field] = facts[field]
+    given[field] = facts[field]
   end
-  for _, feature in ipairs(variant.FEATURES) do
-    problem[feature] = facts[feature] ~= 0
+  for _, feature in ipairs(problem.FEATURES) do
+    given[feature] = facts[feature] ~= 0
   end
-  return refusal or (set:add_problem(problem, asked or {}))
+  return refusal or (set:add_problem(given, asked or {}))
 end
 
 function main.from_facts(request, problems)

@@ -1,4 +1,6 @@
 -- Runs a spec in a sandbox, and expands its `attention` blocks into variants.
+local passes = require "templates/passes"
+local problem = require "generator/lua/problem"
 local sandbox = require "generator/lua/sandbox"
 local targets = require "generator/lua/targets"
 local util = require "generator/lua/util"
@@ -37,18 +39,27 @@ local function read_target(name)
   return { target = type(name) == "table" and "{...}" or tostring(name) }
 end
 
+local function always()
+  return true
+end
+
+-- A helper pass has no dtype or head size.
+local function needs_kind(combination)
+  return not passes[combination.pass].is_helper
+end
+
 local FIELDS = {
-  { name = "target", read = read_target, required = true },
-  { name = "pass", read = one_of("pass", { "forward", "backward", "decode" }), default = "forward" },
+  { name = "target", read = read_target, required = always },
+  { name = "pass", read = one_of("pass", problem.PASSES), default = "forward" },
   {
     name = "dtype",
     read = one_of("dtype", { "fp16", "bf16", "e4m3", "e5m2", "mxfp8", "nvfp4", "int8" }),
-    required = true,
+    required = needs_kind,
   },
   { name = "out_dtype", read = one_of("out_dtype", { "fp16", "bf16", "fp32" }) },
-  { name = "head_dim", read = count "head_dim", required = true },
+  { name = "head_dim", read = count "head_dim", required = needs_kind },
   { name = "v_head_dim", read = count "v_head_dim" },
-  { name = "mask", read = one_of("mask", { "none", "causal", "window", "custom" }), default = "none" },
+  { name = "mask", read = one_of("mask", problem.MASKS), default = "none" },
   {
     name = "tile",
     parts = { { name = "q", read = count("tile_q", "tile.q") }, { name = "kv", read = count("tile_kv", "tile.kv") } },
@@ -59,7 +70,7 @@ local FIELDS = {
   { name = "loader", read = one_of("loader", variant.LOADERS) },
   { name = "softmax", read = one_of("softmax", variant.SOFTMAXES) },
 }
-for _, feature in ipairs(variant.FEATURES) do
+for _, feature in ipairs(problem.FEATURES) do
   FIELDS[#FIELDS + 1] = { name = feature, read = switch(feature) }
 end
 
@@ -130,8 +141,12 @@ function Block:combinations(fields, values, what, replacements)
     local value = given[field.name]
     if value ~= nil or field.default then
       combinations = self:product(combinations, self:choices(field, value == nil and field.default or value))
-    elseif field.required then
-      self:fail(nil, ("the field '%s' is required"):format(field.name))
+    else
+      for _, combination in ipairs(field.required and combinations or {}) do
+        if field.required(combination) then
+          self:fail(nil, ("the field '%s' is required"):format(field.name))
+        end
+      end
     end
   end
   return combinations
@@ -190,6 +205,9 @@ function spec.expand(text, file, target, set)
       local line = refusal and ("%s: %s: %s"):format(place(block.line, refusal:match "^[%w_]+"), name, refusal)
       if line and not seen[line] then
         seen[line], skipped[#skipped + 1] = true, line
+      end
+      for _, companion in ipairs((refusal or set.searches) and {} or problem.companions(combination)) do
+        set:add_problem(companion, {})
       end
     end
   end

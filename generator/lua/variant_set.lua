@@ -55,7 +55,7 @@ function VariantSet:add_problem(problem, asked)
   if self.searches then
     self:add((variant.resolve(problem, { family = asked.family }))) -- what the search must beat
   end
-  if variant.is_tiled(asked) then
+  if variant.is_tiled(asked) or not first.dtype then
     return
   end
   for _, winner in util.sorted_pairs(self.winners[first.problem_name] or {}) do

@@ -1,6 +1,7 @@
 """Attention kernels for NVIDIA GPUs, generated and compiled on first use."""
 
 from ._attention import attention, attention_backward
+from ._cache import Rotary, append_to_cache, cache_errors
 from ._flash_attn import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -8,26 +9,37 @@ from ._flash_attn import (
     flash_attn_varlen_func,
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
+    flash_attn_with_kvcache,
 )
 from ._kernels import Problem, allow_jit, load_bundle, load_tuning, precompile
 from ._library import DEVICE_TYPE, VERSION
+from ._masks import PreparedMask, pack_bits, prepare_mask
+from ._merge import merge_states
 from ._sdpa import scaled_dot_product_attention
 
 __version__ = VERSION
 __all__ = [
     "DEVICE_TYPE",
+    "PreparedMask",
     "Problem",
+    "Rotary",
     "allow_jit",
+    "append_to_cache",
     "attention",
     "attention_backward",
+    "cache_errors",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
     "load_bundle",
     "load_tuning",
+    "merge_states",
+    "pack_bits",
     "precompile",
+    "prepare_mask",
     "scaled_dot_product_attention",
 ]

@@ -1,17 +1,18 @@
 """flashkiln's own functions."""
 
 import operator
-from typing import Literal, TypedDict, overload
+from typing import Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack  # which PyTorch depends on
 
 from ._backward import Gradients, Outputs, attend, backward
-from ._call import Extras, Options
-from ._features import as_batch, with_features
+from ._features import as_batch, with_cache, with_features, with_masks
 from ._kernels import forced_variant, window_sides
 from ._library import DIAGONALS
+from ._masks import PreparedMask
+from ._options import Cache, Extras, Options
 
 
 class Features(TypedDict, total=False):
@@ -29,6 +30,16 @@ class Features(TypedDict, total=False):
     sinks: Tensor | None
     dropout: float
     dropout_seed: Tensor | None
+    mask: Tensor | PreparedMask | None
+    bias: Tensor | None
+    kv_lengths: Tensor | None
+    left_pads: Tensor | None
+    page_table: Tensor | None
+    valid_keys: Tensor | None
+    positions: Tensor | None
+    tree: Tensor | None
+    batch_invariant: bool
+    spare_sms: int
     out_dtype: torch.dtype | None
     variant: str | None
     tile: tuple[int, int] | None
@@ -36,7 +47,42 @@ class Features(TypedDict, total=False):
 
 
 _KEYWORDS = frozenset(Features.__annotations__)
-_PLAIN_KEYWORDS = _KEYWORDS - {"q_starts", "kv_starts", "soft_cap", "alibi_slopes", "sinks", "dropout", "dropout_seed"}
+_MASK_KEYWORDS = frozenset({"mask", "bias", "valid_keys", "positions", "tree"})
+_PLAIN_KEYWORDS = _KEYWORDS - _MASK_KEYWORDS - {"q_starts", "kv_starts", "kv_lengths", "left_pads", "page_table"}
+_PLAIN_KEYWORDS -= {"soft_cap", "alibi_slopes", "sinks", "dropout", "dropout_seed"}
+
+
+def _read_cache(given: Features) -> Cache | None:
+    cache = Cache(given.get("kv_lengths"), 0, given.get("left_pads"), given.get("page_table"))
+    if cache.lengths is None and (cache.left_pads is not None or cache.page_table is not None):
+        raise ValueError("flashkiln: left_pads and page_table need kv_lengths")
+    if cache.lengths is not None and given.get("kv_starts") is not None:
+        raise ValueError("flashkiln: a cache takes kv_lengths, so kv_starts cannot be given too")
+    return None if cache.lengths is None else cache
+
+
+def _read_extras(inputs: list[Tensor], given: Features, options: Options) -> tuple[list[Tensor], Options, Extras]:
+    q_starts, kv_starts, cache = given.get("q_starts"), given.get("kv_starts"), _read_cache(given)
+    if q_starts is None and kv_starts is not None:
+        raise ValueError("flashkiln: kv_starts needs q_starts")
+    if q_starts is not None:
+        inputs = as_batch(*inputs) if cache is None else [*as_batch(inputs[0]), *inputs[1:]]
+        kv_starts = q_starts if kv_starts is None and cache is None else kv_starts
+    q, k, _ = inputs
+    options, extras = with_features(
+        q,
+        options,
+        starts=None if q_starts is None else (q_starts, kv_starts),
+        soft_cap=given.get("soft_cap") or 0.0,
+        slopes=given.get("alibi_slopes"),
+        sinks=given.get("sinks"),
+        dropout=given.get("dropout", 0.0),
+        seed=given.get("dropout_seed"),
+    )
+    if cache is not None:
+        options, extras = with_cache(q, k, options, extras, cache)
+    masks: dict[str, Any] = {name: value for name, value in given.items() if name in _MASK_KEYWORDS}
+    return inputs, *(with_masks(q, k, options, extras, **masks) if masks else (options, extras))
 
 
 def _read(inputs: list[Tensor], given: Features, lse: bool) -> tuple[list[Tensor], Options, Extras | None]:
@@ -51,26 +97,9 @@ def _read(inputs: list[Tensor], given: Features, lse: bool) -> tuple[list[Tensor
     left, right = window_sides(given.get("causal", False), given.get("window"))
     variant = forced_variant(given.get("variant"), given.get("tile"), given.get("warps"))
     offset = operator.index(given.get("causal_offset", 0))
-    options = Options(
-        False, diagonal, left, right, given.get("scale"), lse, offset, variant, out_dtype == torch.float32
-    )
-    if given.keys() <= _PLAIN_KEYWORDS:
-        return inputs, options, None
-
-    q_starts, kv_starts = given.get("q_starts"), given.get("kv_starts")
-    if q_starts is None and kv_starts is not None:
-        raise ValueError("flashkiln: kv_starts needs q_starts")
-    inputs = inputs if q_starts is None else as_batch(*inputs)
-    return inputs, *with_features(
-        inputs[0],
-        options,
-        starts=None if q_starts is None else (q_starts, q_starts if kv_starts is None else kv_starts),
-        soft_cap=given.get("soft_cap") or 0.0,
-        slopes=given.get("alibi_slopes"),
-        sinks=given.get("sinks"),
-        dropout=given.get("dropout", 0.0),
-        seed=given.get("dropout_seed"),
-    )
+    wide, modes = out_dtype == torch.float32, (bool(given.get("batch_invariant")), given.get("spare_sms", 0))
+    options = Options(False, diagonal, left, right, given.get("scale"), lse, offset, variant, wide, *modes)
+    return (inputs, options, None) if given.keys() <= _PLAIN_KEYWORDS else _read_extras(inputs, given, options)
 
 
 @overload
@@ -121,6 +150,17 @@ def attention(
         sinks: [head]. One more score in each row, whose value is zero. It has a gradient.
         dropout: the chance that a weight is dropped.
         dropout_seed: one int64 on the device. By default it is drawn from PyTorch's generator.
+        mask: booleans that broadcast to [batch, head, query, key], true where visible; or `prepare_mask` of them.
+        bias: floats that broadcast likewise, added to the scores. It has a gradient.
+        kv_lengths: [batch]. Makes k and v a cache, with this many keys in each sequence, the queries' included.
+        left_pads: [batch]. The first so many of those keys do not count.
+        page_table: [batch, page]. k and v are then [page, token, head, channel], with pages of any size.
+        valid_keys: booleans [batch, key], or `pack_bits` of them. The other keys are holes, and may hold NaN.
+        positions: integers [batch, key], by which a window and ALiBi measure. A query has that of key p.
+        tree: booleans [batch, query, query], or `pack_bits` of them as int64 [batch, query]. Of the queries' own keys,
+            each sees only these. Sequences of over 64 queries ignore it.
+        batch_invariant: a sequence's result has the same bits whatever else is in the batch.
+        spare_sms: SMs to leave to other work.
         out_dtype: torch.float32 for a result that is not rounded.
         variant: the kernel to use, by its name or by tags such as "warp" or "s3-classic".
         tile, warps: force a kernel with this tile of (queries, keys), or this many warps.
@@ -146,27 +186,28 @@ def attention_backward(
     add_to: tuple[Tensor, ...] | None = None,
     **features: Unpack[Features],
 ) -> Gradients:
-    """Compute the gradients of `attention` without autograd, as a tuple (q, k, v, sinks).
+    """Compute the gradients of `attention` without autograd, as a tuple (q, k, v, sinks, bias).
 
     `out` and `lse` may be those of a longer row of keys, of which k and v are a part. The keywords are the forward's;
     out_dtype and the variant now apply to the gradients, and dropout needs the forward's dropout_seed.
 
     Args:
-        add_to: FP32 tensors for q, k, v and optionally the sinks. They gain the gradients, and are returned.
+        add_to: FP32 tensors for q, k, v and optionally the sinks and the bias. They gain the gradients, and are
+            returned. The bias's gradient is FP32 in any case, with 4 axes and all the keys.
     """
     if features.get("dropout") and features.get("dropout_seed") is None:
         raise ValueError("flashkiln: the backward of dropout needs the forward's dropout_seed")
-    if add_to is not None and len(add_to) not in (3, 4):
+    if add_to is not None and len(add_to) not in (3, 4, 5):
         raise ValueError(
-            f"flashkiln: add_to has {len(add_to)} tensors; it takes q's, k's, v's and optionally the sinks'"
+            f"flashkiln: add_to has {len(add_to)} tensors; it takes q's, k's and v's, then the sinks' and the bias's"
         )
     inputs, options, extras = _read([q, k, v], features, False)
     outputs, sums = Outputs(out, d_out, lse, d_lse), None if add_to is None else Gradients(*add_to)
     if options.sequences is None:
-        return backward(inputs, outputs, options, extras or Extras(), sums)
+        return backward(inputs, outputs, options, extras or Extras(), sums, of_bias=True)
 
     out, d_out = as_batch(out, d_out)
     outputs = Outputs(out, d_out, lse.unsqueeze(0), None if d_lse is None else d_lse.unsqueeze(0))
     batched = sums and sums._replace(**dict(zip("qkv", as_batch(*sums[:3]), strict=True)))
-    found = backward(inputs, outputs, options, extras or Extras(), batched)
+    found = backward(inputs, outputs, options, extras or Extras(), batched, of_bias=False)
     return sums or Gradients(found.q[0], found.k[0], found.v[0], found.sinks)

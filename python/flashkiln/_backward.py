@@ -11,8 +11,6 @@ from . import _library as c
 from ._call import (
     NO_STRIDES,
     Call,
-    Extras,
-    Options,
     address,
     call_for,
     check_like,
@@ -23,6 +21,7 @@ from ._call import (
     strides_like,
 )
 from ._forward import forward
+from ._options import TENSOR_EXTRAS, Extras, Options
 
 
 class Gradients(NamedTuple):
@@ -30,6 +29,7 @@ class Gradients(NamedTuple):
     k: Tensor
     v: Tensor
     sinks: Tensor | None = None
+    bias: Tensor | None = None
 
 
 class Outputs(NamedTuple):
@@ -54,13 +54,13 @@ def _checked(call: Call, q: Tensor, outputs: Outputs) -> Outputs:
 
 
 def _on_copies(
-    call: Call, inputs: Sequence[Tensor], outputs: Outputs, extras: Extras, into: Gradients | None
+    call: Call, inputs: Sequence[Tensor], outputs: Outputs, extras: Extras, into: Gradients | None, of_bias: bool
 ) -> Gradients:
     options = call.options._replace(scale=call.scale, accumulate=False)
     outputs = outputs._replace(out=plain_copy(outputs.out), d_out=plain_copy(outputs.d_out))
-    found = backward([plain_copy(x) for x in inputs], outputs, options, extras, None)
+    found = backward([plain_copy(x) for x in inputs], outputs, options, extras, None, of_bias)
     d_q, d_k, d_v = (cropped(gradient, x.size(3)) for gradient, x in zip(found[:3], inputs, strict=True))
-    found = Gradients(d_q, d_k, d_v, found.sinks)
+    found = found._replace(q=d_q, k=d_k, v=d_v)
     if into is None:
         return found
     for total, part in zip(into, found, strict=True):
@@ -70,20 +70,20 @@ def _on_copies(
 
 
 def backward(
-    inputs: Sequence[Tensor], outputs: Outputs, options: Options, extras: Extras, into: Gradients | None
+    inputs: Sequence[Tensor], outputs: Outputs, options: Options, extras: Extras, into: Gradients | None, of_bias: bool
 ) -> Gradients:
-    """Return the gradients, or add them to `into`, which is FP32."""
+    """Return the gradients, or add them to `into`, which is FP32. The bias has one only if asked, in FP32."""
     q, k, v = inputs
     options = options._replace(
         backward=True, lse=False, accumulate=into is not None, wide=options.wide or into is not None
     )
     call = call_for(q, k, v, options)
     outputs = _checked(call, q, outputs)
-    for name, total, like in zip(Gradients._fields, into or (), (q, k, v, extras.sinks), strict=False):
+    for name, total, like in zip(Gradients._fields, into or (), (q, k, v, extras.sinks, extras.bias), strict=False):
         if total is not None:
             check_like(f"the sum for {name}", total, () if like is None else like.shape, torch.float32, q.device)
     if call.plan is None or any(total is not None and total.stride(-1) != 1 for total in into or ()):
-        return _on_copies(call, inputs, outputs, extras, into)
+        return _on_copies(call, inputs, outputs, extras, into, of_bias)
 
     gradients = into
     if gradients is None:
@@ -91,15 +91,17 @@ def backward(
             x.new_empty_strided(x.shape, strides_like(x, x.size(3), options), dtype=call.out_dtype) for x in inputs
         )
         gradients = Gradients(d_q, d_k, d_v, None if extras.sinks is None else torch.empty_like(extras.sinks))
+        if of_bias and extras.bias is not None:
+            gradients = gradients._replace(bias=q.new_zeros(extras.bias.shape, dtype=torch.float32))
     out, d_out, lse, d_lse = outputs
     tensors: list[int | bytes] = [d_out.data_ptr(), pack_strides(d_out.stride(), options)]
     tensors += [address(d_lse), NO_STRIDES if d_lse is None else call.strides[4]]
     for gradient in gradients[:3]:
         tensors += [gradient.data_ptr(), pack_strides(gradient.stride(), options)]
-    tail = call.pack_features(extras) + c.GRADIENTS.pack(*tensors, address(gradients.sinks))
+    tail = call.pack_tail(k, extras, c.GRADIENTS.pack(*tensors, address(gradients.sinks)), gradients.bias)
     status = call.launch(call.plan, q, k, v, out, pack_strides(out.stride(), options), lse.data_ptr(), tail)
     if status == c.UNSUPPORTED and not (into is None and all(map(is_plain, (q, k, v, out, d_out)))):
-        return _on_copies(call, inputs, outputs, extras, into)
+        return _on_copies(call, inputs, outputs, extras, into, of_bias)
     c.check(status)
     return gradients
 
@@ -107,12 +109,20 @@ def backward(
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: Options, extras: Extras
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        bias: Tensor | None,
+        options: Options,
+        extras: Extras,
     ) -> tuple[Tensor, Tensor]:
         if isinstance(options.scale, Tensor):
             options = options._replace(scale=float(options.scale))
         out, lse = forward(q, k, v, options._replace(lse=True), extras, None)
-        ctx.save_for_backward(q, k, v, out, lse, *extras._replace(sinks=sinks))
+        ctx.save_for_backward(q, k, v, out, lse, *extras._replace(sinks=sinks, bias=bias)[:TENSOR_EXTRAS])
+        ctx.other_extras = extras[TENSOR_EXTRAS:]
         ctx.options = options._replace(variant=None, wide=False)  # a forced variant is the forward's
         ctx.set_materialize_grads(False)
         return out, lse
@@ -122,18 +132,21 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
         q, k, v, out, lse, *extras = ctx.saved_tensors
         outputs = Outputs(out, torch.zeros_like(out) if d_out is None else d_out, lse, d_lse)
-        return *backward((q, k, v), outputs, ctx.options, Extras(*extras), None), None, None
+        of_bias = ctx.needs_input_grad[4]
+        return *backward((q, k, v), outputs, ctx.options, Extras(*extras, *ctx.other_extras), None, of_bias), None, None
 
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, options: Options, extras: Extras | None = None, out: Tensor | None = None
 ) -> tuple[Tensor, Any]:
     """Return O, and the LSE as [batch, head, token] if the options ask for it. Both have gradients."""
-    sinks = None if extras is None else extras.sinks
-    learns = q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad)
+    learns = q.requires_grad or k.requires_grad or v.requires_grad
+    if extras is not None:
+        learns = learns or any(x is not None and x.requires_grad for x in (extras.sinks, extras.bias))
     if not (learns and torch.is_grad_enabled()):
         return forward(q, k, v, options, extras, out)
     if out is not None:
         raise ValueError("flashkiln: out cannot be used with inputs that require gradients")
-    results: tuple[Tensor, Any] = _Attention.apply(q, k, v, sinks, options, extras or Extras())
+    extras = extras or Extras()
+    results: tuple[Tensor, Any] = _Attention.apply(q, k, v, extras.sinks, extras.bias, options, extras)
     return results

@@ -1,63 +1,19 @@
 """A call of either pass. All that follows from shapes and options is prepared once."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from . import _library as c
-from ._state import current_stream, state_for
+from ._options import Cache, Extras, Options, axes, dtype_code, problem_for
+from ._state import current_stream, errors_address, state_for
 
 MAX_PREPARED = 4096
-_FAR = 2**61  # beyond every length
-_DTYPES = {torch.float16: c.FP16, torch.bfloat16: c.BF16}
 _run, _pack_args, _ARGS_BYTES = c.library.fk_run, c.ARGS.pack, c.ARGS.size
 NO_STRIDES = c.STRIDES.pack(0, 0, 0)
-
-
-class Options(NamedTuple):
-    """What a plan depends on, beside the tensors' shapes."""
-
-    heads_first: bool = False  # [batch, head, token, channel] rather than [batch, token, head, channel]
-    diagonal: str = "top_left"
-    left: int | None = None  # keys that a query sees before its position, or None for all
-    right: int | None = None  # and after it; 0 is causal
-    scale: float | None = None
-    lse: bool = False
-    causal_offset: int = 0
-    variant: str | None = None  # a name, or tags
-    wide: bool = False  # the results are FP32
-    soft_cap: float = 0.0
-    dropout: float = 0.0
-    sequences: int | None = None  # of a packed batch, whose tensors have a batch of 1
-    alibi: bool = False
-    sinks: bool = False
-    backward: bool = False
-    accumulate: bool = False
-
-
-class Extras(NamedTuple):
-    """The features' tensors, as the kernels read them."""
-
-    q_starts: Tensor | None = None
-    kv_starts: Tensor | None = None
-    slopes: Tensor | None = None  # [batch, head]
-    sinks: Tensor | None = None
-    seed: Tensor | None = None
-
-
-def dtype_code(dtype: torch.dtype) -> int:
-    if dtype not in _DTYPES:
-        raise NotImplementedError(f"flashkiln: the dtype is {dtype}; it must be torch.float16 or torch.bfloat16")
-    return _DTYPES[dtype]
-
-
-def axes(values: tuple[int, ...], options: Options) -> tuple[int, int, int, int]:
-    """Sizes or strides, as batch, token, head and channel."""
-    batch, second, third, channel = values
-    return (batch, third, second, channel) if options.heads_first else (batch, second, third, channel)
+_NO_GRADIENTS = bytes(c.GRADIENTS.size)
 
 
 def pack_strides(strides: tuple[int, ...], options: Options) -> bytes:
@@ -76,32 +32,21 @@ def address(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
 
-def _bounded(offset: int | None) -> int:
-    return _FAR if offset is None else max(-_FAR, min(offset, _FAR))
+def cache_fields(cache: Cache, k: Tensor, batch: int) -> dict[str, int]:
+    """Of c.Serving, for a [page, token, head, channel] k."""
+    table = cache.page_table
+    if table is None and k.size(0) < batch:
+        raise ValueError(f"flashkiln: the cache has a batch of {k.size(0)}, too few for {batch} sequences")
+    fields = {"kv_lengths": address(cache.lengths), "kv_added": cache.added, "left_pads": address(cache.left_pads)}
+    if table is not None and table.numel() and k.size(1):
+        fields |= {"page_table": table.data_ptr(), "page_table_stride": table.stride(0)}
+    return fields | {"pages": k.size(0), "page_size": k.size(1), "errors": errors_address(k.device)}
 
 
-def problem_for(dtype: torch.dtype, options: Options, **fields: int) -> c.Problem:
-    if options.left is None and options.right is None:
-        mask = {"mask": c.MASK_NONE, "causal_offset": options.causal_offset}
-    elif options.left is None and options.right is not None and not (options.right and options.alibi):
-        mask = {"mask": c.MASK_CAUSAL, "causal_offset": options.causal_offset + options.right}
-    else:
-        mask = {"mask": c.MASK_WINDOW, "causal_offset": options.causal_offset}
-        mask |= {"window_left": _bounded(options.left), "window_right": _bounded(options.right)}
-    return c.Problem(
-        variant=options.variant.encode() if options.variant else None,
-        pass_=c.BACKWARD if options.backward else c.FORWARD,
-        dtype=dtype_code(dtype),
-        out_dtype=c.FP32 if options.wide else 0,
-        diagonal=c.DIAGONALS[options.diagonal],
-        packed=options.sequences is not None,
-        soft_cap=bool(options.soft_cap),
-        dropout=bool(options.dropout),
-        alibi=options.alibi,
-        sinks=options.sinks,
-        accumulate=options.accumulate,
-        **mask | {"causal_offset": _bounded(mask["causal_offset"])} | fields,
-    )
+def _scores_tensor(x: Tensor) -> c.CTensor:
+    """Of a [batch, head, query, key] tensor, whose axes of 1 broadcast."""
+    batch, head, query = (0 if size == 1 else stride for size, stride in zip(x.shape[:3], x.stride(), strict=False))
+    return c.CTensor(x.data_ptr(), batch, query, head)
 
 
 def _check_inputs(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
@@ -113,7 +58,11 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
         if x.dtype != q.dtype:
             raise ValueError(f"flashkiln: {name} is {x.dtype}, but q is {q.dtype}")
     dtype_code(q.dtype)
-    if k.shape[:3] != v.shape[:3] or q.shape[0] != k.shape[0] or q.shape[3] != k.shape[3]:
+    if (
+        k.shape[:3] != v.shape[:3]
+        or (q.shape[0] != k.shape[0] and options.capacity is None)
+        or q.shape[3] != k.shape[3]
+    ):
         shapes = f"q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}"
         raise ValueError(f"flashkiln: {shapes} must agree in batch, q and k in head size, k and v in length and heads")
     if axes(q.shape, options)[2] and not axes(k.shape, options)[2]:
@@ -127,6 +76,7 @@ class Call:
         _check_inputs(q, k, v, options)
         batch, q_len, heads, head_dim = axes(q.shape, options)
         _, kv_len, kv_heads, v_head_dim = axes(v.shape, options)
+        kv_len = kv_len if options.capacity is None else options.capacity
         self.options = options
         self.scale = 1 / math.sqrt(head_dim or 1) if options.scale is None else float(options.scale)
         self.ordinal = q.device.index or 0
@@ -139,7 +89,7 @@ class Call:
             n % 8 or not n for n in (head_dim, v_head_dim)
         ):
             return
-        sequences = batch if options.sequences is None else options.sequences
+        self.sequences = sequences = batch if options.sequences is None else options.sequences
         sizes = {"head_dim": head_dim, "v_head_dim": v_head_dim, "batch": sequences, "q_len": q_len, "kv_len": kv_len}
         sizes |= {"heads": heads or 1, "kv_heads": kv_heads if heads else 1}
         self.plan = c.Plan(problem_for(q.dtype, options, device=self.ordinal, **sizes))
@@ -148,18 +98,34 @@ class Call:
         self.strides = [pack_strides(s, options) for s in (q.stride(), k.stride(), v.stride(), self.out_strides)]
         self.strides.append(c.STRIDES.pack(heads * q_len, 1, q_len))
 
-    def pack_features(self, extras: Extras) -> bytes:
-        q_starts, kv_starts, slopes, sinks, seed = map(address, extras)
+    def pack_tail(self, k: Tensor, extras: Extras, gradients: bytes = b"", d_bias: Tensor | None = None) -> bytes:
+        """What follows the LSE in fk_args, as far as it is needed."""
+        q_starts, kv_starts, slopes, sinks, seed = map(address, extras[:5])
         strides = NO_STRIDES
         if extras.slopes is not None:
             strides = c.STRIDES.pack(extras.slopes.stride(0), 0, extras.slopes.stride(1))
         cap, dropout = self.options.soft_cap, self.options.dropout
-        return c.FEATURES.pack(q_starts, kv_starts, cap, slopes, strides, sinks, dropout, seed)
+        features = c.FEATURES.pack(q_starts, kv_starts, cap, slopes, strides, sinks, dropout, seed)
+        if all(extra is None for extra in extras[5:]):
+            return features + gradients
+
+        serving = c.Serving(**{} if extras.cache is None else cache_fields(extras.cache, k, self.sequences))
+        for name in ("valid_keys", "positions", "tree"):
+            if (x := getattr(extras, name)) is not None:
+                setattr(serving, name, x.data_ptr())
+                setattr(serving, f"{name}_stride", x.stride(0))
+        if extras.bias is not None:
+            serving.bias = _scores_tensor(extras.bias)
+        if d_bias is not None:
+            serving.d_bias = _scores_tensor(d_bias)
+        if extras.cells is not None:
+            data, serving.mask_batch, serving.mask_heads = extras.cells
+            serving.mask, serving.mask_bytes = data.data_ptr(), data.numel()
+        return features + (gradients or _NO_GRADIENTS) + bytes(serving)
 
     def launch(
         self, plan: c.Plan, q: Tensor, k: Tensor, v: Tensor, out: Tensor, o_strides: bytes, lse: int, tail: bytes
     ) -> int:
-        """`tail` is the rest of fk_args, as far as it is needed."""
         stream = current_stream(self.ordinal)
         state = state_for(self.ordinal, stream, plan.state_bytes) if plan.state_bytes else 0
         workspace_bytes = plan.workspace_bytes - (plan.state_bytes if state else 0)

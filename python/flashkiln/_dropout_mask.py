@@ -5,8 +5,8 @@ import itertools
 import torch
 from torch import Tensor
 
-from ._call import Extras, Options
 from ._forward import forward
+from ._options import Extras, Options
 
 SLAB = 128  # keys at a time; both lengths are rounded up to it
 
@@ -29,7 +29,7 @@ def signed_weights(q: Tensor, k: Tensor, options: Options, extras: Extras, longe
         sequences = (torch.searchsorted(extras.kv_starts, positions, right=True) - 1).clamp(min=0)
         positions = positions - extras.kv_starts[sequences]
     weights = _weights(q, k, options._replace(dropout=0.0), extras._replace(seed=None), positions, keys)
-    even = options._replace(left=None, right=None, alibi=False)  # so that no weight that is kept rounds to 0
+    even = options._replace(left=None, right=None, features=frozenset())  # so that no weight that is kept rounds to 0
     kept = _weights(torch.zeros_like(q), k, even, extras._replace(slopes=None), positions, keys) > 0
     if keys:
         weights = weights / weights.amax(3, keepdim=True).clamp(min=torch.finfo(q.dtype).tiny)

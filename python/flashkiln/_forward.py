@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from . import _library as c
-from ._call import Call, Extras, Options, call_for, check_like, cropped, is_plain, pack_strides, plain_copy
+from ._call import Call, call_for, check_like, cropped, is_plain, pack_strides, plain_copy
+from ._options import Extras, Options
 
 
 def _on_copies(
@@ -35,7 +36,7 @@ def forward(
     else:  # naming the dtype would cost time
         result, o_strides = q.new_empty_strided(call.out_shape, call.out_strides), call.strides[3]
     lse = q.new_empty(call.lse_shape, dtype=torch.float32) if options.lse else None
-    tail = b"" if extras is None else call.pack_features(extras)
+    tail = b"" if extras is None else call.pack_tail(k, extras)
     status = call.launch(call.plan, q, k, v, result, o_strides, 0 if lse is None else lse.data_ptr(), tail)
     if status:
         if status == c.UNSUPPORTED and not (out is None and all(map(is_plain, (q, k, v)))):

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 
 from . import _library as c
-from ._call import Options, forget_plans, problem_for
+from ._call import forget_plans
+from ._options import Options, problem_for
 
 
 def window_sides(causal: bool, window: tuple[int | None, int | None] | None) -> tuple[int | None, int | None]:
@@ -52,6 +53,13 @@ class Problem:
     alibi: bool = False
     sinks: bool = False
     dropout: bool = False
+    mask: bool = False  # a boolean one that differs from query to query
+    bias: torch.dtype | None = None
+    cached: bool = False
+    holes: bool = False
+    positions: bool = False
+    tree: bool = False
+    merges: bool = False  # its results go to `merge_states`
     out_dtype: torch.dtype | None = None
     backward: bool = False  # this is the backward's kind; training needs a problem for each pass
     device: torch.device | str | int | None = None  # the current one by default
@@ -60,14 +68,15 @@ class Problem:
     warps: int | None = None
 
 
-def _ordinal(device: torch.device | str | int | None) -> int:
+def ordinal_of(device: torch.device | str | int | None) -> int:
     index = device if device is None or isinstance(device, int) else torch.device(device).index
     if index is not None:
         return index
     return torch.cuda.current_device() if c.DEVICE_TYPE == "cuda" else 0
 
 
-def _to_c(problem: Problem) -> c.Problem:
+def _to_c(problem: Problem) -> list[c.Problem]:
+    """With the helper passes that it needs."""
     left, right = window_sides(problem.causal, problem.window)
     options = Options(
         left=left,
@@ -77,18 +86,26 @@ def _to_c(problem: Problem) -> c.Problem:
         soft_cap=problem.soft_cap,
         dropout=problem.dropout,
         sequences=0 if problem.packed else None,
-        alibi=problem.alibi,
-        sinks=problem.sinks,
+        capacity=0 if problem.cached else None,
         backward=problem.backward,
+    ).with_on(
+        custom=problem.mask,
+        bias=problem.bias is not None,
+        fp32_bias=problem.bias not in (None, problem.dtype),
+        **{name: getattr(problem, name) for name in ("alibi", "sinks", "holes", "positions", "tree")},
     )
     head_dim, v_head_dim = (size + -size % 8 for size in (problem.head_dim, problem.v_head_dim or problem.head_dim))
-    fields = {"size": ctypes.sizeof(c.Problem), "device": _ordinal(problem.device), "heads": 1}
-    return problem_for(problem.dtype, options, head_dim=head_dim, v_head_dim=v_head_dim, **fields)
+    fields = {"size": ctypes.sizeof(c.Problem), "device": ordinal_of(problem.device), "heads": 1}
+    helpers = {c.APPEND: problem.cached, c.MERGE: problem.merges, c.PREPARE_MASK: problem.mask}
+    return [
+        problem_for(problem.dtype, options, head_dim=head_dim, v_head_dim=v_head_dim, **fields),
+        *(c.Problem(pass_=pass_, dtype=c.FP16, head_dim=1, **fields) for pass_, needed in helpers.items() if needed),
+    ]
 
 
 def precompile(problems: Iterable[Problem]) -> None:
     """Compile the kernels of all the problems at once, so that no later call of those kinds waits for a compiler."""
-    given = [_to_c(problem) for problem in problems]
+    given = [part for problem in problems for part in _to_c(problem)]
     c.check(c.library.fk_jit_precompile(c.runtime, (c.Problem * len(given))(*given), len(given)))
     forget_plans()
 

@@ -10,14 +10,15 @@ from pathlib import Path
 
 INVALID, UNSUPPORTED = 1, 2
 FP16, BF16, FP32 = 1, 2, 3
-FORWARD, BACKWARD = 0, 1
-MASK_NONE, MASK_CAUSAL, MASK_WINDOW = 0, 1, 2
+FORWARD, BACKWARD, DECODE, APPEND, MERGE, PREPARE_MASK = range(6)
+MASK_NONE, MASK_CAUSAL, MASK_WINDOW, MASK_CUSTOM, MASK_CUSTOM_CAUSAL = range(5)
 DIAGONALS = {"top_left": 0, "bottom_right": 1}
 
 
 _PROBLEM_NUMBERS = """device pass_ dtype out_dtype head_dim v_head_dim heads kv_heads batch q_len kv_len
     mask diagonal causal_offset deterministic batch_invariant spare_sms workspace_limit
-    window_left window_right packed soft_cap alibi sinks dropout accumulate"""
+    window_left window_right packed soft_cap alibi sinks dropout accumulate
+    cached holes positions tree bias fp32_bias mask_block"""
 
 
 class Problem(ctypes.Structure):
@@ -40,6 +41,40 @@ ARGS = struct.Struct(f"6Q{LENGTHS_AND_SCALE.size}s" + f"Q{STRIDES.size}s" * 5)
 # What may follow: the features, and then the backward's five tensors and the sinks' gradient.
 FEATURES = struct.Struct(f"2QdQ{STRIDES.size}sQdQ")
 GRADIENTS = struct.Struct(f"Q{STRIDES.size}s" * 5 + "Q")
+
+
+class CTensor(ctypes.Structure):
+    _fields_ = tuple((name, c_int64) for name in ("data", "batch_stride", "token_stride", "head_stride"))
+
+
+def _fields(numbers: str, tensors: str = "") -> list[tuple[str, type]]:
+    """Pointers are numbers too."""
+    return [*((name, c_int64) for name in numbers.split()), *((name, CTensor) for name in tensors.split())]
+
+
+class Serving(ctypes.Structure):
+    """What may follow those: the cache, the masks and the bias."""
+
+    _fields_ = (
+        *_fields("kv_lengths kv_added left_pads page_table page_table_stride page_size pages errors"),
+        *_fields("valid_keys valid_keys_stride positions positions_stride tree tree_stride", "bias d_bias"),
+        *_fields("mask mask_bytes mask_batch mask_heads"),
+    )
+
+
+class HelperArgs(ctypes.Structure):
+    """All of fk_args, with names for what the helper passes read."""
+
+    _fields_ = (
+        *_fields("size stream workspace workspace_bytes state state_bytes batch q_len kv_len scale", "q k v o lse"),
+        *_fields("q_starts"),
+        ("unread", ctypes.c_char * (FEATURES.size - 8 + GRADIENTS.size)),
+        ("serving", Serving),
+        *_fields("", "mask_source new_k new_v rotated_q"),
+        *_fields("slots new_positions rotary_cos rotary_sin rotary_dtype rotary_len rotary_dim rotary_interleaved"),
+        *_fields("", "other_o other_lse"),
+    )
+
 
 LogCallback = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
 
@@ -75,16 +110,16 @@ def check(status: int) -> None:
         raise error(f"flashkiln: {library.fk_last_error().decode(errors='replace')}")
 
 
-_logger = logging.getLogger("flashkiln")
+logger = logging.getLogger("flashkiln")
 if os.environ.get("FLASHKILN_LOG", "0") not in ("", "0"):
     _handler = logging.StreamHandler()
     _handler.setFormatter(logging.Formatter("flashkiln: %(message)s"))
-    _logger.addHandler(_handler)
-    _logger.setLevel(logging.INFO)
+    logger.addHandler(_handler)
+    logger.setLevel(logging.INFO)
 
 
 def _log(_user: int, level: int, message: bytes) -> None:
-    _logger.log(logging.WARNING if level == 1 else logging.INFO, "%s", message.decode(errors="replace"))
+    logger.log(logging.WARNING if level == 1 else logging.INFO, "%s", message.decode(errors="replace"))
 
 
 def _nvrtc_folders() -> bytes:

@@ -6,11 +6,40 @@ import torch
 from torch import Tensor
 
 from ._backward import attend
-from ._call import Options
-from ._features import refuse, with_features
+from ._features import with_features, with_masks
+from ._masks import PreparedMask
+from ._options import Options
+
+Mask = Tensor | PreparedMask | None
 
 
-def _on_any_shapes(inputs: tuple[Tensor, Tensor, Tensor], options: Options, dropout: float, enable_gqa: bool) -> Tensor:
+def _on_batches(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options, dropout: float) -> Tensor:
+    features = with_features(q, options, dropout=dropout)
+    if isinstance(mask, Tensor) and mask.dtype != torch.bool:
+        features = with_masks(q, k, *features, bias=mask)
+    elif mask is not None:
+        if len(mask.shape) > 2 and mask.shape[-3] not in (1, q.size(1)):
+            raise ValueError(f"flashkiln: attn_mask has {mask.shape[-3]} heads; it must have 1 or {q.size(1)}")
+        features = with_masks(q, k, *features, mask=mask)
+    return attend(q, k, v, *features)[0]
+
+
+def _fold_mask(mask: Mask, batch: torch.Size) -> Mask:
+    """With one batch axis, which stays 1 if it can."""
+    if not isinstance(mask, Tensor) or mask.dim() <= 3:
+        return mask
+    if math.prod(mask.shape[:-3]) == 1:
+        return mask.reshape(mask.shape[-3:])
+    try:
+        return mask.expand(*batch, *mask.shape[-3:]).reshape(math.prod(batch), *mask.shape[-3:])
+    except RuntimeError:
+        shape = tuple(mask.shape)
+        raise ValueError(f"flashkiln: attn_mask has shape {shape}; the batch is {tuple(batch)}") from None
+
+
+def _on_any_shapes(
+    inputs: tuple[Tensor, Tensor, Tensor], mask: Mask, options: Options, dropout: float, enable_gqa: bool
+) -> Tensor:
     """Broadcasts as PyTorch does, and folds the leading axes into one batch."""
     rank = max(x.dim() for x in inputs)
     if min(x.dim() for x in inputs) < 2:
@@ -31,8 +60,7 @@ def _on_any_shapes(inputs: tuple[Tensor, Tensor, Tensor], options: Options, drop
             x = x.repeat_interleave(count // x.size(-3), dim=-3)
         return x.expand(*batch, count, *x.shape[-2:]).reshape(math.prod(batch), count, *x.shape[-2:])
 
-    q = fold(q, heads)
-    out, _ = attend(q, fold(k, kv_heads), fold(v, kv_heads), *with_features(q, options, dropout=dropout))
+    out = _on_batches(fold(q, heads), fold(k, kv_heads), fold(v, kv_heads), _fold_mask(mask, batch), options, dropout)
     return out.view((*batch, *out.shape[1:])[-rank:])
 
 
@@ -40,19 +68,21 @@ def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Mask = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Attention on [..., head, token, channel] tensors, with the causal diagonal at the top left."""
-    if attn_mask is not None:
-        raise refuse("attn_mask", attn_mask)
+    """Attention on [..., head, token, channel] tensors, with the causal diagonal at the top left.
+
+    attn_mask is boolean, or additive, or the result of `prepare_mask`. It may be given with is_causal.
+    """
     options = Options(True, "top_left", None, 0 if is_causal else None, scale)
     q, k, v = query.shape, key.shape, value.shape
     if len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1]):
-        if dropout_p:
-            return attend(query, key, value, *with_features(query, options, dropout=dropout_p))[0]
-        return attend(query, key, value, options)[0]
-    return _on_any_shapes((query, key, value), options, dropout_p, enable_gqa)
+        if not (dropout_p or attn_mask is not None):
+            return attend(query, key, value, options)[0]
+        if attn_mask is None or len(attn_mask.shape) <= 4:
+            return _on_batches(query, key, value, attn_mask, options, dropout_p)
+    return _on_any_shapes((query, key, value), attn_mask, options, dropout_p, enable_gqa)

@@ -1,7 +1,8 @@
-"""State buffers: device memory that is zeroed once, and that every kernel leaves zero.
+"""State buffers, and the word in which kernels report what was out of range.
 
-Runs that may overlap must not share one. Runs on a stream cannot overlap, so a stream has one. A graph may be replayed
-on any stream, so each captured call has its own for good.
+A state buffer is device memory that is zeroed once, and that every kernel leaves zero. Runs that may overlap must not
+share one. Runs on a stream cannot overlap, so a stream has one. A graph may be replayed on any stream, so each captured
+call has its own for good.
 """
 
 import threading
@@ -9,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from ._library import DEVICE_TYPE
+from ._library import DEVICE_TYPE, logger
 
 POOL_BYTES = 4 << 20
 
@@ -27,7 +28,7 @@ class _Pool:
         self.memory = torch.zeros(POOL_BYTES, dtype=torch.uint8, device=device)
         if device.type == "cuda":
             torch.cuda.current_stream(device).synchronize()  # other streams will rely on the zeros
-        self.used = 0
+        self.used = 256  # the first word holds the errors
 
     def take(self, size: int) -> int:
         if self.used + size > POOL_BYTES:
@@ -55,3 +56,23 @@ def state_for(ordinal: int, stream: int, size: int) -> int:
         if ordinal not in _pools:
             _pools[ordinal] = _Pool(torch.device(DEVICE_TYPE, ordinal))
         return _by_stream.setdefault((ordinal, stream, size), _pools[ordinal].take(size))
+
+
+def errors_address(device: torch.device) -> int:
+    ordinal = device.index or 0
+    if ordinal not in _pools and not state_for(ordinal, current_stream(ordinal), 0):
+        logger.warning("this graph will not report to cache_errors(); make one call before capturing it")
+        return 0
+    return _pools[ordinal].memory.data_ptr()
+
+
+def take_errors(ordinal: int) -> int:
+    """Wait for the device, and return and clear its word."""
+    if ordinal not in _pools:
+        return 0
+    word = _pools[ordinal].memory[:4].view(torch.int32)
+    if DEVICE_TYPE == "cuda":
+        torch.cuda.synchronize(ordinal)
+    errors = int(word.item())
+    word.zero_()
+    return errors

@@ -41,9 +41,25 @@ const char* fk_last_error(void);
 
 /* ---- Problems */
 
-typedef enum fk_pass { FK_PASS_FORWARD = 0, FK_PASS_BACKWARD = 1 } fk_pass;
+typedef enum fk_pass {
+  FK_PASS_FORWARD = 0, /* leaves sequences with few queries to decode kernels, if it has them */
+  FK_PASS_BACKWARD = 1,
+  FK_PASS_DECODE = 2, /* the forward, by decode kernels alone */
+  /* The helper passes. Each reads only the fields that it needs, so it can share a problem and its arguments. */
+  FK_PASS_APPEND = 3,      /* writes new keys and values into a cache */
+  FK_PASS_MERGE = 4,       /* joins the results of two sets of keys */
+  FK_PASS_PREPARE_MASK = 5 /* for the custom masks; the result is the run's workspace */
+} fk_pass;
+
 typedef enum fk_dtype { FK_DTYPE_FP16 = 1, FK_DTYPE_BF16 = 2, FK_DTYPE_FP32 = 3 } fk_dtype;
-typedef enum fk_mask { FK_MASK_NONE = 0, FK_MASK_CAUSAL = 1, FK_MASK_WINDOW = 2 } fk_mask;
+
+typedef enum fk_mask {
+  FK_MASK_NONE = 0,
+  FK_MASK_CAUSAL = 1,
+  FK_MASK_WINDOW = 2,
+  FK_MASK_CUSTOM = 3,       /* args.mask */
+  FK_MASK_CUSTOM_CAUSAL = 4 /* what both of those let through */
+} fk_mask;
 
 /* Query i has the position p = i + causal_offset, to which FK_DIAGONAL_BOTTOM_RIGHT adds its sequence's kv_len - q_len.
  * Under a causal mask it sees the keys up to p, and in a window those from p - window_left to p + window_right. */
@@ -79,6 +95,13 @@ typedef struct fk_problem {
   int64_t sinks;
   int64_t dropout;
   int64_t accumulate; /* the backward adds to FP32 gradients instead of writing them */
+  int64_t cached;     /* K and V are a cache, with lengths on the device; kv_len is what a sequence has room for */
+  int64_t holes;      /* a bit for each key says whether it is valid */
+  int64_t positions;  /* a window and ALiBi measure distances between the keys' own positions */
+  int64_t tree;       /* a mask among the queries' own keys, for speculative decoding */
+  int64_t bias;
+  int64_t fp32_bias;  /* the bias is FP32, and not of the dtype */
+  int64_t mask_block; /* in preparing a mask, the side of the square that one element stands for; 0 means 1 */
 } fk_problem;
 
 /* ---- The runtime: a set of variants. Threads may share it. */
@@ -107,6 +130,9 @@ fk_status fk_load_tuning(fk_runtime* runtime, const char* path);
 /* FK_OK if a variant fits the problem, or the JIT could build one. Compiles and loads nothing. */
 fk_status fk_supports(fk_runtime* runtime, const fk_problem* problem);
 
+/* No plan needs more workspace, with this problem's sizes or smaller ones. Compiles and loads nothing. */
+fk_status fk_workspace_bound(fk_runtime* runtime, const fk_problem* problem, size_t* bytes);
+
 /* ---- Plans. A plan is immutable, and threads may share it. */
 
 typedef struct fk_plan fk_plan;
@@ -127,6 +153,10 @@ typedef struct fk_tensor {
   int64_t token_stride;
   int64_t head_stride;
 } fk_tensor;
+
+/* What a kernel found out of range. It then leaves that memory alone: a length is clamped, the keys of such a page
+ * read as zeros, and such a token is not appended, or not rotated. */
+typedef enum fk_range_error { FK_BAD_LENGTH = 1, FK_BAD_PAGE = 2, FK_BAD_POSITION = 4 } fk_range_error;
 
 typedef struct fk_args {
   size_t size;
@@ -159,11 +189,56 @@ typedef struct fk_args {
   fk_tensor d_lse; /* FP32; optional */
   fk_tensor d_q, d_k, d_v;
   float* d_sinks; /* [head]; optional */
+
+  /* A cache. k and v are [page, token, head, channel], and sequence b has the keys from left_pads[b] to before
+   * kv_lengths[b] + kv_added, the queries' own included. Either array may be NULL, which means zeros. */
+  const int32_t* kv_lengths;
+  int64_t kv_added;
+  const int32_t* left_pads;
+  const int32_t* page_table; /* [batch, kv_len / page_size]; with NULL, page b holds all of sequence b */
+  int64_t page_table_stride;
+  int64_t page_size; /* any, from 1 */
+  int64_t pages;
+  uint32_t* errors; /* optional; gains the bits of fk_range_error */
+
+  /* Keys count from the start of their batch entry, or of their sequence's first page. A stride is the batch axis's. */
+  const uint32_t* valid_keys; /* [batch, key / 32], the lowest bit first; a key whose bit is 0 is never read */
+  int64_t valid_keys_stride;
+  const int32_t* positions; /* [batch, key]; a query has that of the key on its diagonal */
+  int64_t positions_stride;
+  const uint64_t* tree; /* [batch, query]; bit j shows it query j's key. Sequences of over 64 queries ignore it */
+  int64_t tree_stride;
+
+  fk_tensor bias;   /* [batch, query, head, key], added to the scores; a stride of 0 broadcasts */
+  fk_tensor d_bias; /* FP32, likewise; optional. The backward adds to it, atomically */
+
+  const void* mask; /* prepared for this q_len and kv_len */
+  size_t mask_bytes;
+  int64_t mask_batch; /* as it was prepared: 1, or batch */
+  int64_t mask_heads; /* and a divisor of heads */
+
+  /* Preparing a mask reads these bytes, [batch, query, head, key] in units of mask_block. 0 hides. */
+  fk_tensor mask_source;
+
+  /* Appending takes a new token for each query, and writes a sequence's to the end of its keys. */
+  fk_tensor new_k, new_v;
+  fk_tensor rotated_q;          /* optional: q after the rotary embedding. It may be q, and new_k may then be NULL */
+  const int32_t* slots;         /* optional, [batch * query]: write to page * page_size + token instead; -1 skips */
+  const int32_t* new_positions; /* optional, [batch * query]: for the rotary embedding; else a key's own index */
+  const void* rotary_cos;       /* optional, contiguous [rotary_len, rotary_dim / 2] */
+  const void* rotary_sin;
+  int64_t rotary_dtype; /* an fk_dtype */
+  int64_t rotary_len;
+  int64_t rotary_dim;         /* the channels that turn; the rest are copied */
+  int64_t rotary_interleaved; /* pairs are (2i, 2i + 1), and not (i, i + rotary_dim / 2) */
+
+  /* Merging joins these, in the problem's dtype, to o and lse, in its out_dtype. Either dtype may be FP32. */
+  fk_tensor other_o, other_lse;
 } fk_args;
 
 /* Fills args, whose size must be set, with the plan's lengths, the scale 1 / sqrt(head_dim), and the strides of
- * contiguous [batch, token, head, channel] tensors, [batch, head, token] LSEs and [head] slopes. Pointers become NULL.
- */
+ * contiguous [batch, token, head, channel] tensors, [batch, head, token] LSEs and [head] slopes. Pointers become NULL,
+ * and the other features' strides 0. */
 fk_status fk_default_args(const fk_plan* plan, fk_args* args);
 
 /* Launches on args->stream, and never allocates, compiles or waits. If it refuses the arguments, nothing ran. */

@@ -8,11 +8,9 @@ class RandomDropout {
  public:
   static constexpr bool IS_ON = true;
 
-  RandomDropout() = default;
-
   // SplitMix64 gives each head of each sequence its own salt.
-  DEVICE RandomDropout(const Arguments& args, const Work& work) {
-    const u64 stream = static_cast<u64>(work.sequence.batch) << 32 | static_cast<u32>(work.head);
+  DEVICE RandomDropout(const Arguments& args, const Work& work, int head) {
+    const u64 stream = static_cast<u64>(work.sequence.batch) << 32 | static_cast<u32>(head);
     salt = *args.dropout_seed + (stream + 1) * 0x9e3779b97f4a7c15;
     salt = (salt ^ salt >> 30) * 0xbf58476d1ce4e5b9;
     salt = (salt ^ salt >> 27) * 0x94d049bb133111eb;

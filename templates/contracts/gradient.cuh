@@ -52,79 +52,117 @@ struct alignas(16) Statistics {
   DEVICE void set(int i, const Statistic& statistic) { lse[i] = statistic.lse, delta[i] = statistic.delta; }
 };
 
-template <class Sweep, class Scores>
-class Gradient {
- public:
-  using Where = Place<Scores, Sweep::OF_KEYS>;
-  using Columns = Statistics<Sweep::BLOCK>;  // only a sweep of keys reads them
+// The bias's gradient, when there is no bias. bias_gradient.cuh has the same members.
+struct NoBias {
+  static constexpr bool IS_ON = false;
 
-  DEVICE void begin_head(const Arguments& args, Work work, int member, int first_row) {
-    work.head += member;
-    score = {args, work};
-    dropout = {args, work};
+  template <class Where, class Value>
+  DEVICE static void learn(const Arguments& /*args*/, const Work& /*work*/, const Where& /*place*/, Value /*d_score*/) {
+  }
+};
+
+// Those of a warp's own rows, in a sweep of queries.
+template <class Sweep, class Scores>
+struct OwnStatistics {
+  Statistic of_row[Scores::ROWS];
+
+  DEVICE OwnStatistics(const Arguments& args, const Work& work, int first_row) {
     if constexpr (!Sweep::OF_KEYS) {
       const StatisticSource source(args, work.sequence.queries(args), work.head);
       UNROLL
-      for (int r = 0; r < Scores::ROWS; r++) own[r] = source.at(args, first_row + Scores::row(r));
+      for (int r = 0; r < Scores::ROWS; r++) of_row[r] = source.at(args, first_row + Scores::row(r));
     }
   }
+};
+
+// Of one block.
+template <class Sweep, class Scores, class BiasGradient>
+class GradientOf {
+ public:
+  using Where = Place<Scores, Sweep::OF_KEYS>;
+  using Rows = OwnStatistics<Sweep, Scores>;
+  using Columns = Statistics<Sweep::BLOCK>;  // only a sweep of keys reads them
+
+  DEVICE GradientOf(const Arguments& args, const Work& work, const Where& place, const Rows& rows,
+                    const Columns& columns)
+      : args(args),
+        work(work),
+        place(place),
+        rows(rows),
+        columns(columns),
+        score(args, work, place),
+        sieve(args, work, place) {}
 
   // Turns S into P times the score's slope, with a sign that says whether it was dropped; and packs P for dV.
   template <class Weights>
-  DEVICE void weigh(const Arguments& args, const Work& work, const Where& place, bool is_full, const Columns& columns,
-                    Scores& scores, Weights& weights) const {
-    if (__builtin_expect(is_full && !has_far(columns), 1)) {
-      weigh_as<false>(args, work, place, columns, scores, weights);
+  DEVICE void weigh(bool is_full, Scores& scores, Weights& weights) {
+    if (__builtin_expect(is_full && !sieve.is_mixed() && !has_far(), 1)) {
+      weigh_as<false>(scores, weights);
     } else {
-      weigh_as<true>(args, work, place, columns, scores, weights);
+      weigh_as<true>(scores, weights);
     }
   }
 
   template <class Weights>
-  DEVICE void differentiate(const Arguments& args, const Columns& columns, const Scores& weighed,
-                            const Scores& d_weights, Weights& d_scores) const {
+  DEVICE void differentiate(const Scores& weighed, const Scores& d_weights, Weights& d_scores) const {
     const auto d_score = [&](int i) {
-      const float delta = Sweep::OF_KEYS ? columns.delta[column_of(i)] : own[Scores::row_of(i)].delta;
+      const float delta = Sweep::OF_KEYS ? columns.delta[column_of(i)] : rows.of_row[Scores::row_of(i)].delta;
+      if (KEYS_MAY_BE_NAN && weighed.value[i] == 0.f) return 0.f;
       if (!Dropout::IS_ON) return weighed.value[i] * (d_weights.value[i] - delta);
       const float gain = bits_from_float(weighed.value[i]) >> 31 ? 0.f : Dropout::gain(args);
       return fabsf(weighed.value[i]) * fmaf(d_weights.value[i], gain, -delta);
     };
+    if constexpr (LEARNS_BIAS) BiasGradient::learn(args, work, place, d_score);
+    const auto sloped = [&](int i) { return LEARNS_BIAS ? d_score(i) * slopes[i] : d_score(i); };
     UNROLL
-    for (int i = 0; i < Scores::COUNT; i += 2) d_scores.set_pair(i / 2, d_score(i), d_score(i + 1));
+    for (int i = 0; i < Scores::COUNT; i += 2) d_scores.set_pair(i / 2, sloped(i), sloped(i + 1));
   }
 
  private:
   // Beyond this, one fused multiply-add could lose the difference between a score and its LSE.
   static constexpr float FAR_LSE = 1024.f;
+  // The bias comes after the cap, so its gradient lacks the slope, which then waits apart from P.
+  static constexpr bool LEARNS_BIAS = BiasGradient::IS_ON && !Sweep::OF_KEYS;
+  // A sweep of keys loads its own as they are, hidden ones too.
+  static constexpr bool KEYS_MAY_BE_NAN = Sieve<Sweep, Where>::IS_ON && Sweep::OF_KEYS;
 
-  Score score;
-  Dropout dropout;
-  Statistic own[Scores::ROWS];
+  const Arguments& args;
+  const Work& work;
+  const Where place;
+  const Rows& rows;
+  const Columns& columns;
+  const Score<Where> score;
+  const Sieve<Sweep, Where> sieve;
+  float slopes[Scores::COUNT];
 
   DEVICE static int column_of(int i) { return Scores::first_column() + Scores::column_of(i); }
 
-  DEVICE bool has_far(const Columns& columns) const {
+  DEVICE bool has_far() const {
     bool is_far = false;
     UNROLL
     for (int i = 0; i < (Sweep::OF_KEYS ? (Sweep::BLOCK + 31) / 32 : Scores::ROWS); i++) {
-      const float lse = Sweep::OF_KEYS ? columns.lse[min(32 * i + lane_index(), Sweep::BLOCK - 1)] : own[i].lse;
+      const float lse = Sweep::OF_KEYS ? columns.lse[min(32 * i + lane_index(), Sweep::BLOCK - 1)] : rows.of_row[i].lse;
       is_far |= fabsf(lse) > FAR_LSE;
     }
     return any_lane(is_far);
   }
 
   template <bool CAREFUL, class Weights>
-  DEVICE void weigh_as(const Arguments& args, const Work& work, const Where& place, const Columns& columns,
-                       Scores& scores, Weights& weights) const {
+  DEVICE void weigh_as(Scores& scores, Weights& weights) {
     const auto visible = band_of<Sweep>(args, work).visible(place);
+    const Dropout dropout(args, work, place.head(work, 0));
     const auto weigh_one = [&](int i) {
-      const float lse = Sweep::OF_KEYS ? columns.lse[column_of(i)] : own[Scores::row_of(i)].lse;
+      const float lse = Sweep::OF_KEYS ? columns.lse[column_of(i)] : rows.of_row[Scores::row_of(i)].lse;
       float slope = 1.f, exponent = fmaf(scores.value[i], args.scale * LOG2_E, lse * -LOG2_E);
-      if (CAREFUL || !Score::IS_PLAIN) exponent = (score.of(args, scores.value[i], place, i, slope) - lse) * LOG2_E;
-      if (CAREFUL) exponent = visible.hides(i) ? minus_infinity() : exponent > 0.f ? 0.f : exponent;
-      const float weight = fast_exp2(exponent);
+      if (CAREFUL || !PLAIN_SCORES) exponent = (score.of(args, scores.value[i], i, slope) - lse) * LOG2_E;
+      const bool is_hidden =
+          CAREFUL && (visible.hides(i) || sieve.hides(i) || (BiasGradient::IS_ON && lse == minus_infinity()));
+      if (CAREFUL) exponent = is_hidden ? minus_infinity() : exponent > 0.f ? 0.f : exponent;
+      if (KEYS_MAY_BE_NAN && is_hidden) slope = 1.f;
+      const float weight = fast_exp2(exponent), weighed = LEARNS_BIAS ? weight : weight * slope;
       const bool kept = dropout.keeps(args, place.query(i), place.key(i));
-      scores.value[i] = kept ? weight * slope : -(weight * slope);
+      slopes[i] = slope;
+      scores.value[i] = kept ? weighed : -weighed;
       return kept ? weight : 0.f;
     };
     UNROLL

@@ -3,11 +3,20 @@
 
 #include "../ptx/base.cuh"
 
+DEVICE int clamp(int x, int least, int most) { return max(min(x, most), least); }
+
 // Tokens [start, start + count) of one entry of the batch axis.
 struct Span {
   int batch, start, count;
 
   DEVICE bool has(int token) const { return token >= 0 && token < count; }
+};
+
+// Where a key lies in K and V: a page, which is an entry of their batch axis, and a token of it.
+struct Slot {
+  static constexpr int UNREAD = -1;
+
+  int page, token;
 };
 
 // A [batch, token, head, channel] tensor. Strides count elements.

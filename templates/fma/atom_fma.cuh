@@ -9,7 +9,7 @@ DEVICE int swizzle(int row) { return row & 7; }
 // A lane holds runs of RUN adjacent columns.
 template <int WARP_ROWS, int COLUMNS, int RUN>
 struct FmaFragment {
-  static constexpr int ROWS = WARP_ROWS / 4;
+  static constexpr int ROWS = WARP_ROWS / 4, WIDTH = COLUMNS;
   static constexpr int ROW_LENGTH = (COLUMNS + 8 * RUN - 1) / (8 * RUN) * RUN;
   static constexpr int COUNT = ROWS * ROW_LENGTH;
 

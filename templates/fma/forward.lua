@@ -20,7 +20,7 @@ function family.atom(v)
     notice = slow_dtype and ("%s has no tensor cores for %s; fp16 is faster"):format(v.target.name, v.dtype.name),
     -- For each row: its scores and weights, its outputs, eight queries' channels, and the softmax's state.
     registers = function(tiled)
-      local outputs = (tiled.v_head_dim + 63) // 64 * 8
+      local outputs = (tiled.slice_dim + 63) // 64 * 8
       return tiled.tile_q // tiled.warps // 4 * (tiled.tile_kv // 8 + math.max(tiled.tile_kv // 8, 8) + outputs + 2)
     end,
     type = function(sizes)
@@ -30,7 +30,7 @@ function family.atom(v)
 end
 
 function family.tilings(v)
-  local widest = math.max(v.head_dim, v.v_head_dim)
+  local widest = math.max(v.head_dim, v.slice_dim)
   if widest <= 128 then
     return { { 64, 64, 4 }, { 64, 32, 4 } }
   end

@@ -2,6 +2,7 @@
 // twin in the emulator; code outside ptx/ holds no asm and names no CUDA built-in variable.
 #pragma once
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -29,6 +30,9 @@ DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_
 DEVICE void sync_cta() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE bool any_lane(bool holds) { return __any_sync(ALL_LANES, holds); }
+DEVICE u32 lanes_where(bool holds) { return __ballot_sync(ALL_LANES, holds); }
+DEVICE int count_bits(u32 bits) { return __popc(bits); }
+DEVICE u64 shuffle_wide(u64 x, int lane) { return __shfl_sync(ALL_LANES, x, lane); }
 DEVICE float shuffle(float x, int lane) { return __shfl_sync(ALL_LANES, x, lane); }
 DEVICE u32 shuffle_bits_xor(u32 x, int lanes) { return __shfl_xor_sync(ALL_LANES, x, lanes); }
 DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(ALL_LANES, x, lanes); }
@@ -38,6 +42,17 @@ DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 
 // Returns the counter, and adds 1 to it; after `last` it starts again at 0.
 DEVICE u32 count_up_to(u32* counter, u32 last) { return atomicInc(counter, last); }
+
+DEVICE void add_atomically(float* sum, float x) { atomicAdd(sum, x); }
+
+// Predicated, so that a rare report costs its caller no branch.
+DEVICE void set_bits_atomically(u32* word, u32 bits, bool when) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p red.global.or.b32 [%0], %1; }" ::"l"(word), "r"(bits),
+               "r"(u32{when}));
+}
+
+// Orders this thread's accesses, and those that it has waited for, as other CTAs see them.
+DEVICE void fence_device() { __threadfence(); }
 
 // Named barriers. The barrier opens when THREADS threads have called either function.
 template <int THREADS>

@@ -17,7 +17,7 @@ DEVICE int swizzle(int row) { return (row & 3) | (row >> 2 & 4); }
 // Values 16g + 8u to 16g + 8u + 7 are the sums of product u, of two, on columns 32g to 32g + 31.
 template <int COLUMNS>
 struct VoltaFragment {
-  static constexpr int ROWS = 2;
+  static constexpr int ROWS = 2, WIDTH = COLUMNS;
   static constexpr int COUNT = (COLUMNS + 31) / 32 * 16;
 
   float value[COUNT];

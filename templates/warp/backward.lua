@@ -1,5 +1,6 @@
 -- The backward of a family that uses the warp schedule, from its forward's atom. A CTA walks tile.q queries or tile.kv
 -- keys at a time, and each of its warps owns as many rows as suit the sweep.
+local cells = require "templates/cells"
 local feature_registers = require "templates/feature_registers"
 local list_sweeps = require "templates/sweeps"
 local util = require "generator/lua/util"
@@ -39,7 +40,6 @@ end
 return function(forward)
   local family = {
     name = forward.name,
-    pass = "backward",
     template = "warp/backward",
     tags = forward.tags,
     needs = forward.needs,
@@ -62,7 +62,7 @@ return function(forward)
     for i = #choices, 2, -1 do
       local bytes = shared_bytes(v, sweep, choices[i])
       local is_small = bytes <= v.target.shared_bytes and 8 * (bytes + 1024) <= v.warps * v.target.sm_shared_bytes
-      if is_small and registers(v, sweep, choices[i]) <= 255 then
+      if is_small and not cells.check(v, choices[i] * v.warps) and registers(v, sweep, choices[i]) <= 255 then
         return choices[i]
       end
     end
@@ -101,6 +101,8 @@ return function(forward)
         return message:format(tile, sweep.shared_bytes, v.target.name, v.target.shared_bytes)
       elseif sweep.registers > 255 + BOOKKEEPING_REGISTERS // 2 then
         return ("%s needs %d registers a thread with %d warps; the limit is 255"):format(tile, sweep.registers, v.warps)
+      elseif cells.check(v, sweep.tile, sweep.block) then
+        return cells.check(v, sweep.tile, sweep.block)
       end
     end
   end

@@ -27,7 +27,7 @@ local function m16n8(mma, needs)
     weight_words = 0.5,
     operand_words = 0,
     registers = function(v)
-      return fragment_registers(v, v.v_head_dim)
+      return fragment_registers(v, v.slice_dim)
     end,
     type = function(sizes, v, other_registers)
       local holds_queries = v and other_registers + query_registers(v) <= 240 or false
@@ -47,7 +47,7 @@ local VOLTA = {
   weight_words = 0.5,
   operand_words = 0,
   registers = function(v)
-    return fragment_registers(v, (v.v_head_dim + 31) // 32 * 32)
+    return fragment_registers(v, (v.slice_dim + 31) // 32 * 32)
   end,
   type = function(sizes)
     return ("M8N8K4Atom<%s>"):format(sizes)
@@ -63,7 +63,7 @@ function family.atom(v)
 end
 
 function family.tilings(v)
-  local widest = math.max(v.head_dim, v.v_head_dim)
+  local widest = math.max(v.head_dim, v.slice_dim)
   if widest <= 64 then
     return { { 128, v.dropout and 48 or 80, 4 }, { 128, 64, 4 }, { 128, 32, 4 }, { 128, 64, 8 } }
   elseif widest <= 128 then

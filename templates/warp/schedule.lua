@@ -4,6 +4,7 @@
 --   atom(v)        the instruction that it would use, as its header, type, needs and limits. For a row, it pads
 --                  its sums to padded(channels), and holds weight_words for a weight and operand_words of operands
 --   tilings(v)     { tile_q, tile_kv, warps } triples, the best first; the default is the first that suits the target
+local cells = require "templates/cells"
 local feature_registers = require "templates/feature_registers"
 local util = require "generator/lua/util"
 
@@ -16,9 +17,9 @@ local function tile_bytes(rows, columns)
 end
 
 local function shared_bytes(v)
-  local q = tile_bytes(v.tile_q, math.max(v.head_dim, v.v_head_dim))
+  local q = tile_bytes(v.tile_q, math.max(v.head_dim, v.slice_dim))
   local barriers = v.loader == "tma" and 24 or 0
-  return q + tile_bytes(v.tile_kv, v.head_dim) + tile_bytes(v.tile_kv, v.v_head_dim) + barriers
+  return q + tile_bytes(v.tile_kv, v.head_dim) + tile_bytes(v.tile_kv, v.slice_dim) + barriers
 end
 
 -- GPUs whose limit for a CTA is 1 KiB short of the SM's reserve that much for each CTA.
@@ -32,11 +33,11 @@ local function default_loader(v)
 end
 
 return function(family)
-  family.pass, family.template, family.tags = "forward", "warp/forward", { "tile_q", "tile_kv", "warps" }
+  family.template, family.tags = "warp/forward", { "tile_q", "tile_kv", "warps" }
   family.default_loader = default_loader
 
   local function registers(v)
-    local waiting = tile_bytes(v.tile_kv, math.max(v.head_dim, v.v_head_dim)) // (128 * v.warps)
+    local waiting = tile_bytes(v.tile_kv, math.max(v.head_dim, v.slice_dim)) // (128 * v.warps)
     -- A waiting tile weighs double: its loads need addresses while the products are at their widest.
     return family.atom(v).registers(v) + (v.loader == "registers" and 2 * waiting or 0) + BOOKKEEPING_REGISTERS
   end
@@ -60,6 +61,8 @@ return function(family)
       return ("tile.kv is %d; it must be a multiple of %d, at most 256"):format(v.tile_kv, atom.kv_step)
     elseif v.loader == "tma" and not atom.reads_tma_tiles then
       return ("loader 'tma' does not suit the %s family on %s"):format(family.name, v.target.name)
+    elseif v.loader == "tma" and (v.gathers or v.slice_dim < v.v_head_dim) then
+      return "loader 'tma' does not suit a cache, holes, a custom mask or a V head size over 256"
     end
     local tile = ("tile %dx%d"):format(v.tile_q, v.tile_kv)
     if shared_bytes(v) > v.target.shared_bytes then
@@ -68,6 +71,7 @@ return function(family)
     elseif registers(v) > 255 then
       return ("%s needs %d registers a thread with %d warps; the limit is 255"):format(tile, registers(v), v.warps)
     end
+    return cells.check(v, v.tile_q, v.tile_kv)
   end
 
   -- The first tiling that keeps eight warps on an SM, or else the first that fits at all.
@@ -147,7 +151,7 @@ return function(family)
       threads = threads,
       shared_bytes = shared_bytes(v),
       resident_ctas = math.max(1, math.min(by_registers, ctas_by_memory(v), 512 // threads)),
-      block_cycles = family.block_cycles(v, v.tile_q // v.warps, v.tile_kv, v.head_dim + v.v_head_dim),
+      block_cycles = family.block_cycles(v, v.tile_q // v.warps, v.tile_kv, v.head_dim + v.slice_dim),
       notice = atom.notice,
     }
   end

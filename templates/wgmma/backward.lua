@@ -1,5 +1,6 @@
 -- The wgmma backward: which tilings are possible, what follows from one, and which to take or to try.
 -- A CTA owns 16 rows for each warp, and walks tile.q queries or tile.kv keys at a time.
+local cells = require "templates/cells"
 local feature_registers = require "templates/feature_registers"
 local list_sweeps = require "templates/sweeps"
 local shape = require "templates/wgmma/shape"
@@ -7,7 +8,6 @@ local util = require "generator/lua/util"
 
 local family = {
   name = "wgmma",
-  pass = "backward",
   template = "wgmma/backward",
   tags = { "tile_q", "tile_kv", "stages", "warps" },
   needs = shape.needs,
@@ -16,7 +16,7 @@ local family = {
 local BOOKKEEPING_REGISTERS = 24
 
 local function register_limit(v)
-  return shape.REGISTERS[v.warps // 4].consumer or 255
+  return shape.registers(v, v.warps // 4).consumer or 255
 end
 
 -- The sums, S and dP, and P for dV; dS takes the place of dP.
@@ -71,6 +71,7 @@ function family.check(v)
       return message:format(tile, registers(sweep), v.warps, register_limit(v))
     end
   end
+  return cells.check(v, v.tile_q, v.tile_kv, 16 * v.warps)
 end
 
 -- The widest blocks that fit; the features take registers of their own.
@@ -85,7 +86,10 @@ function family.default(v)
   elseif widest <= 192 then
     tile_q, tile_kv = 64, 64
   end
-  return { { tile_q = tile_q, tile_kv = tile_kv, stages = 2, warps = 8 } }
+  if feature_registers(v) >= 30 and v.bias then -- each score's bias and its address are held too
+    tile_q, tile_kv = widest <= 64 and 32 or 16, widest <= 128 and 48 or 16
+  end
+  return { { tile_q = cells.fit(v, tile_q), tile_kv = cells.fit(v, tile_kv), stages = 2, warps = 8 } }
 end
 
 -- The sweeps are timed together, so each side varies while the other stays at its default, and both at once.
@@ -122,7 +126,7 @@ function family.derive(v)
   for _, n in ipairs { v.tile_q, v.tile_kv, v.head_dim, v.v_head_dim } do
     widths[n] = true
   end
-  return util.merge(shape.threads(consumers), {
+  return util.merge(shape.threads(v, consumers), {
     sweeps = sweeps,
     shared_bytes = most_bytes,
     widths = util.sorted_keys(widths),

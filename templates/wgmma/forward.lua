@@ -1,4 +1,5 @@
 -- The wgmma forward: which tilings are possible, what follows from one, and which to take or to try.
+local cells = require "templates/cells"
 local feature_registers = require "templates/feature_registers"
 local shape = require "templates/wgmma/shape"
 local util = require "generator/lua/util"
@@ -7,7 +8,6 @@ local tile_bytes = shape.tile_bytes
 
 local family = {
   name = "wgmma",
-  pass = "forward",
   template = "wgmma/forward",
   tags = { "tile_q", "tile_kv", "stages" }, -- the tuning fields that its variants' names always show
   needs = shape.needs,
@@ -29,6 +29,11 @@ local function buffers(v)
       return choice[1], choice[2]
     end
   end
+end
+
+-- Returns why it leaves the problem to the next family, or nothing.
+function family.declines(v)
+  return math.max(v.head_dim, v.v_head_dim) > 256 and "family 'wgmma' has head sizes of at most 256" or nil
 end
 
 -- Returns why the variant is impossible, or nothing.
@@ -54,10 +59,11 @@ function family.check(v)
     return message:format(tile, v.stages, shared_bytes(v, 1, 1), v.target.name, v.target.shared_bytes)
   end
   local registers = v.tile_kv * 3 // 4 + v.v_head_dim // 2 + BOOKKEEPING_REGISTERS
-  local limit = shape.REGISTERS[v.tile_q // 64].consumer or 255
+  local limit = shape.registers(v, v.tile_q // 64).consumer or 255
   if registers > limit then
     return ("%s needs %d registers a thread; %d warps can have %d each"):format(tile, registers, v.warps, limit)
   end
+  return cells.check(v, v.tile_q, v.tile_kv)
 end
 
 -- Tilings that between them serve every length well, the most general first.
@@ -66,7 +72,8 @@ function family.default(v)
   if feature_registers(v) >= 10 then -- three consumers have none to spare
     local is_tight = feature_registers(v) >= 30
     local tile_kv = widest <= 96 and 128 or widest <= 128 and (is_tight and 96 or 128) or is_tight and 48 or 64
-    return { { tile_q = 128, tile_kv = tile_kv, stages = 2 } }
+    tile_kv = feature_registers(v) < 50 and tile_kv or widest <= 128 and 64 or 32
+    return { { tile_q = 128, tile_kv = cells.fit(v, tile_kv), stages = v.gathers and widest <= 64 and 3 or 2 } }
   elseif widest <= 64 then
     return { { tile_q = 192, tile_kv = 128, stages = 3 } }
   elseif widest <= 96 then
@@ -126,7 +133,7 @@ end
 function family.derive(v)
   local consumers = v.tile_q // 64
   local q_stages, o_stages = buffers(v)
-  return util.merge(shape.threads(consumers), {
+  return util.merge(shape.threads(v, consumers), {
     q_stages = q_stages,
     o_stages = o_stages,
     shared_bytes = shared_bytes(v, q_stages, o_stages),

@@ -1,7 +1,7 @@
 // Hand-overs between warps: rings of buffers, the queue of work, and turns at the tensor cores.
 #pragma once
 
-#include "../contracts/work.cuh"
+#include "../contracts/order.cuh"
 #include "../ptx/barrier.cuh"
 
 // The barriers of one buffer. The writer waits until it is free, the readers until it is full.

@@ -2,7 +2,10 @@
 local shape = {}
 
 -- Registers of a thread, by the number of consumer warpgroups. One consumer needs no redistribution.
-shape.REGISTERS = { {}, { consumer = 240, producer = 24 }, { consumer = 160, producer = 32 } }
+function shape.registers(v, consumers)
+  local two = v.gathers and { consumer = 224, producer = 56 } or { consumer = 240, producer = 24 }
+  return ({ {}, two, { consumer = 160, producer = 32 } })[consumers]
+end
 
 -- The features that the target must have.
 function shape.needs()
@@ -15,14 +18,14 @@ end
 
 -- With the work queue.
 function shape.barrier_bytes(v)
-  return v.packed and 1536 or 1024
+  return v.is_ragged and 1536 or 1024
 end
 
-function shape.threads(consumers)
+function shape.threads(v, consumers)
   return {
     threads = 128 * (1 + consumers),
-    consumer_registers = shape.REGISTERS[consumers].consumer or false,
-    producer_registers = shape.REGISTERS[consumers].producer or false,
+    consumer_registers = shape.registers(v, consumers).consumer or false,
+    producer_registers = shape.registers(v, consumers).producer or false,
   }
 end
 

@@ -64,6 +64,7 @@ void start_cta(Cta& cta, int index) {
       thread.wait = {};
       thread.pending_stores.clear();
       thread.pending_copies.clear();
+      thread.grouped_copies = thread.earlier_copies = 0;
       thread.chunk_accesses.clear();
     }
   }

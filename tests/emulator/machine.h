@@ -53,7 +53,8 @@ struct Thread {
   bool done = false;
   Wait wait;
   std::vector<std::function<void()>> pending_stores, pending_copies;
-  std::vector<u32> chunk_accesses;  // since the last barrier, while bank conflicts are counted
+  size_t grouped_copies = 0, earlier_copies = 0;  // of those pending: in any ended group, and in one before the latest
+  std::vector<u32> chunk_accesses;                // since the last barrier, while bank conflicts are counted
 };
 
 struct Warp {

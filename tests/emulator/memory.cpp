@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "machine.h"
 
@@ -91,9 +92,23 @@ void copy_async(u32 to, const void* from, bool reads) {
   machine.thread->pending_copies.emplace_back(complete);
 }
 
+void end_copy_group() {
+  Thread& thread = *machine.thread;
+  thread.earlier_copies = std::exchange(thread.grouped_copies, thread.pending_copies.size());
+}
+
+void wait_earlier_copies() {
+  Thread& thread = *machine.thread;
+  const auto first = thread.pending_copies.begin(), end = first + static_cast<ptrdiff_t>(thread.earlier_copies);
+  std::for_each(first, end, [](const auto& complete) { complete(); });
+  thread.pending_copies.erase(first, end);
+  thread.grouped_copies -= std::exchange(thread.earlier_copies, 0);
+}
+
 void wait_copies() {
-  for (const auto& complete : machine.thread->pending_copies) complete();
-  machine.thread->pending_copies.clear();
+  end_copy_group();
+  end_copy_group();
+  wait_earlier_copies();
 }
 
 void count_wavefront(const std::array<u32, 8>& addresses) {

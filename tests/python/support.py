@@ -19,6 +19,7 @@ DEVICE = c.DEVICE_TYPE
 NO_EMULATOR = {"FLASHKILN_EMULATE": ""}
 EMULATOR = {"FLASHKILN_EMULATE": "sm_90a"}
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
+SEEDS = int(os.environ.get("FLASHKILN_TEST_SEEDS", "10"))  # of each sweep
 RUNNING_MEANS = "gave 1 1.5 2 2.5 3 3.5 4 4.5\n"  # what the C examples print
 
 
@@ -84,6 +85,14 @@ def build_test_kernel(folder, name):
 
 def randn(*shape, dtype=torch.bfloat16):
     return torch.randn(*shape).to(DEVICE, dtype)
+
+
+def integers(values):
+    return torch.as_tensor(values).to(DEVICE, torch.int32)
+
+
+def starts_of(*lengths):
+    return integers(torch.tensor([0, *lengths]).cumsum(0))
 
 
 def random_qkv(q_len, kv_len, batch=1, heads=1, kv_heads=None, dim=64, v_dim=None, dtype=torch.bfloat16):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import DEVICE, assert_accurate, randn, random_qkv
 
+import flashkiln
 from flashkiln import attention, flash_attn_func, scaled_dot_product_attention
 
 
@@ -111,9 +112,13 @@ def test_sdpa_lays_its_result_out_like_the_query():
         (lambda x: attention(x, x, x, q_starts=x[0, :, 0, 0]), ValueError, "it must have 3 axes"),
         (lambda x: attention(*x[[0, 0, 0]], q_starts=x[0, :, 0, 0]), ValueError, "it must be integers"),
         (lambda x: attention(x, x, x, softcap=1), TypeError, "unknown keyword 'softcap'"),
-        (lambda x: scaled_dot_product_attention(x, x, x, x), NotImplementedError, "attn_mask"),
+        (
+            lambda x: scaled_dot_product_attention(x, x, x, x),
+            ValueError,
+            "the bias is .* must be floats that broadcast",
+        ),
         (lambda x: flash_attn_func(*[x.float()] * 3), NotImplementedError, "torch.float32"),
-        (lambda x: flash_attn_func(*[x.repeat(1, 1, 1, 5)] * 3), NotImplementedError, "head_dim is 320"),
+        (lambda x: flash_attn_func(*[x.repeat(1, 1, 1, 10)] * 3), NotImplementedError, "head_dim is 640"),
         (lambda x: flash_attn_func(x, x, x, window_size=(-1, -3)), ValueError, "window_size"),
         (lambda x: flash_attn_func(x, x.half(), x), ValueError, "k is torch.float16, but q is torch.bfloat16"),
         (lambda x: flash_attn_func(x, x, x.to("meta")), ValueError, "v is on meta"),
@@ -138,7 +143,22 @@ def test_a_new_length_never_compiles(caplog):
         caplog.clear()
         for q_len, kv_len in [(1, 700), (400, 20), (193, 193)]:
             flash_attn_func(*random_qkv(q_len, kv_len, dim=120))
-    assert [record.message.split()[0] for record in caplog.records] == ["planned"] * 3
+    warning, *others = (record.message for record in caplog.records)
+    assert "is slow on few queries; precompile" in warning
+    assert [message.split()[0] for message in others] == ["planned"] * 3
+
+
+@pytest.mark.parametrize("warms_up", [False, True])
+def test_a_first_call_with_few_queries_or_a_warm_up_brings_decode_kernels(warms_up, caplog):
+    dim = 104 if warms_up else 112
+    if warms_up:
+        flashkiln.precompile([flashkiln.Problem(dtype=torch.bfloat16, head_dim=dim)])
+    else:
+        flash_attn_func(*random_qkv(2, 600, dim=dim))
+    with caplog.at_level(logging.INFO, "flashkiln"):
+        for q_len in (1, 200):
+            flash_attn_func(*random_qkv(q_len, 700, dim=dim))
+    assert [record.message[:11] for record in caplog.records] == ["planned dec", "planned fwd"]
 
 
 @pytest.mark.parametrize(

@@ -67,13 +67,13 @@ def test_one_plan_serves_every_length_within_its_bounds():
         ({"heads": 6, "kv_heads": 4}, ValueError, "kv_heads is 4; it must divide heads, which is 6"),
         ({"causal_offset": 3}, ValueError, "causal_offset is 3, but the mask is not causal"),
         ({"variant": b"fastest"}, ValueError, "'fastest' is not a variant's name"),
-        ({"head_dim": 60}, NotImplementedError, "head_dim is 60; it must be a multiple of 8, at most 256"),
+        ({"head_dim": 60}, NotImplementedError, "head_dim is 60; it must be a multiple of 8, at most 576"),
         ({"v_head_dim": 264}, NotImplementedError, "v_head_dim is 264"),
         ({"dtype": 3}, NotImplementedError, "dtype 'fp32' is not supported"),
         ({"out_dtype": 1}, NotImplementedError, "out_dtype is fp16; it must be bf16 or fp32"),
         ({"window_left": 3}, ValueError, "window_left is set, but the mask is not a window"),
         ({"accumulate": 1}, ValueError, "it needs the backward pass"),
-        ({"batch_invariant": 1}, NotImplementedError, "batch_invariant is 1; that option is not supported"),
+        ({"fp32_bias": 1}, NotImplementedError, "fp32_bias needs bias"),
         ({"kv_len": 2**31}, NotImplementedError, r"q_len \+ kv_len must be at most"),
         ({"batch": 2**62, "heads": 2**62}, NotImplementedError, "must be below 2"),
     ],
@@ -113,7 +113,7 @@ def test_refused_arguments_name_their_cause_and_run_nothing(field, value, messag
 def test_a_newer_struct_is_taken_while_its_new_fields_are_off():
     q, k, v = random_qkv(10, 10)
     call = CRun(q, k, v)
-    unused = bytes(c.FEATURES.size + c.GRADIENTS.size)
+    unused = bytes(ctypes.sizeof(c.HelperArgs) - call.args.size)
     call.args.size += len(unused) + 8
     with pytest.raises(NotImplementedError, match="does not know"):
         c.check(c.library.fk_run(call.plan.handle, bytes(call.args) + unused + b"\1" * 8))

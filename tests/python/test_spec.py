@@ -59,7 +59,7 @@ def test_the_target_flag_replaces_the_specs(tmp_path):
         ("tile = { q = 128, kv = 256 }", "bytes of shared memory; sm_90a has 232448"),
         ("tile = { q = 192, kv = 128 }", "registers a thread; 12 warps can have 160 each"),
         ("tile = { q = 128 }, warps = 4", "warps is 4; it must be tile.q / 16 = 8"),
-        ("pass = 'decode'", "my spec.lua:5: decode-bf16-d128-none.sm90a: pass 'decode' is not supported yet"),
+        ("tree = true", "my spec.lua:5: fwd-bf16-d128-none-tree.sm90a: tree needs mask 'causal' or 'window'"),
         ("dropout = 0.1", "my spec.lua:5: dropout is a number; it must be true or false"),
         ("mask = 'none' stages = 2", "my spec.lua:5: '}' expected"),
     ],

@@ -2,39 +2,17 @@
 
 import inspect
 import math
-import os
 import random
 import sys
 
 import pytest
 import torch
-from reference import assert_trains_accurately, dropout_mask, plain_attention
-from support import DEVICE, ROOT, ramp, randn, random_qkv, rows, run
+from reference import assert_attention_trains, assert_trains_accurately, dropout_mask, gradients_of, plain_attention
+from support import DEVICE, ROOT, SEEDS, ramp, randn, random_qkv, rows, run, starts_of
 from torch.utils.checkpoint import checkpoint
 
 import flashkiln
 from flashkiln import attention, attention_backward, flash_attn_func, flash_attn_varlen_func
-
-SEEDS = int(os.environ.get("FLASHKILN_TEST_SEEDS", "10"))
-
-
-def starts_of(*lengths):
-    return torch.tensor([0, *lengths]).cumsum(0).to(DEVICE, torch.int32)
-
-
-def gradients_of(function, *inputs, d_out=None):
-    leaves = [x.detach().requires_grad_() for x in inputs]
-    out = function(*leaves)
-    return out.detach(), *torch.autograd.grad(out, leaves, torch.ones_like(out) if d_out is None else d_out)
-
-
-def assert_attention_trains(q, k, v, through_lse=False, **features):
-    others = {name: value for name, value in features.items() if name != "sinks"}
-
-    def ours(q, k, v, sinks=None):
-        return attention(q, k, v, sinks=sinks, return_lse=True, **others)
-
-    assert_trains_accurately(ours, q, k, v, through_lse, **features)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

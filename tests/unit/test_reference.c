@@ -55,8 +55,8 @@ TEST(gradients_agree_with_differences_of_the_forward_under_every_feature) {
   for (uint64_t salt = 0; salt < 8; salt++) {
     float inputs[] = {1, 2, -1, 0.5F, 0.5F, 0.25F, 4, 8};  // Q, K and V
     double lse = 0, delta = 0, gradients[FK_COUNT(inputs)] = {0};
-    const fk_head head = {&problem, 1,   2,   inputs, inputs + 2,  inputs + 6, 0.7,   2,
-                          0.3,      0.4, 0.3, salt,   &(float){1}, &lse,       &delta};
+    const fk_head head = {&problem, 1,   2,   inputs, inputs + 2,  inputs + 6, 0.7,    2,
+                          0.3,      0.4, 0.3, salt,   &(float){1}, &lse,       &delta, .plane = 0};
     loss_of(&head, &lse, &delta);
     fk_reference_query_gradient(&head, false, 0, gradients);
     for (int key = 0; key < 2; key++)

@@ -35,6 +35,8 @@ void store_shared(u32 address, const void* from);
 void copy_global(void* to, const void* from);
 void copy_async(u32 to, const void* from, bool reads);
 void wait_copies();
+void end_copy_group();
+void wait_earlier_copies();
 
 void sync_cta();
 void named_barrier(int name, int threads, bool waits);

@@ -3,6 +3,7 @@
 
 #include "instructions.h"
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -21,6 +22,8 @@ inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
 inline u32 min(u32 a, u32 b) { return a < b ? a : b; }
 inline u32 max(u32 a, u32 b) { return a > b ? a : b; }
+inline i64 min(i64 a, i64 b) { return a < b ? a : b; }
+inline i64 max(i64 a, i64 b) { return a > b ? a : b; }
 inline float fminf(float a, float b) { return a < b || b != b ? a : b; }
 inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
 inline float fabsf(float x) { return __builtin_fabsf(x); }
@@ -50,10 +53,17 @@ Layout& shared_memory() {
 
 inline void sync_warp() { emulator::ballot(true); }
 inline bool any_lane(bool holds) { return emulator::ballot(holds) != 0; }
+inline u32 lanes_where(bool holds) { return emulator::ballot(holds); }
+inline int count_bits(u32 bits) { return __builtin_popcount(bits); }
 inline int uniform(int x) { return same_bits<int>(emulator::shuffle(same_bits<u32>(x), 0)); }
 
 inline float shuffle(float x, int lane) { return same_bits<float>(emulator::shuffle(same_bits<u32>(x), lane)); }
 inline u32 shuffle_bits_xor(u32 x, int lanes) { return emulator::shuffle(x, lane_index() ^ lanes); }
+
+inline u64 shuffle_wide(u64 x, int lane) {
+  const u64 high = emulator::shuffle(static_cast<u32>(x >> 32), lane);
+  return high << 32 | emulator::shuffle(static_cast<u32>(x), lane);
+}
 
 inline float shuffle_xor(float x, int lanes) {
   return same_bits<float>(emulator::shuffle(same_bits<u32>(x), lane_index() ^ lanes));
@@ -64,6 +74,12 @@ inline u32 count_up_to(u32* counter, u32 last) {
   *counter = old >= last ? 0 : old + 1;
   return old;
 }
+
+inline void add_atomically(float* sum, float x) { *sum += x; }
+inline void set_bits_atomically(u32* word, u32 bits, bool when) {
+  if (when) *word |= bits;
+}
+inline void fence_device() {}
 
 template <int THREADS>
 void named_sync(int name) {
@@ -168,7 +184,9 @@ struct alignas(16) Chunk {
   u32 word[4];
 };
 
+using emulator::end_copy_group;
 using emulator::wait_copies;
+using emulator::wait_earlier_copies;
 
 inline const u16* opaque(const u16* pointer) { return pointer; }
 

@@ -1,0 +1,36 @@
+// A cache: keys in pages, with each sequence's length on the device. Whatever its arrays hold, no access leaves it.
+#pragma once
+
+#include "span.cuh"
+
+struct CachedKeys {
+  static constexpr bool SHARE_A_PAGE = false;
+  static constexpr u32 BAD_LENGTH = 1, BAD_PAGE = 2, BAD_POSITION = 4;  // fk_range_error
+
+  DEVICE static void report(const Arguments& args, u32 error, bool when = true) {
+    set_bits_atomically(args.errors, error, when && args.errors);
+  }
+
+  // As it was given, with any left padding.
+  DEVICE static i64 length(const Arguments& args, u32 b) {
+    return i64{args.kv_added} + (args.kv_lengths ? args.kv_lengths[b] : 0);
+  }
+
+  DEVICE static Span span(const Arguments& args, u32 b) {
+    const i64 given = length(args, b);
+    const int pad = args.left_pads ? args.left_pads[b] : 0;
+    const int end = static_cast<int>(max(min(given, i64{args.kv_len}), i64{0})), start = clamp(pad, 0, end);
+    report(args, BAD_LENGTH, end != given || pad < 0);
+    return {static_cast<int>(b), start, end - start};
+  }
+
+  // The index must be below args.kv_len.
+  DEVICE static Slot slot(const Arguments& args, int b, int index) {
+    if (!args.page_table) return {b, index};
+    const u32 column = static_cast<u32>(index) / args.page_size;
+    const int page = args.page_table[b * args.page_table_pitch + column];
+    const bool exists = static_cast<u32>(page) < args.pages;
+    report(args, BAD_PAGE, !exists);
+    return {exists ? page : Slot::UNREAD, static_cast<int>(index - column * args.page_size)};
+  }
+};

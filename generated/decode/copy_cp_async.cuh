@@ -1,0 +1,16 @@
+// Decode's copies, by cp.async. A fetch is a group of them, and two are under way.
+#pragma once
+
+#include "../warp/source.cuh"
+
+template <int CHANNELS, class Buffer, class Rows>
+DEVICE void fetch(Buffer& buffer, const Rows& rows, int first_row) {
+  using Own = Share<Buffer, CHANNELS>;
+  Own::each(rows, first_row, [&](int i, const u16* from, bool reads) {
+    if (Own::has(i)) copy_async(Own::place(i, buffer), from, reads);
+  });
+}
+
+DEVICE void end_fetch() { end_copy_group(); }
+DEVICE void await_earlier_fetch() { wait_earlier_copies(); }
+DEVICE void await_all_fetches() { wait_copies(); }

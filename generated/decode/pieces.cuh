@@ -1,0 +1,93 @@
+// How decode deals out its work, from lengths that only the device knows.
+//
+// A tile is TILE_Q rows of one KV head: its query heads, query by query. It walks its keys in rounds, a block for each
+// team. All tiles' rounds are laid end to end, and each CTA takes an equal share, so a long tile is split among CTAs.
+#pragma once
+
+#include "../contracts/work.cuh"
+
+constexpr int ROUND = TEAMS * TILE_KV;
+constexpr int MOST_PARTS = 64;  // of a tile, about; one CTA joins them all
+
+// One CTA's part of a tile.
+struct Piece {
+  Work work;
+  int first_key, end_key;
+  u32 first_cta, ctas;  // that share the tile
+};
+
+// One sequence's tiles.
+struct Extent {
+  Sequence sequence;
+  int first_key, end_key;
+  u32 head_tiles, rounds;
+
+  DEVICE Extent(const Arguments& args, u32 b) {
+    sequence.become(args, b);
+    const auto band = Side::band(sequence.lengths(args));
+    first_key = band.begin(0), end_key = band.end(band.rows - 1);
+    head_tiles = band.rows > args.most_queries ? 0 : (band.rows * args.group + TILE_Q - 1) / TILE_Q;
+    rounds = head_tiles ? max((end_key - first_key + ROUND - 1) / ROUND, 1) : 1;
+  }
+
+  DEVICE u32 all_rounds(const Arguments& args) const { return args.kv_heads * head_tiles * rounds; }
+};
+
+// This CTA's share of the rounds, and a sequence that begins no later. Every warp finds the same.
+struct Portion {
+  u32 share, begin, end;
+  u32 b, first_round;
+
+  DEVICE explicit Portion(const Arguments& args) {
+    const u32 run = (args.sequences + 31) / 32, lane = lane_index();
+    u32 own = 0, longest = 1;
+    NO_UNROLL
+    for (u32 i = 0; i < run; i++) {
+      const Extent extent(args, min(lane * run + i, args.sequences - 1));
+      own += lane * run + i < args.sequences ? extent.all_rounds(args) : 0;
+      longest = max(longest, extent.rounds);
+    }
+    u32 before = 0, total = own;
+    UNROLL
+    for (u32 lanes = 1; lanes < 32; lanes *= 2) {
+      const u32 others = shuffle_bits_xor(total, lanes);
+      before += lane & lanes ? others : 0, total += others;
+      longest = max(longest, shuffle_bits_xor(longest, lanes));
+    }
+    total = uniform(total);
+    share = uniform(max((total + cta_count() - 1) / cta_count(), (longest + MOST_PARTS - 1) / MOST_PARTS));
+    begin = min(share * cta_index(), total), end = min(begin + share, total);
+    const int holder = count_bits(lanes_where(before <= begin)) - 1;
+    b = holder * run, first_round = uniform(shuffle_wide(before, holder));
+  }
+};
+
+// Without args.splits, a tile goes whole to the CTA in whose share it begins.
+DEVICE Piece piece_of(const Arguments& args, const Portion& portion, const Extent& extent, u32 tile, u32 first_round) {
+  const int kv_head = tile / extent.head_tiles, row = tile % extent.head_tiles * TILE_Q, head = kv_head * args.group;
+  Piece piece = {{1, row, head, kv_head, extent.sequence}, extent.first_key, extent.end_key, 0, 1};
+  if (!args.splits) return piece;
+  const u32 end_round = first_round + extent.rounds;
+  if (portion.end < end_round) piece.end_key = extent.first_key + (portion.end - first_round) * ROUND;
+  if (portion.begin > first_round) piece.first_key += (portion.begin - first_round) * ROUND;
+  piece.first_cta = first_round / portion.share;
+  piece.ctas = (end_round - 1) / portion.share - piece.first_cta + 1;
+  return piece;
+}
+
+template <class Visit>
+DEVICE void each_piece(const Arguments& args, Visit visit) {
+  const Portion portion(args);
+  u32 first_round = portion.first_round;
+  NO_UNROLL
+  for (u32 b = portion.b; b < args.sequences && max(first_round, portion.begin) < portion.end; b++) {
+    const Extent extent(args, b);
+    const u32 end_round = first_round + extent.all_rounds(args), missed = max(portion.begin, first_round) - first_round;
+    u32 tile = (missed + (args.splits ? 0 : extent.rounds - 1)) / extent.rounds;
+    NO_UNROLL
+    for (; first_round + tile * extent.rounds < min(end_round, portion.end); tile++) {
+      visit(piece_of(args, portion, extent, tile, first_round + tile * extent.rounds));
+    }
+    first_round = end_round;
+  }
+}

@@ -1,0 +1,110 @@
+// The arrays of a trial's features, with what scene.h says that they hold.
+#include <string.h>
+
+#include "facts.h"
+#include "trial.h"
+
+static const uint64_t SEED = 0x0123456789abcdef;
+
+// Points `items` at the host's side of a new array, and the argument at the device's.
+#define ARRAY(items, array, count, byte, argument)                                                       \
+  FK_TRY(fk_mirror_allocate(p->device, &trial->arrays[array], (size_t)(count) * sizeof *(items), byte)); \
+  (items) = trial->arrays[array].host, trial->args.argument = trial->arrays[array].device
+
+static fk_status add_starts(fk_trial* trial, const fk_problem* p) {
+  int32_t* q_starts = NULL;
+  ARRAY(q_starts, FK_Q_STARTS, p->batch + 1, 0, q_starts);
+  int32_t* kv_starts = NULL;
+  ARRAY(kv_starts, FK_KV_STARTS, p->batch + 1, 0, kv_starts);
+  for (int64_t i = 0; i < p->batch; i++) {
+    const fk_sequence s = fk_sequence_of(p, i);
+    q_starts[i] = (int32_t)s.q_start, q_starts[i + 1] = (int32_t)(s.q_start + s.q_len);
+    kv_starts[i] = (int32_t)s.kv_start, kv_starts[i + 1] = (int32_t)(s.kv_start + s.kv_len);
+  }
+  if (p->cached) trial->args.kv_starts = NULL;
+  return FK_OK;
+}
+
+// One sequence alone has no pages. Several have them in reverse, and -1 for those that they do not reach.
+static fk_status add_cache(fk_trial* trial, const fk_problem* p) {
+  fk_args* args = &trial->args;
+  FK_TRY(fk_mirror_allocate(p->device, &trial->arrays[FK_ERRORS], sizeof *args->errors, 0));
+  int32_t* lengths = NULL;
+  ARRAY(lengths, FK_KV_LENGTHS, p->batch, 0, kv_lengths);
+  int32_t* pads = NULL;
+  ARRAY(pads, FK_LEFT_PADS, p->batch, 0, left_pads);
+  args->errors = trial->arrays[FK_ERRORS].device, args->kv_added = 2;
+  for (int64_t i = 0; i < p->batch; i++) {
+    const fk_sequence s = fk_sequence_of(p, i);
+    pads[i] = (int32_t)s.kv_start, lengths[i] = (int32_t)(s.kv_start + s.kv_len - args->kv_added);
+  }
+  if (p->batch == 1 || !p->kv_len) return FK_OK;
+  args->page_size = trial->setup.scattered ? 5 : 16;
+  args->page_table_stride = (p->kv_len + args->page_size - 1) / args->page_size;
+  args->pages = p->batch * args->page_table_stride;
+  int32_t* table = NULL;
+  ARRAY(table, FK_PAGE_TABLE, args->pages, 0xff, page_table);
+  for (int64_t i = 0; i < args->pages; i++) {
+    const int64_t length = lengths[i / args->page_table_stride] + args->kv_added;
+    if (i % args->page_table_stride * args->page_size < length) table[i] = (int32_t)(args->pages - 1 - i);
+  }
+  return FK_OK;
+}
+
+static fk_status add_holes(fk_trial* trial, const fk_problem* p) {
+  const int64_t words = trial->args.valid_keys_stride = (p->kv_len + 31) / 32;
+  const int64_t entries = p->packed && !p->cached ? 1 : p->batch;
+  uint32_t* valid = NULL;
+  ARRAY(valid, FK_VALID_KEYS, entries * words, 0, valid_keys);
+  for (int64_t bit = 0; bit < 32 * entries * words; bit++) {
+    valid[bit / 32] |= (uint32_t)fk_key_is_valid(p, bit / 32 / words, bit % (32 * words)) << bit % 32;
+  }
+  return FK_OK;
+}
+
+static fk_status add_positions(fk_trial* trial, const fk_problem* p) {
+  int32_t* positions = NULL;
+  ARRAY(positions, FK_POSITIONS, p->kv_len, 0, positions);
+  for (int64_t key = 0; key < p->kv_len; key++) positions[key] = (int32_t)fk_key_position(key);
+  return FK_OK;
+}
+
+static fk_status add_tree(fk_trial* trial, const fk_problem* p) {
+  uint64_t* tree = NULL;
+  ARRAY(tree, FK_TREE, p->q_len, 0, tree);
+  for (int64_t i = 0; i < (p->packed ? p->batch : 1); i++) {
+    const fk_sequence s = fk_sequence_of(p, i);
+    for (int64_t bit = 0; bit < 64 * s.q_len; bit++) {
+      tree[s.q_start + bit / 64] |= (uint64_t)fk_tree_shows(bit / 64, bit % 64) << bit % 64;
+    }
+  }
+  return FK_OK;
+}
+
+static fk_status add_mask(fk_trial* trial, const fk_problem* p) {
+  fk_mirror* mask = &trial->arrays[FK_MASK];
+  FK_TRY(fk_prepare_on_host(p, mask));
+  trial->args.mask = mask->device, trial->args.mask_bytes = mask->bytes;
+  trial->args.mask_batch = 1, trial->args.mask_heads = fk_plane_count(p);
+  return FK_OK;
+}
+
+static fk_status add_dropout(fk_trial* trial, const fk_problem* p) {
+  uint64_t* seed = NULL;
+  ARRAY(seed, FK_SEED, 1, 0, dropout_seed);
+  *seed = SEED, trial->args.dropout = 0.2;
+  return FK_OK;
+}
+
+fk_status fk_trial_add_arrays(fk_trial* trial) {
+  const fk_problem* p = &trial->setup.problem;
+  if (p->packed) FK_TRY(add_starts(trial, p));
+  if (p->cached) FK_TRY(add_cache(trial, p));
+  if (p->holes) FK_TRY(add_holes(trial, p));
+  if (p->positions) FK_TRY(add_positions(trial, p));
+  if (p->tree) FK_TRY(add_tree(trial, p));
+  if (fk_is_custom(p->mask)) FK_TRY(add_mask(trial, p));
+  if (p->dropout) FK_TRY(add_dropout(trial, p));
+  for (int array = 0; array < FK_TRIAL_ARRAYS; array++) FK_TRY(fk_mirror_upload(p->device, &trial->arrays[array]));
+  return FK_OK;
+}

@@ -1,0 +1,73 @@
+#include "scene.h"
+
+#include "facts.h"
+
+enum { UNSEEN_EVERY = 11, UNSEEN_KEY = 3 };  // under the custom mask, in the first 256 keys
+
+uint64_t fk_split_mix(uint64_t seed, uint64_t n) {
+  uint64_t bits = seed + (n + 1) * UINT64_C(0x9e3779b97f4a7c15);
+  bits = (bits ^ bits >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
+  bits = (bits ^ bits >> 27) * UINT64_C(0x94d049bb133111eb);
+  return bits ^ bits >> 31;
+}
+
+static uint64_t draw(int64_t a, int64_t b, int64_t c) {
+  return fk_split_mix((uint64_t)a, (uint64_t)b << 32 | (uint64_t)c);
+}
+
+// Of every eight sequences the third has no queries, and the sixth no keys.
+static int64_t packed_start(int64_t index, int64_t batch, int64_t tokens, int64_t empty) {
+  const int64_t margin = tokens >= 16 ? 3 : 0;
+  if (index % 8 == empty + 1 && index < batch) index--;
+  const double uneven = index > 0 && index < batch ? (double)(fk_split_mix(0, (uint64_t)index) % 64) / 128 : 0;
+  return margin + (int64_t)(((double)index + uneven) / (double)batch * (double)(tokens - 2 * margin));
+}
+
+fk_sequence fk_sequence_of(const fk_problem* p, int64_t index) {
+  fk_sequence s = {index, index, 0, p->q_len, index, 0, p->kv_len};
+  if (p->packed) {
+    s.q_entry = 0, s.q_start = packed_start(index, p->batch, p->q_len, 2);
+    s.q_len = packed_start(index + 1, p->batch, p->q_len, 2) - s.q_start;
+  }
+  if (p->cached) {
+    s.kv_start = index % 2 && p->kv_len > 5 ? 5 : 0;
+    s.kv_len -= s.kv_start + index % 4 * 3;
+    if (s.kv_len < 0) s.kv_len = 0;
+  } else if (p->packed) {
+    s.kv_entry = 0, s.kv_start = packed_start(index, p->batch, p->kv_len, 5);
+    s.kv_len = packed_start(index + 1, p->batch, p->kv_len, 5) - s.kv_start;
+  }
+  return s;
+}
+
+// Runs of holes, and every other 256 keys have none.
+bool fk_key_is_valid(const fk_problem* p, int64_t entry, int64_t key) {
+  return !p->holes || key / 256 % 2 || draw(1, entry, key / 7) % 4;
+}
+
+int64_t fk_key_position(int64_t key) { return key - key / 5; }
+
+static bool is_unseen(int64_t key) { return key < 256 && key % UNSEEN_EVERY == UNSEEN_KEY; }
+
+bool fk_key_is_used(const fk_problem* p, const fk_sequence* s, int64_t key) {
+  return fk_key_is_valid(p, s->kv_entry, s->kv_start + key) && !(fk_is_custom(p->mask) && is_unseen(key));
+}
+
+bool fk_tree_shows(int64_t query, int64_t other_query) {
+  return query == other_query || draw(2, query, other_query) % 2;
+}
+
+int64_t fk_plane_count(const fk_problem* p) {
+  return (double)p->heads * (double)p->q_len * (double)p->kv_len < 0x1p22 ? p->heads : 1;
+}
+
+// Cells of 128 x 128 are random, full or empty.
+bool fk_custom_shows(int64_t plane, int64_t query, int64_t key) {
+  const int64_t kind = (plane + query / 128 + key / 128 * 2) % 3;
+  return !is_unseen(key) && (kind == 1 || (kind == 0 && draw(3 + plane, query, key) % 2));
+}
+
+// Exact in every dtype.
+double fk_bias_of(int64_t plane, int64_t query, int64_t key) {
+  return (double)(draw(~plane, query, key) % 64) / 16 - 2;
+}

@@ -1,0 +1,131 @@
+-- A variant's problem fields: target, pass, dtype, out_dtype, head_dim, v_head_dim, mask and the features. Which go
+-- together, what follows from them, and how a name spells them.
+local dtypes = require "specs/dtypes"
+local passes = require "templates/passes"
+local util = require "generator/lua/util"
+
+local problem = {
+  PASSES = { "forward", "backward", "decode", "append", "merge", "prepare_mask" },
+  MASKS = { "none", "causal", "window", "custom", "custom_causal" },
+  FEATURES = {
+    "packed",
+    "cached",
+    "holes",
+    "positions",
+    "tree",
+    "soft_cap",
+    "alibi",
+    "bias",
+    "fp32_bias",
+    "sinks",
+    "dropout",
+  },
+}
+
+local WIDEST_SLICE = 256 -- of V, whose sums a warp can hold
+
+function problem.name(p)
+  local target = p.target.name:gsub("_", "")
+  if passes[p.pass].is_helper then
+    return p.pass .. "." .. target
+  end
+  local dims = p.v_head_dim == p.head_dim and ("d%d"):format(p.head_dim) or ("d%dv%d"):format(p.head_dim, p.v_head_dim)
+  local parts = { passes[p.pass].tag, p.dtype.name, dims, p.mask }
+  for _, feature in ipairs(problem.FEATURES) do
+    parts[#parts + 1] = p[feature] and feature or nil
+  end
+  parts[#parts + 1] = p.out_dtype ~= p.dtype.name and p.out_dtype or nil
+  return table.concat(parts, "-") .. "." .. target
+end
+
+function problem.positive(digits)
+  local number = digits and #digits < 10 and tonumber(digits)
+  return number and util.count("", number, 65536) or nil
+end
+
+-- The fields that the part of a name before its target spells, or nil.
+function problem.read_name(text)
+  if passes[text] and passes[text].is_helper then
+    return { pass = text }
+  end
+  local tag, dtype, dim, v_dim, mask, extras = text:match "^(%l+)%-(%w+)%-d(%d+)v?(%d*)%-([%l_]+)(.*)$"
+  local p = { dtype = dtype, mask = mask, head_dim = problem.positive(dim), v_head_dim = problem.positive(v_dim) }
+  for _, pass in ipairs(problem.PASSES) do
+    p.pass = tag and passes[pass].tag == tag and pass or p.pass
+  end
+  for word in (extras or ""):gmatch "[^-]+" do
+    p[word] = util.contains(problem.FEATURES, word) or p[word]
+    p.out_dtype = word == "fp32" and word or p.out_dtype
+  end
+  return p.pass and p.head_dim and util.contains(problem.MASKS, mask) and p or nil
+end
+
+-- With the dtype's record for its name, the defaults, and what the families and templates ask about.
+function problem.complete(given)
+  if passes[given.pass].is_helper then
+    return { pass = given.pass, target = given.target, dtype = false }
+  end
+  local p = util.merge(given, { dtype = dtypes[given.dtype] or { name = given.dtype } })
+  p.v_head_dim, p.out_dtype = p.v_head_dim or p.head_dim, p.out_dtype or given.dtype
+  for _, feature in ipairs(problem.FEATURES) do
+    p[feature] = p[feature] or false
+  end
+  p.is_custom = p.mask == "custom" or p.mask == "custom_causal"
+  p.has_upper = p.mask ~= "none" and p.mask ~= "custom"
+  p.has_lower = p.mask == "window" and not p.positions -- or else no index bounds it
+  p.is_ragged = p.packed or p.cached
+  p.gathers = p.cached or p.holes or p.is_custom -- keys are looked up one by one
+  p.slice_dim = p.v_head_dim > WIDEST_SLICE and p.v_head_dim // 2 or p.v_head_dim
+  return p
+end
+
+local function check_features(p)
+  for _, feature in ipairs(passes[p.pass].lacks) do
+    if p[feature] then
+      local name = feature == "is_custom" and ("mask '%s'"):format(p.mask) or feature
+      return ("%s is not supported in the %s pass"):format(name, p.pass)
+    end
+  end
+  if p.is_custom and p.is_ragged then
+    return ("mask '%s' is not supported with %s"):format(p.mask, p.packed and "packed" or "cached")
+  elseif p.bias and p.packed then
+    return "bias is not supported with packed"
+  elseif p.fp32_bias and not p.bias then
+    return "fp32_bias needs bias"
+  elseif p.positions and p.mask ~= "window" and not p.alibi then
+    return "positions needs a window or alibi, whose distances they measure"
+  elseif p.tree and p.mask ~= "causal" and p.mask ~= "window" then
+    return "tree needs mask 'causal' or 'window'"
+  end
+end
+
+-- Returns why no kernel can serve it, or nothing.
+function problem.check(p)
+  if not dtypes[p.dtype.name] then
+    return ("dtype '%s' is not supported yet"):format(p.dtype.name)
+  elseif p.out_dtype ~= p.dtype.name and p.out_dtype ~= "fp32" then
+    return ("out_dtype is %s; it must be %s or fp32"):format(p.out_dtype, p.dtype.name)
+  end
+  for field, widest in util.sorted_pairs(passes[p.pass].widest) do
+    if p[field] % 8 ~= 0 or p[field] > widest then
+      return ("%s is %d; it must be a multiple of 8, at most %d"):format(field, p[field], widest)
+    end
+  end
+  if p.slice_dim % 8 ~= 0 then
+    return ("v_head_dim is %d; above %d it must be a multiple of 16"):format(p.v_head_dim, WIDEST_SLICE)
+  end
+  return check_features(p)
+end
+
+-- The problems whose kernels a program needs beside this one's.
+function problem.companions(given)
+  local found = {}
+  if given.cached and given.pass == "forward" then
+    found[#found + 1] = util.merge(given, { pass = "decode" })
+  end
+  found[#found + 1] = given.cached and { pass = "append", target = given.target } or nil
+  found[#found + 1] = given.mask:match "custom" and { pass = "prepare_mask", target = given.target } or nil
+  return found
+end
+
+return problem

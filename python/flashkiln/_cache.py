@@ -1,0 +1,139 @@
+"""Writing to a KV cache, and what its kernels report."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _library as c
+from ._call import address, cache_fields
+from ._features import as_batch, integers, read_cache, read_starts
+from ._helpers import adjacent, check_devices, helper_plan, rows_of, run_helper
+from ._kernels import ordinal_of
+from ._options import DTYPES, Cache, dtype_code
+from ._state import take_errors
+
+_ERRORS = ("length", "page", "position")  # the bits of fk_range_error
+
+
+class Rotary(NamedTuple):
+    """A rotary embedding. Its tables are [position, pair], and the channels after those pairs do not turn."""
+
+    cos: Tensor
+    sin: Tensor
+    interleaved: bool = False  # pair i is channels (2i, 2i + 1), and not (i, i + pairs)
+
+
+def _check_tokens(caches: tuple[Tensor, Tensor], new: tuple[Tensor, Tensor] | None, q: Tensor | None) -> None:
+    k_cache, v_cache = caches
+    if k_cache.shape[:3] != v_cache.shape[:3] or v_cache.dim() != 4 or any(x.stride(3) != 1 for x in caches):
+        shapes = f"{tuple(k_cache.shape)} and {tuple(v_cache.shape)}"
+        raise ValueError(f"flashkiln: the caches are {shapes}; they must differ only in channels, which are adjacent")
+    tokens = (new[0] if new else q if q is not None else k_cache).shape[:2]
+    wanted = [(x, name, (*tokens, *cache.shape[2:])) for x, name, cache in zip(new or (), "kv", caches, strict=False)]
+    wanted += [] if q is None else [(q, "q", (*tokens, *q.shape[2:3], k_cache.size(3)))]
+    for x, name, shape in [*wanted, (v_cache, "v_cache", tuple(v_cache.shape))]:
+        if (x.shape, x.dtype) != (shape, k_cache.dtype):
+            given = f"{tuple(x.shape)}, {x.dtype}"
+            raise ValueError(f"flashkiln: {name} is {given}; for this cache it must be {shape}, {k_cache.dtype}")
+
+
+def _rotary_fields(rotary: Rotary) -> dict[str, int]:
+    cos, sin, interleaved = rotary
+    if cos.dim() != 2 or (cos.shape, cos.dtype) != (sin.shape, sin.dtype) or cos.dtype not in DTYPES or not cos.numel():
+        given = f"{tuple(cos.shape)}, {cos.dtype} and {tuple(sin.shape)}, {sin.dtype}"
+        raise ValueError(f"flashkiln: the rotary tables are {given}; they must be alike, [position, pair] floats")
+    tables = {"rotary_cos": cos.data_ptr(), "rotary_sin": sin.data_ptr(), "rotary_dtype": DTYPES[cos.dtype]}
+    return tables | {"rotary_len": len(cos), "rotary_dim": 2 * cos.size(1), "rotary_interleaved": bool(interleaved)}
+
+
+def append(
+    caches: tuple[Tensor, Tensor],
+    cache: Cache,
+    new: tuple[Tensor, Tensor] | None,
+    q: Tensor | None,
+    rotary: Rotary | None,
+    *,
+    q_starts: Tensor | None = None,
+    slots: Tensor | None = None,
+    positions: Tensor | None = None,
+) -> Tensor | None:
+    """On 4 axes. Writes the new k and v, if there are any, and returns q rotated."""
+    k_cache, v_cache = caches
+    k, v = map(adjacent, new) if new else (None, None)
+    cos, sin = (x.contiguous() for x in rotary[:2]) if rotary else (None, None)
+    device = check_devices(k_cache=k_cache, v_cache=v_cache, k=k, v=v, q=q, cos=cos, sin=sin)
+    lead = k if k is not None else q
+    if lead is None or lead.dim() != 4:
+        raise ValueError("flashkiln: the new tokens must be [batch, token, head, channel]")
+    q_starts = None if q_starts is None else read_starts("q_starts", q_starts, q_starts, lead)
+    batch = len(lead) if q_starts is None else len(q_starts) - 1
+    cache, capacity = read_cache(cache, batch, k_cache)
+    _check_tokens(caches, new, q)
+    per_token = lead.shape[:2] if q_starts is None else lead.shape[1:2]
+    slots, positions = integers("slots", slots, per_token, lead), integers("positions", positions, per_token, lead)
+    turned = None if q is None or rotary is None else adjacent(q)
+    rotated = None if turned is None else torch.empty(turned.shape, dtype=turned.dtype, device=device)
+
+    sizes = {"batch": batch, "q_len": lead.size(1), "kv_len": capacity}
+    kv_heads = k_cache.size(2)
+    plan = helper_plan(
+        device,
+        pass_=c.APPEND,
+        dtype=dtype_code(k_cache.dtype),
+        head_dim=k_cache.size(3),
+        v_head_dim=v_cache.size(3),
+        heads=kv_heads if turned is None else turned.size(2),
+        kv_heads=kv_heads,
+        packed=q_starts is not None,
+        **sizes,
+    )
+    tensors = {"k": k_cache, "v": v_cache, "new_k": k, "new_v": v, "q": turned, "rotated_q": rotated}
+    fields: dict[str, object] = {name: rows_of(x) for name, x in tensors.items()}
+    fields |= {"q_starts": address(q_starts), "slots": address(slots), "new_positions": address(positions)}
+    if rotary and cos is not None and sin is not None:
+        fields |= _rotary_fields(Rotary(cos, sin, rotary[2]))
+    run_helper(plan, device, serving=c.Serving(**cache_fields(cache, k_cache, batch)), **fields, **sizes)
+    return q if rotated is None else rotated
+
+
+@torch.no_grad()
+def append_to_cache(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    kv_lengths: Tensor,
+    page_table: Tensor | None = None,
+    q_starts: Tensor | None = None,
+    slots: Tensor | None = None,
+    rotary: Rotary | None = None,
+    positions: Tensor | None = None,
+    q: Tensor | None = None,
+) -> Tensor | None:
+    """Write new tokens to the end of each sequence, in place. The cache's arguments are those of `attention`.
+
+    Args:
+        k, v: [batch, token, head, channel]; or with q_starts, which gives each sequence its count, without the batch.
+        kv_lengths: the new tokens included.
+        slots: for each token, page * page_size + place to write it there instead; -1 skips it.
+        rotary: turns k, and q, in FP32.
+        positions: for each token, its row of the rotary tables. The default is its index in the sequence.
+        q: the same tokens' queries, which are returned rotated.
+    """
+    packed = q_starts is not None
+    k, v, *queries = as_batch(k, v, *[] if q is None else [q]) if packed else [k, v, *([] if q is None else [q])]
+    cache = Cache(kv_lengths, page_table=page_table)
+    places = {"q_starts": q_starts, "slots": slots, "positions": positions}
+    rotated = append((k_cache, v_cache), cache, (k, v), queries[0] if queries else None, rotary, **places)
+    return rotated.squeeze(0) if packed and rotated is not None else rotated
+
+
+def cache_errors(device: torch.device | str | int | None = None) -> set[str]:
+    """Wait for the device, and return what its kernels have found out of range since the last call of this function.
+
+    That may be a "length", a "page" or a rotary "position". No such value reaches memory outside the cache.
+    """
+    errors = take_errors(ordinal_of(device))
+    return {name for bit, name in enumerate(_ERRORS) if errors >> bit & 1}

@@ -1,0 +1,39 @@
+"""Runs the helper passes: appending, merging and preparing a mask."""
+
+import ctypes
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from . import _library as c
+from ._call import MAX_PREPARED
+from ._state import current_stream
+
+
+def check_devices(**tensors: Tensor | None) -> torch.device:
+    device = next(x.device for x in tensors.values() if x is not None)
+    for name, x in tensors.items():
+        if x is not None and (x.device != device or device.type != c.DEVICE_TYPE):
+            raise ValueError(f"flashkiln: {name} is on {x.device}; all must be on one {c.DEVICE_TYPE} device")
+    return device
+
+
+def adjacent(x: Tensor) -> Tensor:
+    """With a stride of 1 along its last axis."""
+    return x if x.stride(-1) == 1 or x.size(-1) <= 1 else x.contiguous()
+
+
+def rows_of(x: Tensor | None) -> c.CTensor:
+    """Of a [batch, token, head, ...] tensor."""
+    return c.CTensor() if x is None else c.CTensor(x.data_ptr(), *x.stride()[:3])
+
+
+@lru_cache(MAX_PREPARED)
+def helper_plan(device: torch.device, **fields: int) -> c.Plan:
+    return c.Plan(c.Problem(device=device.index or 0, **fields))
+
+
+def run_helper(plan: c.Plan, device: torch.device, **fields: object) -> None:
+    args = c.HelperArgs(size=ctypes.sizeof(c.HelperArgs), stream=current_stream(device.index or 0), **fields)
+    c.check(c.library.fk_run(plan.handle, bytes(args)))

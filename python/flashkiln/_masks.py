@@ -1,0 +1,85 @@
+"""Boolean masks, and the bits that the kernels take for them."""
+
+import math
+import operator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from . import _library as c
+from ._helpers import adjacent, check_devices, helper_plan, rows_of, run_helper
+from ._options import Cells
+
+
+def pack_bits(flags: Tensor, dtype: torch.dtype = torch.int32) -> Tensor:
+    """Pack the last axis of a boolean tensor into words of `dtype`, the lowest bit first."""
+    if flags.dtype != torch.bool or not flags.dim() or dtype not in (torch.int32, torch.int64):
+        given = f"{tuple(flags.shape)}, {flags.dtype} into {dtype}"
+        raise ValueError(f"flashkiln: cannot pack {given}; it takes booleans, into int32 or int64")
+    width = 8 * dtype.itemsize
+    groups = pad(flags, (0, -flags.size(-1) % width)).unflatten(-1, (math.ceil(flags.size(-1) / width), width))
+    return (groups.to(dtype) << torch.arange(width, dtype=dtype, device=flags.device)).sum(-1, dtype=dtype)
+
+
+def _prepare_cells(source: Tensor, block: int, q_len: int, kv_len: int) -> Cells:
+    batch, heads = source.shape[:2]
+    source = adjacent(source.expand(-1, -1, -(-q_len // block), -(-kv_len // block)))
+    sizes = {"batch": batch, "q_len": q_len, "kv_len": kv_len}
+    plan = helper_plan(source.device, pass_=c.PREPARE_MASK, heads=heads or 1, mask_block=block, **sizes)
+    data = source.new_empty(plan.workspace_bytes, dtype=torch.uint8)
+    if heads:
+        buffers = {"mask_source": rows_of(source.transpose(1, 2)), "workspace": data.data_ptr()}
+        run_helper(plan, source.device, workspace_bytes=data.numel(), **buffers, **sizes)
+    return Cells(data, batch, heads or 1)
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedMask:
+    """What `prepare_mask` returns. `shape` is [batch, head, query, key]; an axis of 1 broadcasts."""
+
+    shape: tuple[int, int, int, int]
+    device: torch.device
+    _packed: Cells | Tensor  # valid keys, [batch, word], if only they matter
+    _source: Tensor | None  # kept while a length is open
+
+    def _for_call(self, batch: int, heads: int, q_len: int, kv_len: int) -> Cells | Tensor:
+        own_batch, own_heads, rows, columns = self.shape
+        if isinstance(self._packed, Tensor):
+            rows = q_len
+        elif self._source is not None:
+            rows, columns = q_len if rows == 1 else rows, kv_len if columns == 1 else columns
+        if own_batch not in (1, batch) or heads % max(own_heads, 1) or (rows, columns) != (q_len, kv_len):
+            wanted = (batch, heads, q_len, kv_len)
+            raise ValueError(f"flashkiln: the mask has shape {self.shape}, which does not broadcast to {wanted}")
+        if self._source is None or self.shape[2:] == (q_len, kv_len):
+            return self._packed
+        return _prepare_cells(self._source, 1, q_len, kv_len)
+
+
+def prepare_mask(mask: Tensor, *, block: int = 1, lengths: tuple[int, int] | None = None) -> PreparedMask:
+    """Pack a boolean mask to bits, and find the tiles that it hides or shows whole. It then serves any number of calls.
+
+    Args:
+        mask: [batch, head, query, key], true where visible. Leading axes may be left out, and any may be 1. Its heads
+            must divide the queries'.
+        block: each element stands for a square of this many queries and keys. With a multiple of 64, the result too
+            has only a few words for each square.
+        lengths: of the queries and keys, where the last squares are cut short.
+    """
+    block = operator.index(block)
+    if mask.dtype != torch.bool or not 1 <= mask.dim() <= 4 or block < 1:
+        given = f"{tuple(mask.shape)}, {mask.dtype}, with block {block}"
+        raise ValueError(f"flashkiln: the mask is {given}; it must be boolean, with 1 to 4 axes and a positive block")
+    device = check_devices(mask=mask)
+    mask = mask[(None,) * (4 - mask.dim())]
+    q_len, kv_len = lengths or (block * mask.size(2), block * mask.size(3))
+    if any(size not in (1, -(-n // block)) or n < 0 for size, n in zip(mask.shape[2:], (q_len, kv_len), strict=True)):
+        raise ValueError(f"flashkiln: lengths is {lengths}, which {tuple(mask.shape[2:])} blocks of {block} do not fit")
+    mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:3])]  # what was expanded is made once
+    shape = (mask.size(0), mask.size(1), q_len, kv_len)
+    if block == 1 and mask.shape[1:] == (1, 1, kv_len) and kv_len > 1:
+        return PreparedMask(shape, device, pack_bits(mask[:, 0, 0]), None)
+    is_open = block == 1 and 1 in (q_len, kv_len)
+    return PreparedMask(shape, device, _prepare_cells(mask, block, q_len, kv_len), mask.clone() if is_open else None)

@@ -1,0 +1,25 @@
+// Loads a block of K or V by TMA. One lane does it.
+#pragma once
+
+#include "../contracts/work.cuh"
+#include "tile.cuh"
+
+using KeyTensor = const TensorMap&;
+
+template <int ROWS>
+class KeyLoad {
+ public:
+  static constexpr bool TAKES_A_WARP = false;
+
+  DEVICE KeyLoad(const Arguments& args, const Work& work, int first_key)
+      : keys(work.sequence.keys(args)), head(work.kv_head), first_key(first_key) {}
+
+  template <class Block>
+  DEVICE void into(Block& block, Barrier& full, KeyTensor tensor) const {
+    block.load(full, tensor, first_key, head, keys);
+  }
+
+ private:
+  Span keys;
+  int head, first_key;
+};
