@@ -6,6 +6,7 @@ import math
 import statistics
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -54,6 +55,28 @@ def replay_ms(graph: torch.cuda.CUDAGraph, times: int, warm: int = 0) -> float:
     return start.elapsed_time(end) / times
 
 
+def take_turns(graphs: dict[str, torch.cuda.CUDAGraph], method: Method) -> dict[str, float]:
+    """Return the microseconds of each graph's median round."""
+    once = {name: replay_ms(graph, 1) for name, graph in graphs.items()}
+    rounds: dict[str, list[float]] = {name: [] for name in graphs}
+    for _ in range(method.rounds):
+        for name, graph in graphs.items():
+            time.sleep(method.rest_ms / 1e3)
+            taken = replay_ms(graph, math.ceil(method.timed_ms / once[name]), int(method.warm_ms / once[name]))
+            rounds[name].append(taken * 1e3)
+    return {name: statistics.median(times) for name, times in rounds.items()}
+
+
+def time_calls(**calls: Callable[[], object]) -> dict[str, float]:
+    """For calls whose results are not to be compared."""
+    graphs = {name: torch.cuda.CUDAGraph() for name in calls}
+    for name, call in calls.items():
+        call()
+        with torch.cuda.graph(graphs[name], stream=torch.cuda.current_stream()):
+            call()
+    return take_turns(graphs, RESTED)
+
+
 def worst_row_error(got: Tensor, expected: Tensor) -> float:
     sizes = expected.float().norm(dim=-1)
     errors = (got.float() - expected.float()).norm(dim=-1) / sizes.clamp(min=sizes.median())
@@ -64,7 +87,7 @@ def measure(
     case: Case, inputs: list[list[Tensor]], contenders: dict[str, Attention], method: Method
 ) -> dict[str, float]:
     """Return the microseconds a call of each contender that runs and is right."""
-    graphs, once, results = {}, {}, {}
+    graphs, results = {}, {}
     for name, attend in contenders.items():
         try:
             for tensors in inputs:
@@ -73,25 +96,19 @@ def measure(
             with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
                 for tensors in inputs:
                     results[name] = step(attend, tensors)
-            graphs[name], once[name] = graph, replay_ms(graph, 1)
+            replay_ms(graph, 1)
+            graphs[name] = graph
         except Exception as error:  # a contender that cannot do a case loses only that case
             print(f"  {name}: {type(error).__name__}: {str(error)[:100]}")
 
-    rounds: dict[str, list[float]] = {name: [] for name in graphs}
-    for _ in range(method.rounds):
-        for name, graph in graphs.items():
-            time.sleep(method.rest_ms / 1e3)
-            taken = replay_ms(graph, math.ceil(method.timed_ms / once[name]), int(method.warm_ms / once[name]))
-            rounds[name].append(taken * 1e3 / len(inputs))
-
-    micros = {}
+    times, micros = take_turns(graphs, method), {}
     for name, graph in graphs.items():  # the first is one of PyTorch's backends
         for result in results[name]:
             result.fill_(math.nan)
         graph.replay()
         worst = max(map(worst_row_error, results[name], results[next(iter(graphs))]))
         if worst < (0.25 if case.dtype == "e4m3" else 0.05):
-            micros[name] = statistics.median(rounds[name])
+            micros[name] = times[name] / len(inputs)
         else:
             print(f"  {name}: wrong result: a row is off by {worst:.0%}")
     return micros

@@ -99,7 +99,7 @@ return function(forward)
       if sweep.shared_bytes > v.target.shared_bytes then
         local message = "%s needs %d bytes of shared memory; %s has %d"
         return message:format(tile, sweep.shared_bytes, v.target.name, v.target.shared_bytes)
-      elseif sweep.registers > 255 + BOOKKEEPING_REGISTERS // 2 then
+      elseif sweep.registers - feature_registers(v) > 255 + BOOKKEEPING_REGISTERS // 2 then
         return ("%s needs %d registers a thread with %d warps; the limit is 255"):format(tile, sweep.registers, v.warps)
       elseif cells.check(v, sweep.tile, sweep.block) then
         return cells.check(v, sweep.tile, sweep.block)

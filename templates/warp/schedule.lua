@@ -74,20 +74,21 @@ return function(family)
     return cells.check(v, v.tile_q, v.tile_kv)
   end
 
-  -- The first tiling that keeps eight warps on an SM, or else the first that fits at all.
+  -- The first roomy tiling that keeps eight warps on an SM, or else the first roomy one, or the smallest that fits.
   function family.default(v)
-    local fitting, choice
+    local roomy, fitting, choice
     for _, tiling in ipairs(family.tilings(v)) do
       choice = { tile_q = tiling[1], tile_kv = tiling[2], warps = tiling[3], stages = 1 }
       local tried = util.merge(v, choice, { loader = v.loader or default_loader(v) })
-      if not family.check(tried) and registers(tried) + COMFORT_REGISTERS + feature_registers(v) <= 255 then
+      fitting = not family.check(tried) and choice or fitting
+      if fitting == choice and registers(tried) + COMFORT_REGISTERS + feature_registers(v) <= 255 then
         if ctas_by_memory(tried) * choice.warps >= 8 then
           return { choice }
         end
-        fitting = fitting or choice
+        roomy = roomy or choice
       end
     end
-    return { fitting or choice }
+    return { roomy or fitting or choice }
   end
 
   local function tilings_within(v, fewest_warps, shortest_block)

@@ -65,12 +65,12 @@ def test_a_warp_kernel_fails_without(statement, target, tmp_path):
     assert_fails_without(statement, spec, target, tmp_path)
 
 
-def assert_fails_without(statement, spec, target, tmp_path):
+def assert_fails_without(statement, spec, target, tmp_path, file="*.cu"):
     command("generate", spec, "-o", tmp_path / "mutant", "--target", target)
-    (source,) = (tmp_path / "mutant").glob("*.cu")
+    (source,) = (tmp_path / "mutant").glob(file)
     lines = source.read_text().splitlines()
     kept = [line for line in lines if statement not in line]
-    assert len(kept) == len(lines) - 1
+    assert len(kept) < len(lines)
     source.write_text("\n".join(kept))
     assert "FAILED" in command("check", tmp_path / "mutant", status=1, env={"FLASHKILN_EMULATE": target})
 
@@ -92,6 +92,26 @@ def assert_fails_without(statement, spec, target, tmp_path):
 def test_a_backward_fails_without(target, statement, tmp_path):
     spec = write_spec(tmp_path, 'pass = "backward", dtype = "fp16", head_dim = 32, tile = { q = 32, kv = 32 }')
     assert_fails_without(statement, spec, target, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "statement"),
+    [
+        *(("*.cu", f"// {moment}") for moment in ("K is full", "K is free", "V is full", "V is free")),
+        ("*.cu", "// every team has its result"),
+        ("*.cu", "// the results are joined"),
+        ("*.cu", "await_earlier_fetch();"),
+        ("decode/join.cuh", "// the CTA's partial result is written"),
+    ],
+)
+def test_decode_fails_without(file, statement, tmp_path):
+    spec = write_spec(tmp_path, 'pass = "decode", dtype = "fp16", head_dim = 32, tile = { q = 32, kv = 16 }, warps = 4')
+    assert_fails_without(statement, spec, "sm_80", tmp_path, file)
+
+
+def test_a_gathering_load_fails_without_its_wait(tmp_path):
+    spec = write_spec(tmp_path, 'dtype = "fp16", head_dim = 32, holes = true, tile = { q = 64, kv = 32 }')
+    assert_fails_without("wait_copies();", spec, "sm_90a", tmp_path, "wgmma/load_gather.cuh")
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])

@@ -287,6 +287,16 @@ def test_decode_takes_very_many_sequences_or_heads(batch, heads):
     assert torch.equal(flash_attn_with_kvcache(q, k, v), v)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("q_len", [1, 130])
+def test_a_pool_beyond_32_bits(q_len):
+    q, k, v = random_qkv(q_len, 130)
+    pools = [torch.empty_strided((130, 1, 1, 64), (2**25, 64, 64, 1), dtype=q.dtype, device=DEVICE) for _ in range(2)]
+    cache = {"kv_lengths": integers([130]), "page_table": integers([range(129, -1, -1)])}
+    append_to_cache(*pools, k, v, **cache)
+    assert_accurate(attention(q, *pools, **cache), q, k, v)
+
+
 @pytest.mark.parametrize("q_len", [1, 300])
 def test_batch_invariance(q_len):
     kv_len, others = (5000, 63) if DEVICE == "cuda" else (1500, 9)

@@ -131,6 +131,37 @@ def test_default_tiles_fit_the_smaller_cards(target, kib, tmp_path):
     assert max(needs) <= kib * 1024
 
 
+@pytest.mark.parametrize("target", ["sm_60", "sm_70", "sm_75", "sm_86", "sm_90a", "sm_120"])
+def test_every_feature_has_a_default_that_fits(target, tmp_path):
+    kinds = [
+        'pass = { "forward", "backward" }, mask = "custom_causal", bias = true, fp32_bias = true, dropout = true',
+        'pass = { "forward", "backward" }, mask = "window", packed = true, holes = true',
+        'mask = "window", cached = true, holes = true, positions = true, tree = true, alibi = true, bias = true',
+    ]
+    kinds = [f"head_dim = {{ 8, 72, 128, 192, 256 }}, {kind}" for kind in kinds]
+    if int(re.search(r"\d+", target)[0]) >= 80:
+        kinds.append(
+            'pass = { "forward", "decode" }, head_dim = { 512, 576 }, v_head_dim = 512, cached = true, bias = true'
+        )
+    spec = write(tmp_path, "\n".join(f'attention {{ dtype = {{ "fp16", "bf16" }}, {kind} }}' for kind in kinds))
+    assert "skipped" not in command("generate", spec, "-o", tmp_path / "out", "--target", target)
+    assert len(list((tmp_path / "out").glob("dec-*window*.cu"))) >= 10
+
+
+@pytest.mark.parametrize("target", ["sm_61", "sm_70", "sm_75"])
+def test_each_atom_serves_and_masks(target, tmp_path):
+    spec = write(
+        tmp_path,
+        """attention { dtype = "fp16", head_dim = 40, pass = "decode", mask = "window", cached = true, packed = true,
+                       holes = true, positions = true, tree = true, alibi = true, tile = { q = 16 } }
+           attention { dtype = "fp16", head_dim = 24, pass = { "forward", "backward" }, mask = "custom_causal", bias = true }""",
+    )
+    for case in ("few queries", "tails"):
+        assert "4 passed" in command(
+            "check", spec, "--target", target, "--case", case, env={"FLASHKILN_EMULATE": target}
+        )
+
+
 needs_both_nvrtcs = pytest.mark.skipif(DEVICE == "cuda", reason="needs NVRTC 12 and 13, and no real driver")
 
 
