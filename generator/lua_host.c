@@ -65,6 +65,18 @@ static int emit(lua_State* lua) {
   return 0;
 }
 
+// Pushes the compiled template. Parts are rendered many times, so each is compiled once.
+static void load_template(lua_State* lua, const char* path) {
+  luaL_getsubtable(lua, LUA_REGISTRYINDEX, "templates");
+  if (lua_getfield(lua, -1, path) == LUA_TNIL) {
+    lua_pop(lua, 1);
+    load_resource(lua, path, true);
+    lua_pushvalue(lua, -1);
+    lua_setfield(lua, -3, path);
+  }
+  lua_remove(lua, -2);
+}
+
 // host.render(path, globals) returns the template's output.
 static int host_render(lua_State* lua) {
   host* h = host_of(lua);
@@ -72,7 +84,7 @@ static int host_render(lua_State* lua) {
   luaL_checktype(lua, 2, LUA_TTABLE);
   if (h->open_templates == FK_COUNT(h->rendered)) return luaL_error(lua, "templates nest too deeply at %s", path);
   fk_buffer* rendered = &h->rendered[h->open_templates++];
-  load_resource(lua, path, true);
+  load_template(lua, path);
   lua_pushvalue(lua, 2);
   lua_setupvalue(lua, -2, 1);
   lua_pushlightuserdata(lua, rendered);

@@ -83,7 +83,9 @@ static void count_steps(lua_State* lua, lua_Debug* event) {
 lua_State* fk_lua_new_state(fk_lua_limits* limits) {
   *limits = (fk_lua_limits){.allowance = &OURS};
   lua_State* lua = lua_newstate(allocate, limits);
-  if (lua) lua_sethook(lua, count_steps, LUA_MASKCOUNT, STEPS_PER_HOOK);
+  if (!lua) return NULL;
+  lua_sethook(lua, count_steps, LUA_MASKCOUNT, STEPS_PER_HOOK);
+  lua_gc(lua, LUA_GCINC, 400, 0, 0);  // most states end before their garbage matters
   return lua;
 }
 

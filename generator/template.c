@@ -2,13 +2,20 @@
 
 #include <string.h>
 
+static void append(fk_buffer* lua, const char* text) { fk_buffer_append(lua, text, strlen(text)); }
+
 static void emit_literal(fk_buffer* lua, const char* at, const char* end, bool ends_line) {
-  fk_buffer_print(lua, "_emit(\"");
+  if (at == end && !ends_line) return;
+  append(lua, "_emit(\"");
+  const char* run = at;
   for (; at < end; at++) {
-    if (*at == '"' || *at == '\\') fk_buffer_append(lua, "\\", 1);
-    if (*at != '\r') fk_buffer_append(lua, at, 1);
+    if (*at != '"' && *at != '\\' && *at != '\r') continue;
+    fk_buffer_append(lua, run, (size_t)(at - run));
+    if (*at != '\r') append(lua, "\\");
+    run = *at == '\r' ? at + 1 : at;
   }
-  fk_buffer_print(lua, "%s\");", ends_line ? "\\n" : "");
+  fk_buffer_append(lua, run, (size_t)(end - run));
+  append(lua, ends_line ? "\\n\");" : "\");");
 }
 
 // The brace that closes an expression, which may hold tables and strings of its own; or NULL.

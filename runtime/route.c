@@ -13,7 +13,9 @@ static int64_t few_queries(const fk_facts* facts) {
 
 bool fk_may_decode(const fk_facts* facts) {
   const int64_t* fact = facts->value;
-  return fact[FK_FACT_pass] == FK_PASS_FORWARD && !facts->variant && (fact[FK_FACT_cached] || !fact[FK_FACT_packed]);
+  if (fact[FK_FACT_pass] != FK_PASS_FORWARD || facts->variant) return false;
+  // Without a cache the route depends on what is loaded, which a batch-invariant result must not.
+  return fact[FK_FACT_cached] || !(fact[FK_FACT_packed] || fact[FK_FACT_batch_invariant]);
 }
 
 fk_route fk_route_of(const fk_facts* facts) {

@@ -5,23 +5,24 @@ local variant = require "generator/lua/variant"
 
 local LIBRARY = { ipairs = ipairs, math = math, string = string, table = table, tostring = tostring }
 
+-- A misspelt name is an error, not a nil.
+setmetatable(LIBRARY, {
+  __index = function(_, name)
+    error(("'%s' is not defined"):format(name), 2)
+  end,
+})
+
 -- What most parts that describe a tensor leave unsaid.
 local PART_DEFAULTS = { field = false, key_count = "keys", is_gathered = false, offset = 0, o_offset = 0 }
 
--- A misspelt name is an error, not a nil.
-local function scope(values)
-  return setmetatable(util.merge(LIBRARY, values), {
-    __index = function(_, name)
-      error(("'%s' is not defined"):format(name), 2)
-    end,
-  })
-end
-
-local function render(path, values)
-  local function render_part(part, more)
-    return (render(part, util.merge(values, more)):gsub("\n$", ""))
+-- A part sees its own values, and then those of the template that renders it.
+local function render(path, values, outer)
+  local scope = setmetatable(util.merge(values), { __index = outer or LIBRARY })
+  function scope.render(part, more)
+    local text = render(part, more or {}, scope)
+    return text:sub(-1) == "\n" and text:sub(1, -2) or text
   end
-  return host.render("templates/" .. path, scope(util.merge(values, { render = render_part })))
+  return host.render("templates/" .. path, scope)
 end
 
 -- The struct that a step's `TYPE NAME = ...` lines describe, so that kernel and descriptor cannot disagree.

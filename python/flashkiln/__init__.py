@@ -9,8 +9,8 @@ from ._flash_attn import (
     flash_attn_varlen_func,
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
-    flash_attn_with_kvcache,
 )
+from ._flash_attn_cache import flash_attn_with_kvcache
 from ._kernels import Problem, allow_jit, load_bundle, load_tuning, precompile
 from ._library import DEVICE_TYPE, VERSION
 from ._masks import PreparedMask, pack_bits, prepare_mask

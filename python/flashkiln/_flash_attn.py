@@ -9,18 +9,15 @@ are always deterministic.
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ._backward import attend
-from ._cache import Rotary, append
 from ._dropout_mask import signed_weights
-from ._features import as_batch, capacity_of, integers, read_starts, with_cache, with_features
-from ._forward import forward
+from ._features import as_batch, read_starts, with_cache, with_features
 from ._options import Cache, Options
 
 
-def _options(window_size: tuple[int, int], causal: bool, scale: float | None, lse: bool) -> Options:
+def options_for(window_size: tuple[int, int], causal: bool, scale: float | None, lse: bool) -> Options:
     left, right = window_size
     if left < -1 or right < -1:
         raise ValueError(f"flashkiln: window_size is {window_size}; each side must be -1, for no limit, or more")
@@ -29,7 +26,7 @@ def _options(window_size: tuple[int, int], causal: bool, scale: float | None, ls
     )
 
 
-def _reported(lse: Tensor) -> Tensor:
+def reported_lse(lse: Tensor) -> Tensor:
     return lse.detach().masked_fill(lse == -math.inf, math.inf)
 
 
@@ -49,7 +46,7 @@ def _attend(
     out = out if starts is None else out.squeeze(0)
     if not options.lse:
         return out
-    lse = _reported(lse)
+    lse = reported_lse(lse)
     mask = signed_weights(q, k, options, extras, longest or (q.size(1), k.size(1))) if dropout_p else q.new_empty(0)
     return out, lse if starts is None else lse.squeeze(0), mask
 
@@ -69,7 +66,7 @@ def _attend_paged(
     slopes = None if slopes is None else slopes.detach()
     features = with_features(q, options, starts=(q_starts, None), soft_cap=softcap, slopes=slopes, dropout=dropout_p)
     out, lse = attend(q, k, v, *with_cache(q, k, *features, cache))
-    return (out.squeeze(0), _reported(lse).squeeze(0), q.new_empty(0)) if options.lse else out.squeeze(0)
+    return (out.squeeze(0), reported_lse(lse).squeeze(0), q.new_empty(0)) if options.lse else out.squeeze(0)
 
 
 def _unpacked(name: str, x: Tensor, parts: int, rank: int) -> tuple[Tensor, ...]:
@@ -94,7 +91,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention on a batch of equally long sequences."""
-    options = _options(window_size, causal, softmax_scale, return_attn_probs)
+    options = options_for(window_size, causal, softmax_scale, return_attn_probs)
     if dropout_p or softcap or alibi_slopes is not None or return_attn_probs:
         return _attend([q, k, v], options, dropout_p, softcap, alibi_slopes)
     return attend(q, k, v, options)[0]
@@ -112,7 +109,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` on one [batch, token, 3, head, channel] tensor."""
-    options = _options(window_size, causal, softmax_scale, return_attn_probs)
+    options = options_for(window_size, causal, softmax_scale, return_attn_probs)
     return _attend([*_unpacked("qkv", qkv, 3, 5)], options, dropout_p, softcap, alibi_slopes)
 
 
@@ -129,7 +126,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` with K and V in one [batch, token, 2, head, channel] tensor."""
-    options = _options(window_size, causal, softmax_scale, return_attn_probs)
+    options = options_for(window_size, causal, softmax_scale, return_attn_probs)
     return _attend([q, *_unpacked("kv", kv, 2, 5)], options, dropout_p, softcap, alibi_slopes)
 
 
@@ -155,7 +152,7 @@ def flash_attn_varlen_func(
 
     With a block_table, k and v are [page, token, head, channel], and there is no backward.
     """
-    options = _options(window_size, causal, softmax_scale, return_attn_probs)
+    options = options_for(window_size, causal, softmax_scale, return_attn_probs)
     if block_table is not None:
         lengths = read_starts("the keys' starts", cu_seqlens_k, cu_seqlens_q, q).diff()
         cache = Cache(lengths, page_table=block_table)
@@ -178,7 +175,7 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` on one [token, 3, head, channel] tensor."""
-    options = _options(window_size, causal, softmax_scale, return_attn_probs)
+    options = options_for(window_size, causal, softmax_scale, return_attn_probs)
     packing = (cu_seqlens, cu_seqlens), (max_seqlen, max_seqlen)
     return _attend([*_unpacked("qkv", qkv, 3, 4)], options, dropout_p, softcap, alibi_slopes, *packing)
 
@@ -200,90 +197,6 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` with K and V in one [token, 2, head, channel] tensor."""
-    options = _options(window_size, causal, softmax_scale, return_attn_probs)
+    options = options_for(window_size, causal, softmax_scale, return_attn_probs)
     packing = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
     return _attend([q, *_unpacked("kv", kv, 2, 4)], options, dropout_p, softcap, alibi_slopes, *packing)
-
-
-def _cache_after(lengths: int | Tensor | None, count: int, cache: Cache, k_cache: Tensor) -> Cache:
-    """With `count` more keys in each sequence. Without lengths, the cache is full."""
-    if isinstance(lengths, Tensor):
-        return cache._replace(lengths=lengths, added=count)
-    room = capacity_of(cache, k_cache)
-    total = room if lengths is None else lengths + count
-    if not count <= total <= room:
-        raise ValueError(f"flashkiln: cache_seqlens is {lengths}, with {count} new keys; the cache has room for {room}")
-    return cache._replace(added=total)
-
-
-def _append_and_rotate(
-    q: Tensor,
-    caches: tuple[Tensor, Tensor],
-    new: tuple[Tensor, Tensor],
-    cache: Cache,
-    rotary: Rotary | None,
-    steps: bool,
-) -> Tensor:
-    """`cache` counts the new keys. The first query has the first one's position, and so have all unless `steps`."""
-    count = new[0].size(1)
-    if rotary is None or (q.size(1) == count and (steps or count == 1)):
-        rotated = append(caches, cache, new, None if rotary is None else q, rotary)
-    else:
-        append(caches, cache, new, None, rotary)
-        first = torch.zeros(len(q), dtype=torch.int32, device=q.device) if cache.lengths is None else cache.lengths
-        positions = first[:, None] + (cache.added - count) + torch.arange(q.size(1), device=q.device) * steps
-        rotated = append(caches, cache, None, q, rotary, positions=positions)
-    return q if rotated is None else rotated
-
-
-def flash_attn_with_kvcache(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor | None = None,
-    v: Tensor | None = None,
-    rotary_cos: Tensor | None = None,
-    rotary_sin: Tensor | None = None,
-    cache_seqlens: int | Tensor | None = None,
-    cache_batch_idx: Tensor | None = None,
-    cache_leftpad: Tensor | None = None,
-    block_table: Tensor | None = None,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    rotary_interleaved: bool = True,
-    alibi_slopes: Tensor | None = None,
-    num_splits: int = 0,
-    return_softmax_lse: bool = False,
-) -> Any:
-    """Write k and v into the caches after cache_seqlens keys, and attend to all. Returns the output, or (output, LSE).
-
-    Pages may have any size. num_splits=1 is batch-invariant; otherwise the device splits the keys as their lengths
-    suggest. Lengths are never read on the host, so one that is out of range shows only in `cache_errors`.
-    """
-    if (k is None) != (v is None) or (rotary_cos is None) != (rotary_sin is None):
-        raise ValueError("flashkiln: k and v must be given together, and so must rotary_cos and rotary_sin")
-    if k is None and rotary_cos is not None:
-        raise ValueError("flashkiln: the rotary embedding needs new k and v")
-    if k is not None and (cache_seqlens is None or k.dim() != 4):
-        raise ValueError("flashkiln: new k and v must have 4 axes, and need cache_seqlens, which says where they go")
-    if cache_batch_idx is not None and block_table is not None:
-        raise ValueError("flashkiln: cache_batch_idx cannot be given with a block_table")
-    options = _options(window_size, causal, softmax_scale, return_softmax_lse)._replace(batch_invariant=num_splits == 1)
-    slopes = None if alibi_slopes is None else alibi_slopes.detach()
-    options, extras = with_features(q, options, soft_cap=softcap, slopes=slopes)
-    if (rows := integers("cache_batch_idx", cache_batch_idx, (len(q),), q)) is not None:
-        block_table = rows[:, None]  # a contiguous cache has one page for each sequence
-    cache = _cache_after(
-        cache_seqlens, 0 if k is None else k.size(1), Cache(None, 0, cache_leftpad, block_table), k_cache
-    )
-    options, extras = with_cache(q, k_cache, options, extras, cache)
-    if k is not None and v is not None:
-        rotary = (
-            None if rotary_cos is None or rotary_sin is None else Rotary(rotary_cos, rotary_sin, rotary_interleaved)
-        )
-        steps = options.left is not None or options.right is not None
-        q = _append_and_rotate(q, (k_cache, v_cache), (k, v), cache, rotary, steps)
-    out, lse = forward(q, k_cache, v_cache, options, extras, None)
-    return (out, _reported(lse)) if return_softmax_lse else out

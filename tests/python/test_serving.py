@@ -10,7 +10,23 @@ import pytest
 import torch
 from caches import contiguous, paged, rotated
 from reference import assert_sequence_accurate, gradients_of
-from support import BUILD, DEVICE, ROOT, SEEDS, assert_accurate, integers, ramp, randn, random_qkv, rows, run, starts_of
+from support import (
+    BUILD,
+    DEVICE,
+    ROOT,
+    SEEDS,
+    CRun,
+    assert_accurate,
+    command,
+    integers,
+    python,
+    ramp,
+    randn,
+    random_qkv,
+    rows,
+    run,
+    starts_of,
+)
 
 import flashkiln
 from flashkiln import Rotary, append_to_cache, attention, cache_errors, flash_attn_with_kvcache, merge_states
@@ -429,6 +445,48 @@ def test_merging_packed_results_in_place():
 def test_the_examples_serve_each_request_as_if_it_were_alone():
     assert run(BUILD / "bin" / "example_serve").count("matches its solo run") == 3
     assert run(sys.executable, ROOT / "examples" / "serve.py").count("matches its solo run") == 3
+
+
+def test_a_recorded_server_runs_from_a_bundle_and_can_be_tuned(tmp_path):
+    calls = """
+lengths, mask = torch.tensor([3], device=x().device), flashkiln.prepare_mask(x(8)[0, :, 0, :8].tril() > 0)
+for q in (x(70), x(1)):
+    part = flashkiln.flash_attn_with_kvcache(q, x(99), x(99), q, q, cache_seqlens=lengths, return_softmax_lse=True)
+print("mean", flashkiln.merge_states(*part, *part)[0].mean().item())
+"""
+    record, bundle = tmp_path / "used.tsv", tmp_path / "used.fkb"
+    assert "mean 1.0" in python(calls, env={"FLASHKILN_RECORD": str(record)})
+    built = command("build", record, "-o", bundle)
+    assert {line[:3] for line in built.splitlines()} >= {"app", "dec", "fwd", "mer", "pre"}
+    alone = {"FLASHKILN_NVRTC": "/nowhere", "FLASHKILN_JIT": "0"}
+    assert "mean 1.0" in python(f"flashkiln.load_bundle({str(bundle)!r})" + calls, env=alone)
+    assert "Tuned 3 of 3 problems" in command("tune", bundle, "--problems", record, "-o", tmp_path / "tuned.tsv")
+
+
+@pytest.mark.parametrize(
+    ("problem", "serving", "message"),
+    [
+        ({}, {"kv_lengths": 64}, "args.kv_lengths is set, but the plan's problem has cached off"),
+        ({"cached": 1}, {"kv_lengths": 66}, "args.kv_lengths is 0x42; it must be a multiple of 4"),
+        ({"cached": 1}, {"page_table": 64, "pages": 3}, "args.page_size is 0; it must be from 1"),
+        ({"cached": 1}, {"page_table": 64, "pages": 3, "page_size": 3}, "page_table_stride is 0; it must be from 3"),
+        ({"holes": 1}, {}, "args.valid_keys is NULL"),
+        ({"bias": 1}, {}, "args.bias.data is NULL"),
+        ({"mask": c.MASK_CUSTOM}, {"mask": 64, "mask_batch": 3}, "args.mask_batch is 3; it must be 1 or the batch"),
+        (
+            {"mask": c.MASK_CUSTOM},
+            {"mask": 64, "mask_batch": 1, "mask_heads": 1},
+            "args.mask_bytes is 0; that is too",
+        ),
+    ],
+)
+def test_c_refuses_bad_arguments_before_it_launches(problem, serving, message):
+    call = CRun(*random_qkv(8, 8, batch=2), **problem)
+    args = c.HelperArgs.from_buffer_copy(bytes(call.args).ljust(ctypes.sizeof(c.HelperArgs), b"\0"))
+    args.size, args.serving = ctypes.sizeof(args), c.Serving(**serving)
+    with pytest.raises((ValueError, NotImplementedError), match=message):
+        c.check(c.library.fk_run(call.plan.handle, bytes(args)))
+    assert call.out.isnan().all()
 
 
 MISTAKES = {

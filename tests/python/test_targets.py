@@ -154,7 +154,8 @@ def test_each_atom_serves_and_masks(target, tmp_path):
         tmp_path,
         """attention { dtype = "fp16", head_dim = 40, pass = "decode", mask = "window", cached = true, packed = true,
                        holes = true, positions = true, tree = true, alibi = true, tile = { q = 16 } }
-           attention { dtype = "fp16", head_dim = 24, pass = { "forward", "backward" }, mask = "custom_causal", bias = true }""",
+           attention { dtype = "fp16", head_dim = 24, pass = { "forward", "backward" },
+                       mask = "custom_causal", bias = true }""",
     )
     for case in ("few queries", "tails"):
         assert "4 passed" in command(

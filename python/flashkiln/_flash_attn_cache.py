@@ -1,0 +1,98 @@
+"""flash_attn 2.8's function for inference."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._cache import Rotary, append
+from ._features import capacity_of, integers, with_cache, with_features
+from ._flash_attn import options_for, reported_lse
+from ._forward import forward
+from ._options import Cache
+
+
+def _cache_after(lengths: int | Tensor | None, count: int, cache: Cache, k_cache: Tensor) -> Cache:
+    """With `count` more keys in each sequence. Without lengths, the cache is full."""
+    if isinstance(lengths, Tensor):
+        return cache._replace(lengths=lengths, added=count)
+    room = capacity_of(cache, k_cache)
+    total = room if lengths is None else lengths + count
+    if not count <= total <= room:
+        raise ValueError(f"flashkiln: cache_seqlens is {lengths}, with {count} new keys; the cache has room for {room}")
+    return cache._replace(added=total)
+
+
+def _append_and_rotate(
+    q: Tensor,
+    caches: tuple[Tensor, Tensor],
+    new: tuple[Tensor, Tensor],
+    cache: Cache,
+    rotary: Rotary | None,
+    steps: bool,
+) -> Tensor:
+    """`cache` counts the new keys. The first query has the first one's position, and so have all unless `steps`."""
+    count = new[0].size(1)
+    if rotary is None or (q.size(1) == count and (steps or count == 1)):
+        rotated = append(caches, cache, new, None if rotary is None else q, rotary)
+    else:
+        append(caches, cache, new, None, rotary)
+        first = torch.zeros(len(q), dtype=torch.int32, device=q.device) if cache.lengths is None else cache.lengths
+        positions = first[:, None] + (cache.added - count) + torch.arange(q.size(1), device=q.device) * steps
+        rotated = append(caches, cache, None, q, rotary, positions=positions)
+    return q if rotated is None else rotated
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Write k and v into the caches after cache_seqlens keys, and attend to all. Returns the output, or (output, LSE).
+
+    Pages may have any size. num_splits=1 is batch-invariant; otherwise the device splits the keys as their lengths
+    suggest. Lengths are never read on the host, so one that is out of range shows only in `cache_errors`.
+    """
+    if (k is None) != (v is None) or (rotary_cos is None) != (rotary_sin is None):
+        raise ValueError("flashkiln: k and v must be given together, and so must rotary_cos and rotary_sin")
+    if k is None and rotary_cos is not None:
+        raise ValueError("flashkiln: the rotary embedding needs new k and v")
+    if k is not None and (cache_seqlens is None or k.dim() != 4):
+        raise ValueError("flashkiln: new k and v must have 4 axes, and need cache_seqlens, which says where they go")
+    if cache_batch_idx is not None and block_table is not None:
+        raise ValueError("flashkiln: cache_batch_idx cannot be given with a block_table")
+    options = options_for(window_size, causal, softmax_scale, return_softmax_lse)._replace(
+        batch_invariant=num_splits == 1
+    )
+    slopes = None if alibi_slopes is None else alibi_slopes.detach()
+    options, extras = with_features(q, options, soft_cap=softcap, slopes=slopes)
+    if (rows := integers("cache_batch_idx", cache_batch_idx, (len(q),), q)) is not None:
+        block_table = rows[:, None]  # a contiguous cache has one page for each sequence
+    cache = _cache_after(
+        cache_seqlens, 0 if k is None else k.size(1), Cache(None, 0, cache_leftpad, block_table), k_cache
+    )
+    options, extras = with_cache(q, k_cache, options, extras, cache)
+    if k is not None and v is not None:
+        rotary = (
+            None if rotary_cos is None or rotary_sin is None else Rotary(rotary_cos, rotary_sin, rotary_interleaved)
+        )
+        steps = options.left is not None or options.right is not None
+        q = _append_and_rotate(q, (k_cache, v_cache), (k, v), cache, rotary, steps)
+    out, lse = forward(q, k_cache, v_cache, options, extras, None)
+    return (out, reported_lse(lse)) if return_softmax_lse else out
