@@ -46,9 +46,7 @@ class PreparedMask:
 
     def _for_call(self, batch: int, heads: int, q_len: int, kv_len: int) -> Cells | Tensor:
         own_batch, own_heads, rows, columns = self.shape
-        if isinstance(self._packed, Tensor):
-            rows = q_len
-        elif self._source is not None:
+        if isinstance(self._packed, Tensor) or self._source is not None:
             rows, columns = q_len if rows == 1 else rows, kv_len if columns == 1 else columns
         if own_batch not in (1, batch) or heads % max(own_heads, 1) or (rows, columns) != (q_len, kv_len):
             wanted = (batch, heads, q_len, kv_len)
@@ -69,16 +67,18 @@ def prepare_mask(mask: Tensor, *, block: int = 1, lengths: tuple[int, int] | Non
         lengths: of the queries and keys, where the last squares are cut short.
     """
     block = operator.index(block)
-    if mask.dtype != torch.bool or not 1 <= mask.dim() <= 4 or block < 1:
+    if mask.dtype != torch.bool or mask.dim() > 4 or block < 1:
         given = f"{tuple(mask.shape)}, {mask.dtype}, with block {block}"
-        raise ValueError(f"flashkiln: the mask is {given}; it must be boolean, with 1 to 4 axes and a positive block")
+        raise ValueError(
+            f"flashkiln: the mask is {given}; it must be boolean, with at most 4 axes and a positive block"
+        )
     device = check_devices(mask=mask)
     mask = mask[(None,) * (4 - mask.dim())]
     q_len, kv_len = lengths or (block * mask.size(2), block * mask.size(3))
     if any(size not in (1, -(-n // block)) or n < 0 for size, n in zip(mask.shape[2:], (q_len, kv_len), strict=True)):
         raise ValueError(f"flashkiln: lengths is {lengths}, which {tuple(mask.shape[2:])} blocks of {block} do not fit")
-    mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:3])]  # what was expanded is made once
     shape = (mask.size(0), mask.size(1), q_len, kv_len)
+    mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:3])]  # what was expanded is made once
     if block == 1 and mask.shape[1:] == (1, 1, kv_len) and kv_len > 1:
         return PreparedMask(shape, device, pack_bits(mask[:, 0, 0]), None)
     is_open = block == 1 and 1 in (q_len, kv_len)

@@ -1,10 +1,7 @@
 -- Decode, for a family that uses the warp schedule, from its forward's atom. A tile has tile.q rows. It takes a warp
 -- for every 16 rows, or 8 in the fma family, and for each slice of V; `warps` is a multiple of that team.
+local tile_bytes = require "templates/tile_bytes"
 local util = require "generator/lua/util"
-
-local function tile_bytes(rows, columns)
-  return rows * 128 * ((columns + 63) // 64)
-end
 
 local function slices(v)
   return v.v_head_dim // v.slice_dim

@@ -6,15 +6,12 @@
 --   tilings(v)     { tile_q, tile_kv, warps } triples, the best first; the default is the first that suits the target
 local cells = require "templates/cells"
 local feature_registers = require "templates/feature_registers"
+local tile_bytes = require "templates/tile_bytes"
 local util = require "generator/lua/util"
 
 local BOOKKEEPING_REGISTERS = 32 -- the least that a thread needs beside its fragments
 local COMFORT_REGISTERS = 22 -- and what keeps it from spilling
 local ENOUGH_CANDIDATES = 24
-
-local function tile_bytes(rows, columns)
-  return rows * 128 * ((columns + 63) // 64)
-end
 
 local function shared_bytes(v)
   local q = tile_bytes(v.tile_q, math.max(v.head_dim, v.slice_dim))

@@ -4,6 +4,7 @@ local cells = require "templates/cells"
 local feature_registers = require "templates/feature_registers"
 local list_sweeps = require "templates/sweeps"
 local shape = require "templates/wgmma/shape"
+local tile_bytes = require "templates/tile_bytes"
 local util = require "generator/lua/util"
 
 local family = {
@@ -33,7 +34,7 @@ end
 
 local function shared_bytes(v, block, stages, own_stages)
   local function both(rows)
-    return shape.tile_bytes(rows, v.head_dim) + shape.tile_bytes(rows, v.v_head_dim)
+    return tile_bytes(rows, v.head_dim) + tile_bytes(rows, v.v_head_dim)
   end
   return own_stages * both(16 * v.warps) + stages * (both(block) + 8 * block) + shape.barrier_bytes(v)
 end

@@ -2,9 +2,8 @@
 local cells = require "templates/cells"
 local feature_registers = require "templates/feature_registers"
 local shape = require "templates/wgmma/shape"
+local tile_bytes = require "templates/tile_bytes"
 local util = require "generator/lua/util"
-
-local tile_bytes = shape.tile_bytes
 
 local family = {
   name = "wgmma",

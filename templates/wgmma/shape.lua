@@ -1,4 +1,4 @@
--- What the wgmma passes share: the sizes of their buffers, and how a CTA's registers are dealt.
+-- What the wgmma passes share: the size of their barriers, and how a CTA's registers are dealt.
 local shape = {}
 
 -- Registers of a thread, by the number of consumer warpgroups. One consumer needs no redistribution.
@@ -10,10 +10,6 @@ end
 -- The features that the target must have.
 function shape.needs()
   return { "wgmma", "tma" }
-end
-
-function shape.tile_bytes(rows, columns)
-  return rows * 128 * ((columns + 63) // 64)
 end
 
 -- With the work queue.

@@ -84,7 +84,7 @@ def build_test_kernel(folder, name):
 
 
 def randn(*shape, dtype=torch.bfloat16):
-    return torch.randn(*shape).to(DEVICE, dtype)
+    return torch.randn(shape).to(DEVICE, dtype)
 
 
 def integers(values):

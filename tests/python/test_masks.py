@@ -13,7 +13,7 @@ from flashkiln import attention, attention_backward, pack_bits, prepare_mask, sc
 
 
 def coins(*shape, chance=0.5):
-    return (torch.rand(*shape) < chance).to(DEVICE)
+    return (torch.rand(shape) < chance).to(DEVICE)
 
 
 def patchwork(batch, heads, q_len, kv_len):
@@ -148,7 +148,7 @@ def test_the_most_negative_bias_gives_finite_results():
     assert all(x.isfinite().all() for x in gradients)
 
 
-@pytest.mark.parametrize("shape", [(9, 11), (11,), (3, 9, 11), (2, 1, 1, 9, 11), (4, 3, 1, 11), (1, 4, 1, 9, 1)])
+@pytest.mark.parametrize("shape", [(), (9, 11), (11,), (3, 9, 11), (2, 1, 1, 9, 11), (4, 3, 1, 11), (1, 4, 1, 9, 1)])
 @pytest.mark.parametrize("additive", [False, True])
 def test_masks_broadcast_as_in_pytorch(shape, additive):
     q, k, v = (randn(2, 4, 3, length, 64) for length in (9, 11, 11))
@@ -169,6 +169,14 @@ def test_a_mask_whose_rows_lie_far_apart(dtype):
     assert torch.equal(sdpa(*inputs, spread), sdpa(*inputs, compact))
 
 
+@pytest.mark.parametrize("sizes", [(0, 2, 4, 8), (2, 0, 4, 8), (2, 2, 0, 8), (2, 2, 4, 0)])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16])
+def test_empty_shapes_succeed(sizes, dtype):
+    batch, heads, q_len, kv_len = sizes
+    q, k = randn(batch, heads, q_len, 64), randn(batch, heads, kv_len, 64)
+    assert torch.equal(scaled_dot_product_attention(q, k, k, coins(*sizes).to(dtype)), torch.zeros_like(q))
+
+
 def test_bits_are_packed_lowest_first():
     flags = torch.arange(40, device=DEVICE)
     assert pack_bits((flags == 31) | (flags == 33)).tolist() == [-(2**31), 2]
@@ -178,6 +186,8 @@ def test_bits_are_packed_lowest_first():
 MISTAKES = {
     r"shape \(1, 1, 5, 8\), which does not broadcast to \(2, 2, 4, 8\)": {"mask": (5, 8)},
     r"shape \(3, 1, 1, 8\), which does not broadcast": {"mask": (3, 1, 1, 8)},
+    r"shape \(2, 2, 6, 8\), which does not broadcast": {"mask": coins(8).expand(2, 2, 6, 8)},
+    r"shape \(3, 1, 4, 8\), which does not broadcast": {"mask": coins(4, 8).expand(3, 1, 4, 8)},
     "a window is not supported beside a mask": {"mask": (4, 8), "window": (2, 0)},
     "mask 'custom' is not supported with cached": {"mask": (4, 8), "kv_lengths": torch.tensor([1, 2], device=DEVICE)},
     "it must be boolean": {"mask": torch.zeros(4, 8, device=DEVICE)},

@@ -158,9 +158,8 @@ def test_each_atom_serves_and_masks(target, tmp_path):
                        mask = "custom_causal", bias = true }""",
     )
     for case in ("few queries", "tails"):
-        assert "4 passed" in command(
-            "check", spec, "--target", target, "--case", case, env={"FLASHKILN_EMULATE": target}
-        )
+        report = command("check", spec, "--target", target, "--case", case, env={"FLASHKILN_EMULATE": target})
+        assert set(re.findall(r"^ok +(\w+)", report, re.MULTILINE)) == {"fwd", "bwd", "dec", "append", "prepare_mask"}
 
 
 needs_both_nvrtcs = pytest.mark.skipif(DEVICE == "cuda", reason="needs NVRTC 12 and 13, and no real driver")
