@@ -17,7 +17,7 @@ constexpr int HEAD_DIM = 128;
 constexpr int V_HEAD_DIM = 128;
 constexpr int TILE_Q = 128;
 constexpr int TILE_KV = 32;
-constexpr int THREADS = 128, COPIERS = THREADS;
+constexpr int THREADS = 128;
 constexpr int WARP_ROWS = TILE_Q / (THREADS / 32);
 constexpr int RESIDENT_CTAS = 2;
 constexpr int PRECISION_BITS = 11;

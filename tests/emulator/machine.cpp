@@ -185,11 +185,11 @@ void maybe_preempt() {
 
 bool gather(const char* instruction, void* operand) {
   Warp& warp = *machine.thread->warp;
-  if (warp.gathered && strcmp(warp.instruction, instruction) != 0) {
+  if (warp.gathered && warp.instruction != instruction && strcmp(warp.instruction, instruction) != 0) {
     fault("the warp diverged: this lane is at %s, and another at %s", instruction, warp.instruction);
   }
   warp.instruction = instruction;
-  warp.operands[thread_index() % LANES] = operand;
+  warp.operands[machine.thread->index % LANES] = operand;
   if (++warp.gathered == LANES) return true;
   block({&warp.generation, warp.generation, instruction});
   return false;

@@ -1,5 +1,6 @@
 // mma.sync with FP32 sums: PTX ISA, "Matrix Fragments" for m8n8k4, m16n8k8 and m16n8k16.
 #include "machine.h"
+#include "matrix.h"
 
 namespace emulator {
 
@@ -10,8 +11,8 @@ struct Operand {
   const u32 *a, *b;
 };
 
-float element(Dtype dtype, const u32* registers, int i) {
-  return decode(dtype, registers[i / 2] >> i % 2 * 16 & 0xffff);
+float element(const float* values, const u32* registers, int i) {
+  return values[registers[i / 2] >> i % 2 * 16 & 0xffff];
 }
 
 }  // namespace
@@ -19,21 +20,24 @@ float element(Dtype dtype, const u32* registers, int i) {
 void mma_m16n8(Dtype dtype, int depth, float* d, const u32* a, const u32* b) {
   Operand own = {d, a, b};
   if (!gather("mma.m16n8", &own)) return;
-  float left[16][16], right[16][8];
+  const float* values = values_of(dtype);
+  Operand lanes[LANES];
+  float left[16][16], right[16][8], sums[16][8];
   for (int lane = 0; lane < LANES; lane++) {
-    const Operand& operand = operand_of<Operand>(lane);
+    const Operand& operand = lanes[lane] = operand_of<Operand>(lane);
     const int group = lane / 4, pair = lane % 4 * 2;
-    for (int i = 0; i < depth / 2; i++)
-      left[group + i / 2 % 2 * 8][pair + i % 2 + i / 4 * 8] = element(dtype, operand.a, i);
-    for (int i = 0; i < depth / 4; i++) right[pair + i % 2 + i / 2 * 8][group] = element(dtype, operand.b, i);
-  }
-  for (int row = 0; row < 16; row++) {
-    float sums[8] = {};
-    for (int k = 0; k < depth; k++) {
-      for (int column = 0; column < 8; column++) sums[column] += left[row][k] * right[k][column];
+    for (int half = 0; half < depth / 8; half++) {
+      for (int i = 0; i < 2; i++) {
+        const int k = 8 * half + pair + i;
+        left[group][k] = element(values, operand.a + 2 * half, i);
+        left[group + 8][k] = element(values, operand.a + 2 * half + 1, i);
+        right[k][group] = element(values, operand.b + half, i);
+      }
     }
-    for (int column = 0; column < 8; column++)
-      operand_of<Operand>(row % 8 * 4 + column / 2).d[row / 8 * 2 + column % 2] += sums[column];
+  }
+  multiply_16x8(left, right, depth, sums);
+  for (int lane = 0; lane < LANES; lane++) {
+    for (int i = 0; i < 4; i++) lanes[lane].d[i] += sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
   }
   disperse();
 }
@@ -41,14 +45,14 @@ void mma_m16n8(Dtype dtype, int depth, float* d, const u32* a, const u32* b) {
 void mma_m8n8k4(float* d, const u32* a, const u32* b, bool b_by_rows) {
   Operand own = {d, a, b};
   if (!gather("mma.m8n8k4", &own)) return;
+  const float* values = values_of(Dtype::FP16);
   float left[4][8][4], right[4][4][8];
   for (int lane = 0; lane < LANES; lane++) {
     const Operand& operand = operand_of<Operand>(lane);
     const int product = lane / 4 % 4, place = lane % 4, high = lane / 16 * 4;
     for (int i = 0; i < 4; i++) {
-      left[product][place + high][i] = element(Dtype::FP16, operand.a, i);
-      (b_by_rows ? right[product][place][i + high] : right[product][i][place + high]) =
-          element(Dtype::FP16, operand.b, i);
+      left[product][place + high][i] = element(values, operand.a, i);
+      (b_by_rows ? right[product][place][i + high] : right[product][i][place + high]) = element(values, operand.b, i);
     }
   }
   for (int lane = 0; lane < LANES; lane++) {

@@ -3,12 +3,13 @@
 #include <cstring>
 
 #include "machine.h"
+#include "matrix.h"
 
 namespace emulator {
 
 namespace {
 
-constexpr int K = 16, ROWS = 16, MAX_N = 256;
+constexpr int K = 16, ROWS = 16;
 
 // A matrix descriptor. Only the swizzled layouts are known.
 class SharedMatrix {
@@ -17,8 +18,9 @@ class SharedMatrix {
       : start(field(descriptor, 0)),
         leading(field(descriptor, 16)),
         stride(field(descriptor, 32)),
-        width(256 >> (descriptor >> 62)),
-        dtype(dtype),
+        width_log2(8 - (descriptor >> 62)),
+        width(1 << width_log2),
+        decoded(values_of(dtype)),
         transposed(transposed) {
     if (descriptor >> 62 == 0 || (descriptor >> 49 & 7))
       fault("the matrix descriptor %llx is not emulated", descriptor);
@@ -27,17 +29,18 @@ class SharedMatrix {
   // Reads the 8 adjacent elements that begin at (mn, k): along k, or along mn if the matrix is transposed.
   void read(u32 mn, u32 k, float (&values)[8]) const {
     const u32 line = transposed ? k : mn, along = 2 * (transposed ? mn : k);
-    const u32 address = start + line / 8 * stride + line % 8 * width + along / width * leading + along % width;
+    const u32 address =
+        start + line / 8 * stride + line % 8 * width + (along >> width_log2) * leading + (along & (width - 1));
     unsigned short bits[8];
     memcpy(bits, shared_bytes(*machine.thread->cta, swizzled(address, width), 16, 16), 16);
-    for (int i = 0; i < 8; i++) values[i] = decode(dtype, bits[i]);
+    for (int i = 0; i < 8; i++) values[i] = decoded[bits[i]];
   }
 
  private:
   static u32 field(u64 descriptor, int at) { return static_cast<u32>(descriptor >> at & 0x3fff) << 4; }
 
-  u32 start, leading, stride, width;
-  Dtype dtype;
+  u32 start, leading, stride, width_log2, width;
+  const float* decoded;
   bool transposed;
 };
 
@@ -46,10 +49,11 @@ using Lanes = std::array<Product, LANES>;
 void read_a(const Lanes& lanes, float (&a)[ROWS][K]) {
   const Product& first = lanes[0];
   if (first.a_registers) {
+    const float* decoded = values_of(first.dtype);
     for (int lane = 0; lane < LANES; lane++) {
       for (int i = 0; i < 8; i++) {
         const u32 bits = lanes[lane].a_registers[i / 2] >> i % 2 * 16 & 0xffff;
-        a[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i % 2 + i / 4 * 8] = decode(first.dtype, bits);
+        a[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i % 2 + i / 4 * 8] = decoded[bits];
       }
     }
     return;
@@ -64,31 +68,31 @@ void read_a(const Lanes& lanes, float (&a)[ROWS][K]) {
   }
 }
 
-void read_b(const Product& product, float (&b)[K][MAX_N]) {
-  const SharedMatrix matrix(product.b_descriptor, product.dtype, product.b_transposed);
-  for (int n = 0; n < product.n; n += product.b_transposed ? 8 : 1) {
-    for (int k = 0; k < K; k += product.b_transposed ? 1 : 8) {
-      float values[8];
-      matrix.read(n, k, values);
-      for (int i = 0; i < 8; i++) (product.b_transposed ? b[k][n + i] : b[k + i][n]) = values[i];
-    }
+// Eight columns, from n on.
+void read_b(const SharedMatrix& matrix, bool transposed, int n, float (&b)[K][8]) {
+  for (int k = 0; k < K && transposed; k++) matrix.read(n, k, b[k]);
+  for (int chunk = 0; chunk < 16 && !transposed; chunk++) {
+    float values[8];
+    const int column = chunk / 2, k = chunk % 2 * 8;
+    matrix.read(n + column, k, values);
+    for (int i = 0; i < 8; i++) b[k + i][column] = values[i];
   }
 }
 
 void multiply(const Lanes& lanes) {
-  static float a[ROWS][K], b[K][MAX_N], sums[MAX_N];
-  const int n = lanes[0].n;
+  const Product& first = lanes[0];
+  const SharedMatrix matrix(first.b_descriptor, first.dtype, first.b_transposed);
+  float a[ROWS][K], b[K][8], sums[ROWS][8];
   read_a(lanes, a);
-  read_b(lanes[0], b);
-  for (int row = 0; row < ROWS; row++) {
-    std::fill_n(sums, n, 0.F);
-    for (int k = 0; k < K; k++) {
-      for (int column = 0; column < n; column++) sums[column] += a[row][k] * b[k][column];
-    }
-    for (int column = 0; column < n; column++) {
-      const Product& lane = lanes[row % 8 * 4 + column % 8 / 2];
-      float& d = lane.d[column / 8 * 4 + row / 8 * 2 + column % 2];
-      d = lane.adds ? d + sums[column] : sums[column];
+  for (int n = 0; n < first.n; n += 8) {
+    read_b(matrix, first.b_transposed, n, b);
+    multiply_16x8(a, b, K, sums);
+    for (int lane = 0; lane < LANES; lane++) {
+      float* d = lanes[lane].d + n / 2;
+      for (int i = 0; i < 4; i++) {
+        const float sum = sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+        d[i] = lanes[lane].adds ? d[i] + sum : sum;
+      }
     }
   }
 }

@@ -4,17 +4,18 @@ import random
 
 import pytest
 import torch
-from support import DEVICE, NO_EMULATOR, ROOT, assert_accurate, command, random_qkv, write_spec
+from support import DEVICE, LONG, NO_EMULATOR, ROOT, assert_accurate, command, random_qkv, write_spec
 
 from flashkiln import attention
 
 SHIPPED = [path for path in sorted((ROOT / "specs").glob("*.lua")) if path.stem not in ("dtypes", "features")]
-FOR_HOPPER = [path for path in SHIPPED if path.stem in ("demo", "hopper", "tilings", "training")]
+FOR_HOPPER = [path for path in SHIPPED if path.stem in ("demo", "hopper", "masks", "serving", "tilings", "training")]
+SWEPT_CASES = () if DEVICE == "cuda" or LONG else ("--case", "tails")  # the exemplars always take every case
 
 
 @pytest.mark.parametrize("spec", FOR_HOPPER, ids=lambda path: path.stem)
 def test_shipped_variants_pass_check(spec):
-    assert " 0 failed, 0 skipped" in command("check", spec)
+    assert " 0 failed, 0 skipped" in command("check", spec, *SWEPT_CASES)
 
 
 @pytest.mark.gpu
@@ -31,7 +32,7 @@ def test_no_shipped_variant_is_serialised_or_spills(spec, tmp_path):
 def test_every_head_size(tmp_path):
     sizes = ", ".join(map(str, range(8, 257, 8)))
     spec = write_spec(tmp_path, f'dtype = "bf16", mask = "causal", head_dim = {{ {sizes} }}')
-    assert " 0 failed, 0 skipped" in command("check", spec, *(() if DEVICE == "cuda" else ("--case", "tails")))
+    assert " 0 failed, 0 skipped" in command("check", spec, *SWEPT_CASES)
 
 
 def test_random_tilings(tmp_path):
