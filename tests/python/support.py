@@ -20,7 +20,7 @@ NO_EMULATOR = {"FLASHKILN_EMULATE": ""}
 EMULATOR = {"FLASHKILN_EMULATE": "sm_90a"}
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 SEEDS = int(os.environ.get("FLASHKILN_TEST_SEEDS", "10"))  # of each sweep
-LONG = os.environ.get("FLASHKILN_TEST_LONG") == "1"
+LONG = DEVICE == "cuda" or os.environ.get("FLASHKILN_TEST_LONG") == "1"
 RUNNING_MEANS = "gave 1 1.5 2 2.5 3 3.5 4 4.5\n"  # what the C examples print
 
 

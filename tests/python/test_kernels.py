@@ -4,13 +4,13 @@ import random
 
 import pytest
 import torch
-from support import DEVICE, LONG, NO_EMULATOR, ROOT, assert_accurate, command, random_qkv, write_spec
+from support import LONG, NO_EMULATOR, ROOT, assert_accurate, command, random_qkv, write_spec
 
 from flashkiln import attention
 
 SHIPPED = [path for path in sorted((ROOT / "specs").glob("*.lua")) if path.stem not in ("dtypes", "features")]
 FOR_HOPPER = [path for path in SHIPPED if path.stem in ("demo", "hopper", "masks", "serving", "tilings", "training")]
-SWEPT_CASES = () if DEVICE == "cuda" or LONG else ("--case", "tails")  # the exemplars always take every case
+SWEPT_CASES = () if LONG else ("--case", "tails")  # the exemplars always take every case
 
 
 @pytest.mark.parametrize("spec", FOR_HOPPER, ids=lambda path: path.stem)
@@ -36,17 +36,17 @@ def test_every_head_size(tmp_path):
 
 
 def test_random_tilings(tmp_path):
-    draw = random.Random(1)
+    draw, count = random.Random(1), 12 if LONG else 4
     blocks = [
         f'attention {{ target = "sm_90a", dtype = "{draw.choice(["fp16", "bf16"])}",'
         f' mask = "{draw.choice(["none", "causal", "causal"])}",'
         f' softmax = "{draw.choice(["lazy", "lazy", "classic"])}",'
         f" head_dim = {8 * draw.randint(1, 24)}, v_head_dim = {8 * draw.randint(1, 20)}, stages = {draw.randint(1, 3)},"
         f" tile = {{ q = {64 * draw.randint(1, 3)}, kv = {16 * draw.randint(1, 6)} }} }}"
-        for _ in range(12)
+        for _ in range(count)
     ]
     (tmp_path / "random.lua").write_text("\n".join(blocks))
-    assert command("check", tmp_path / "random.lua").count("\nok ") >= 9
+    assert command("check", tmp_path / "random.lua").count("\nok ") >= 3 * count // 4
 
 
 @pytest.mark.parametrize("seed", range(24))
