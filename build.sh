@@ -55,7 +55,7 @@ report() {
 
 run_tests() {
   (cd build && ctest --output-on-failure --no-tests=error)
-  install_python_packages "$TORCH" numpy pytest pytest-xdist nvidia-cuda-nvdisasm
+  install_test_packages
   "$VENV/bin/python" -m pytest -q --numprocesses "$(($(nproc) < 8 ? $(nproc) : 8))" "$@"
 }
 

@@ -121,12 +121,16 @@ install_test_tools() {
   need_library cmocka.h build_cmocka libcmocka-dev libcmocka0
 }
 
-# Into a virtual environment that also sees the system's packages, so that a PyTorch that is there already serves.
-install_python_packages() {
+# It also sees the system's packages, so that a PyTorch that is there already serves.
+create_venv() {
   if [[ ! -x $VENV/bin/pip ]]; then
     python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
     python3 -m venv --system-site-packages "$VENV"
   fi
+}
+
+install_python_packages() {
+  create_venv
   local package missing=()
   for package in "$@"; do "$VENV/bin/pip" show -q "${package%%[=<>]*}" 2>/dev/null || missing+=("$package"); done
   if ((${#missing[@]})); then
@@ -134,3 +138,5 @@ install_python_packages() {
     "$VENV/bin/pip" install -q --no-compile "${missing[@]}"
   fi
 }
+
+install_test_packages() { install_python_packages "$TORCH" numpy pytest pytest-xdist nvidia-cuda-nvdisasm; }

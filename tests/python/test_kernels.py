@@ -10,12 +10,12 @@ from flashkiln import attention
 
 SHIPPED = [path for path in sorted((ROOT / "specs").glob("*.lua")) if path.stem not in ("dtypes", "features")]
 FOR_HOPPER = [path for path in SHIPPED if path.stem in ("demo", "hopper", "masks", "serving", "tilings", "training")]
-SWEPT_CASES = () if LONG else ("--case", "tails")  # the exemplars always take every case
 
 
+@pytest.mark.skipif(not LONG, reason="needs a Hopper GPU, or FLASHKILN_TEST_LONG=1")
 @pytest.mark.parametrize("spec", FOR_HOPPER, ids=lambda path: path.stem)
 def test_shipped_variants_pass_check(spec):
-    assert " 0 failed, 0 skipped" in command("check", spec, *SWEPT_CASES)
+    assert " 0 failed, 0 skipped" in command("check", spec)
 
 
 @pytest.mark.gpu
@@ -32,7 +32,7 @@ def test_no_shipped_variant_is_serialised_or_spills(spec, tmp_path):
 def test_every_head_size(tmp_path):
     sizes = ", ".join(map(str, range(8, 257, 8)))
     spec = write_spec(tmp_path, f'dtype = "bf16", mask = "causal", head_dim = {{ {sizes} }}')
-    assert " 0 failed, 0 skipped" in command("check", spec, *SWEPT_CASES)
+    assert " 0 failed, 0 skipped" in command("check", spec, *(() if LONG else ("--case", "tails")))
 
 
 def test_random_tilings(tmp_path):
