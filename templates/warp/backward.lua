@@ -3,6 +3,7 @@
 local cells = require "templates/cells"
 local feature_registers = require "templates/feature_registers"
 local list_sweeps = require "templates/sweeps"
+local tile_bytes = require "templates/tile_bytes"
 local util = require "generator/lua/util"
 
 local BOOKKEEPING_REGISTERS = 56
@@ -19,12 +20,9 @@ local TILINGS = {
   { 16, 16, 1 },
 }
 
-local function row_bytes(v)
-  return 128 * ((v.head_dim + 63) // 64 + (v.v_head_dim + 63) // 64)
-end
-
 local function shared_bytes(v, sweep, warp_rows)
-  return (warp_rows * v.warps + sweep.block) * row_bytes(v) + 8 * sweep.block
+  local rows = warp_rows * v.warps + sweep.block
+  return tile_bytes(rows, v.head_dim) + tile_bytes(rows, v.v_head_dim) + 8 * sweep.block
 end
 
 -- What a thread holds of a block on its way in, if the loader is "registers".

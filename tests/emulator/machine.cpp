@@ -189,7 +189,7 @@ bool gather(const char* instruction, void* operand) {
     fault("the warp diverged: this lane is at %s, and another at %s", instruction, warp.instruction);
   }
   warp.instruction = instruction;
-  warp.operands[machine.thread->index % LANES] = operand;
+  warp.operands[thread_index() % LANES] = operand;
   if (++warp.gathered == LANES) return true;
   block({&warp.generation, warp.generation, instruction});
   return false;

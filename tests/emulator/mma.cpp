@@ -11,33 +11,22 @@ struct Operand {
   const u32 *a, *b;
 };
 
-float element(const float* values, const u32* registers, int i) {
-  return values[registers[i / 2] >> i % 2 * 16 & 0xffff];
-}
-
 }  // namespace
 
 void mma_m16n8(Dtype dtype, int depth, float* d, const u32* a, const u32* b) {
   Operand own = {d, a, b};
   if (!gather("mma.m16n8", &own)) return;
   const float* values = values_of(dtype);
-  Operand lanes[LANES];
   float left[16][16], right[16][8], sums[16][8];
   for (int lane = 0; lane < LANES; lane++) {
-    const Operand& operand = lanes[lane] = operand_of<Operand>(lane);
-    const int group = lane / 4, pair = lane % 4 * 2;
-    for (int half = 0; half < depth / 8; half++) {
-      for (int i = 0; i < 2; i++) {
-        const int k = 8 * half + pair + i;
-        left[group][k] = element(values, operand.a + 2 * half, i);
-        left[group + 8][k] = element(values, operand.a + 2 * half + 1, i);
-        right[k][group] = element(values, operand.b + half, i);
-      }
-    }
+    const Operand& operand = operand_of<Operand>(lane);
+    unpack_a(values, operand.a, lane, depth, left);
+    for (int i = 0; i < depth / 4; i++)
+      right[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] = element(values, operand.b, i);
   }
   multiply_16x8(left, right, depth, sums);
   for (int lane = 0; lane < LANES; lane++) {
-    for (int i = 0; i < 4; i++) lanes[lane].d[i] += sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+    for (int i = 0; i < 4; i++) operand_of<Operand>(lane).d[i] += sum_of(sums, lane, i);
   }
   disperse();
 }

@@ -50,12 +50,7 @@ void read_a(const Lanes& lanes, float (&a)[ROWS][K]) {
   const Product& first = lanes[0];
   if (first.a_registers) {
     const float* decoded = values_of(first.dtype);
-    for (int lane = 0; lane < LANES; lane++) {
-      for (int i = 0; i < 8; i++) {
-        const u32 bits = lanes[lane].a_registers[i / 2] >> i % 2 * 16 & 0xffff;
-        a[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i % 2 + i / 4 * 8] = decoded[bits];
-      }
-    }
+    for (int lane = 0; lane < LANES; lane++) unpack_a(decoded, lanes[lane].a_registers, lane, K, a);
     return;
   }
   const SharedMatrix matrix(first.a_descriptor, first.dtype, false);
@@ -70,8 +65,11 @@ void read_a(const Lanes& lanes, float (&a)[ROWS][K]) {
 
 // Eight columns, from n on.
 void read_b(const SharedMatrix& matrix, bool transposed, int n, float (&b)[K][8]) {
-  for (int k = 0; k < K && transposed; k++) matrix.read(n, k, b[k]);
-  for (int chunk = 0; chunk < 16 && !transposed; chunk++) {
+  if (transposed) {
+    for (int k = 0; k < K; k++) matrix.read(n, k, b[k]);
+    return;
+  }
+  for (int chunk = 0; chunk < 16; chunk++) {
     float values[8];
     const int column = chunk / 2, k = chunk % 2 * 8;
     matrix.read(n + column, k, values);
@@ -90,7 +88,7 @@ void multiply(const Lanes& lanes) {
     for (int lane = 0; lane < LANES; lane++) {
       float* d = lanes[lane].d + n / 2;
       for (int i = 0; i < 4; i++) {
-        const float sum = sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+        const float sum = sum_of(sums, lane, i);
         d[i] = lanes[lane].adds ? d[i] + sum : sum;
       }
     }
