@@ -21,7 +21,7 @@ static struct {
   map_call maps[MOST_MAPS];
   int map_count, launch_count;
   cu_function function;
-  unsigned grid, threads, shared_bytes;
+  cu_launch launch;
 } recorded;
 
 static cu_result record_map(void* to, int dtype, uint32_t rank, void* address, const uint64_t* extents,
@@ -37,14 +37,10 @@ static cu_result record_map(void* to, int dtype, uint32_t rank, void* address, c
   return 0;
 }
 
-static cu_result record_launch(cu_function function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                               unsigned threads_x, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,
-                               void* stream, void** arguments, void** extra) {
-  (void)stream, (void)extra;
+static cu_result record_launch(const cu_launch* launch, cu_function function, void** arguments, void** extra) {
+  (void)extra;
   recorded.function = function;
-  recorded.grid = grid_x * grid_y * grid_z;
-  recorded.threads = threads_x * threads_y * threads_z;
-  recorded.shared_bytes = shared_bytes;
+  recorded.launch = *launch;
   memcpy(recorded.argument, arguments[0], sizeof recorded.argument);
   for (int i = 0; i < recorded.map_count; i++) {
     recorded.maps[i].offset = (size_t)((char*)recorded.maps[i].to - (char*)arguments[0]);
@@ -56,7 +52,7 @@ static void record(fk_plan* plan, const fk_args* args) {
   driver = plan->driver;
   fk_driver recorder = *driver;
   recorder.cuTensorMapEncodeTiled = record_map;
-  recorder.cuLaunchKernel = record_launch;
+  recorder.cuLaunchKernelEx = record_launch;
   plan->driver = &recorder;
   require_ok(fk_run(plan, args));
   plan->driver = driver;
@@ -68,8 +64,7 @@ static fk_status call_directly(void) {
                      m->extents, m->strides, m->box, m->steps, m->interleave, m->swizzle, m->promotion, m->fill));
   }
   void* arguments[] = {recorded.argument};
-  return FK_DRIVER(driver, cuLaunchKernel, recorded.function, recorded.grid, 1, 1, recorded.threads, 1, 1,
-                   recorded.shared_bytes, NULL, arguments, NULL);
+  return FK_DRIVER(driver, cuLaunchKernelEx, &recorded.launch, recorded.function, arguments, NULL);
 }
 
 // Through fk_run if there is a plan.

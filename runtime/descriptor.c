@@ -94,6 +94,7 @@ static fk_status parse_variant(parser* p) { return read_name(p, p->descriptor->n
 static fk_status parse_target(parser* p) { return read_name(p, p->descriptor->target); }
 static fk_status parse_tags(parser* p) { return read_name(p, p->descriptor->tags); }
 static fk_status parse_cost(parser* p) { return read_plan_expression(p, &p->descriptor->cost); }
+static fk_status parse_overlaps(parser* p) { return read_plan_expression(p, &p->descriptor->overlaps); }
 
 static fk_status parse_notice(parser* p) { return read_quoted(p, &p->descriptor->notice); }
 
@@ -238,7 +239,7 @@ static const struct {
   {"match", parse_match, false},   {"accept", parse_accept, false},   {"require", parse_require, false},
   {"let", parse_let, false},       {"region", parse_region, false},   {"cost", parse_cost, false},
   {"report", parse_report, false}, {"notice", parse_notice, false},   {"toolkits", parse_toolkits, false},
-  {"tags", parse_tags, false},     {"step", parse_step, false},
+  {"tags", parse_tags, false},     {"step", parse_step, false},       {"overlaps", parse_overlaps, false},
 
   {"when", parse_when, true},      {"grid", parse_grid, true},        {"threads", parse_threads, true},
   {"shared", parse_shared, true},  {"axis", parse_axis, true},        {"TensorMap", parse_tensor_map, true},
@@ -267,6 +268,7 @@ static fk_status parse_line(parser* p) {
 
 static fk_status parse_lines(parser* p, fk_text text, const char* origin) {
   FK_TRY(fk_scope_constant(&p->scope, 0, &p->descriptor->cost));
+  p->descriptor->overlaps = p->descriptor->cost;
   for (int number = 1; text.at < text.end; number++) {
     p->line = fk_text_line(&text);
     const fk_status status = parse_line(p);

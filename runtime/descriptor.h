@@ -67,7 +67,7 @@ typedef struct fk_descriptor {
   int64_t first_toolkit, last_toolkit;  // the major versions of CUDA that know the target; 0 if unsaid
   fk_text notice;                       // why it is slower than it might be, if it is
   fk_program program;
-  fk_slot cost;
+  fk_slot cost, overlaps;
   fk_requirement* requirements;
   size_t requirement_count;
   fk_region* regions;

@@ -22,7 +22,20 @@ enum {
   CU_DEVICE_SM_SHARED_BYTES = 81,
   CU_DEVICE_SHARED_BYTES = 97,
   CU_FUNCTION_DYNAMIC_SHARED_BYTES = 8,
+  CU_LAUNCH_OVERLAPS = 6,  // programmatic stream serialisation
 };
+
+typedef struct cu_launch_attribute {
+  int id, padding;
+  _Alignas(8) int value[16];
+} cu_launch_attribute;
+
+typedef struct cu_launch {
+  unsigned grid[3], threads[3], shared_bytes;
+  void* stream;
+  const cu_launch_attribute* attributes;
+  unsigned attribute_count;
+} cu_launch;
 
 // clang-format off
 #define FK_DRIVER_FUNCTIONS(X) \
@@ -44,9 +57,7 @@ enum {
   X(cuLibraryGetKernel, (cu_kernel* kernel, cu_library library, const char* name)) \
   X(cuKernelGetFunction, (cu_function* function, cu_kernel kernel)) \
   X(cuFuncSetAttribute, (cu_function function, int attribute, int value)) \
-  X(cuLaunchKernel, (cu_function function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned threads_x, \
-                     unsigned threads_y, unsigned threads_z, unsigned shared_bytes, void* stream, void** arguments, \
-                     void** extra)) \
+  X(cuLaunchKernelEx, (const cu_launch* launch, cu_function function, void** arguments, void** extra)) \
   X(cuTensorMapEncodeTiled, (void* map, int dtype, uint32_t rank, void* address, const uint64_t* extents, \
                              const uint64_t* strides, const uint32_t* box, const uint32_t* steps, int interleave, \
                              int swizzle, int l2_promotion, int fill)) \

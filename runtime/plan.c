@@ -69,6 +69,9 @@ static fk_status fill_plan(fk_runtime* runtime, const fk_device* device, const f
   plan->descriptor = &variant->descriptor;
   fk_program_plan(&plan->descriptor->program, facts, plan->slots);
   plan->layout = fk_lay_out_regions(plan->descriptor, plan->slots);
+  int version = 0;  // a graph can capture an overlap from CUDA 12.3 on
+  FK_TRY(FK_DRIVER(plan->driver, cuDriverGetVersion, &version));
+  plan->overlaps = plan->slots[plan->descriptor->overlaps] > 0 && version >= 12030;
   plan->functions = calloc(plan->descriptor->step_count, sizeof(cu_function));
   if (!plan->functions) return FK_NO_MEMORY();
 

@@ -10,5 +10,6 @@ struct fk_plan {
   fk_layout layout;
   cu_function* functions;  // one for each step
   fk_plan* partner;        // the decode plan, if one shares the sequences; it runs next, in the same workspace
+  bool overlaps;           // each launch may begin before the one ahead of it has ended
   int64_t slots[];
 };

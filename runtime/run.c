@@ -35,8 +35,14 @@ static fk_status launch(const fk_plan* plan, size_t index, const int64_t* slots,
     FK_TRY(encode_map(plan->driver, &step->maps[i], slots, argument + step->maps[i].offset));
   }
   void* arguments[] = {argument};
-  return FK_DRIVER(plan->driver, cuLaunchKernel, plan->functions[index], (unsigned)slots[step->grid], 1, 1,
-                   (unsigned)slots[step->threads], 1, 1, (unsigned)slots[step->shared_bytes], stream, arguments, NULL);
+  static const cu_launch_attribute overlap = {CU_LAUNCH_OVERLAPS, .value = {1}};
+  const cu_launch config = {.grid = {(unsigned)slots[step->grid], 1, 1},
+                            .threads = {(unsigned)slots[step->threads], 1, 1},
+                            .shared_bytes = (unsigned)slots[step->shared_bytes],
+                            .stream = stream,
+                            .attributes = &overlap,
+                            .attribute_count = plan->overlaps};
+  return FK_DRIVER(plan->driver, cuLaunchKernelEx, &config, plan->functions[index], arguments, NULL);
 }
 
 static fk_status launch_steps(const fk_plan* plan, const fk_args* args, const int64_t* slots) {

@@ -6,5 +6,7 @@ return {
   "ldmatrix", -- from Turing on
   "cp_async", -- from Ampere on
   "tma", -- from Hopper on
+  "overlap", -- programmatic dependent launch, from Hopper on
+  "vector_atomics", -- likewise
   "wgmma", -- only sm_90a
 }

@@ -63,15 +63,22 @@ bool fk_case_applies(const fk_case* c, const fk_descriptor* descriptor) {
   return !(c->flags & FK_CASE_MASKED_ONLY) || fk_has_diagonal(kind.mask);
 }
 
-static fk_status run_twice(fk_trial* trial, const fk_plan* plan, fk_accuracy* accuracy) {
+static bool is_deterministic(const fk_descriptor* descriptor, const fk_device* device, fk_problem problem) {
+  problem.deterministic = true;
+  const fk_facts facts = fk_facts_of(&problem, device);
+  int64_t cost = 0;
+  return problem.pass != FK_PASS_BACKWARD || !fk_judge(descriptor, &facts, &cost);
+}
+
+static fk_status run_twice(fk_trial* trial, const fk_plan* plan, bool repeats, fk_accuracy* accuracy) {
   uint64_t hashes[2];
   for (int with_state = 0; with_state < 2; with_state++) {
     FK_TRY(fk_trial_equip(trial, plan, with_state));
     FK_TRY(fk_trial_run(trial, plan));
     hashes[with_state] = fk_trial_hash(trial);
+    if (!with_state || hashes[0] != hashes[1]) FK_TRY(fk_trial_compare(trial, accuracy));
   }
-  FK_TRY(fk_trial_compare(trial, accuracy));
-  return hashes[0] == hashes[1] ? FK_OK : FK_FAIL(FK_DRIVER_FAILED, "two runs gave different bits");
+  return hashes[0] == hashes[1] || !repeats ? FK_OK : FK_FAIL(FK_DRIVER_FAILED, "two runs gave different bits");
 }
 
 fk_status fk_case_run(const fk_case* c, fk_runtime* runtime, const fk_device* device, const fk_descriptor* descriptor,
@@ -93,7 +100,7 @@ fk_status fk_case_run(const fk_case* c, fk_runtime* runtime, const fk_device* de
   FK_TRY(fk_plan_create(runtime, &bounds, &plan));
   fk_trial trial;
   fk_status status = fk_trial_create(&setup, &trial);
-  if (!status) status = run_twice(&trial, plan, accuracy);
+  if (!status) status = run_twice(&trial, plan, is_deterministic(descriptor, device, *p), accuracy);
   fk_trial_destroy(&trial);
   fk_plan_destroy(plan);
   return status;

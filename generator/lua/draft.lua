@@ -11,7 +11,7 @@ return {
   capability = %d,
 
   -- What the compiler is asked for, and the first and last major versions of CUDA that know it. If none does yet,
-  -- "compute_80" is PTX, which the driver compiles; that has neither tma nor wgmma.
+  -- "compute_80" is PTX, which the driver compiles; that has nothing past cp_async.
   architecture = "%s",
   toolkits = { %d, %d },
 

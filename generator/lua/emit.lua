@@ -1,5 +1,6 @@
 -- Renders a variant's files: NAME.cu, NAME.launch, and the headers that its template generates.
 local problem = require "generator/lua/problem"
+local targets = require "generator/lua/targets"
 local util = require "generator/lua/util"
 local variant = require "generator/lua/variant"
 
@@ -52,6 +53,8 @@ return function(v, files)
   values.features, values.out_item = problem.FEATURES, v.out_dtype == "fp32" and "float" or "u16"
   values.tags, values.is_invariant = variant.tags(v)
   values.machine = v.target.machine or v.target
+  values.overlaps = targets.offer(v.target, "overlap")
+  values.fuses = v.dq == "fused"
   values.notice = values.notice or values.machine.notice or false
   local launch = render("header.launch.in", values) .. render(values.template .. ".launch.in", values)
 

@@ -69,6 +69,7 @@ local FIELDS = {
   { name = "family", read = one_of("family", variant.FAMILIES) },
   { name = "loader", read = one_of("loader", variant.LOADERS) },
   { name = "softmax", read = one_of("softmax", variant.SOFTMAXES) },
+  { name = "dq", read = one_of("dq", variant.DQS) },
 }
 for _, feature in ipairs(problem.FEATURES) do
   FIELDS[#FIELDS + 1] = { name = feature, read = switch(feature) }

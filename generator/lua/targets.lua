@@ -75,6 +75,11 @@ function targets.runs_on(target, capability)
   return target.capability == capability or target.portable and target.capability < capability
 end
 
+-- For a feature that kernels can do without: both the target and the machine that it is compiled for must have it.
+function targets.offer(target, feature)
+  return util.contains(target.features, feature) and util.contains((target.machine or target).features, feature)
+end
+
 -- The latest record of the GPU's own, or else the latest portable one that it can run.
 local function machine_of(capability)
   local own, portable

@@ -1,5 +1,5 @@
--- A variant is one kernel: a problem, a family, and tuning fields (tile_q, tile_kv, stages, warps, loader, softmax).
--- Its name holds all of them.
+-- A variant is one kernel: a problem, a family, and tuning fields (tile_q, tile_kv, stages, warps, loader, softmax,
+-- and in the backward dq). Its name holds all of them.
 local passes = require "templates/passes"
 local problem = require "generator/lua/problem"
 local targets = require "generator/lua/targets"
@@ -9,7 +9,8 @@ local variant = {
   FAMILIES = { "wgmma", "warp", "fma" },
   LOADERS = { "registers", "cp_async", "tma" },
   SOFTMAXES = { "lazy", "classic" },
-  TUNING_FIELDS = { "family", "tile_q", "tile_kv", "stages", "warps", "loader", "softmax" },
+  DQS = { "swept", "fused" },
+  TUNING_FIELDS = { "family", "tile_q", "tile_kv", "stages", "warps", "loader", "softmax", "dq" },
 }
 
 local TAGS = { tile_q = "q", tile_kv = "kv", stages = "s", warps = "w" }
@@ -21,6 +22,7 @@ local function full_name(v)
   end
   parts[#parts + 1] = v.loader ~= v.usual_loader and v.loader or nil
   parts[#parts + 1] = v.softmax == "classic" and v.softmax or nil
+  parts[#parts + 1] = v.dq == "fused" and v.dq or nil
   return problem.name(v) .. "." .. table.concat(parts, "-")
 end
 
@@ -44,7 +46,7 @@ function variant.tags(v)
   end
   local words, rank = {}, default_rank(v)
   for i, field in ipairs(variant.TUNING_FIELDS) do
-    words[i] = field == "family" and v.family.name or (TAGS[field] or "") .. v[field]
+    words[i] = field == "family" and v.family.name or v[field] and (TAGS[field] or "") .. v[field]
   end
   words[#words + 1] = v.pass == "decode" and "decode" or nil
   words[#words + 1] = rank and "default" or nil
@@ -94,6 +96,15 @@ local function helper_variant(base)
   return util.merge(base, { name = name, problem_name = name, family = { template = "helpers/" .. base.pass } })
 end
 
+-- The default tilings that agree with what was asked for. With none, the family completes that.
+local function defaults_for(base, tuning)
+  local defaults = {}
+  for _, default in ipairs(variant.is_tiled(tuning) and {} or base.family.default(base)) do
+    defaults[#defaults + 1] = (tuning.dq or default.dq) == default.dq and default or nil
+  end
+  return defaults[1] and defaults or { {} }
+end
+
 -- Returns the variants for a problem, whose dtype is a name, and for the tuning fields that were asked for;
 -- or nil, why there is none, and the problem's name.
 function variant.resolve(given, tuning)
@@ -105,9 +116,10 @@ function variant.resolve(given, tuning)
   if refusal then
     return nil, refusal, problem.name(base)
   end
-  base.loader = tuning.loader
+  base.loader, tuning = tuning.loader, util.merge(tuning)
+  tuning.dq = base.pass == "backward" and tuning.dq or nil -- so that one block of a spec can hold both passes
   local variants = {}
-  for i, default in ipairs(variant.is_tiled(tuning) and { {} } or base.family.default(base)) do
+  for i, default in ipairs(defaults_for(base, tuning)) do
     local v = util.merge({ softmax = "lazy" }, default, tuning, base)
     v.family.complete(v)
     refusal = check_variant(v)
@@ -137,6 +149,7 @@ function variant.read_tags(text)
       or util.contains(variant.FAMILIES, word) and "family"
       or util.contains(variant.LOADERS, word) and "loader"
       or util.contains(variant.SOFTMAXES, word) and "softmax"
+      or util.contains(variant.DQS, word) and "dq"
     if field then
       tuning[field] = problem.positive(digits) or word
     elseif word ~= "default" and word ~= "decode" then

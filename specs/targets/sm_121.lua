@@ -3,7 +3,7 @@ return {
   gpus = "DGX Spark",
   aliases = { "DGX Spark", "GB10" },
   capability = 121,
-  features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "cp_async", "tma" },
+  features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "cp_async", "tma", "overlap", "vector_atomics" },
   toolkits = { 12, 13 },
   shared_bytes = 99 * 1024,
   sm_shared_bytes = 100 * 1024,

@@ -54,6 +54,4 @@ class CustomMask {
   Words words[Scores::ROWS];
   int begins[Scores::ROWS], ends[Scores::ROWS];
   int pattern, shift;
-
-  DEVICE static u32 low_bits(int count) { return static_cast<u32>((u64{1} << clamp(count, 0, 32)) - 1); }
 };

@@ -3,8 +3,9 @@
 
 #include "work.cuh"
 
-DEVICE Slot slot_to_read(const Arguments& args, const Work& work, int key) {
-  return may_read(args, work, key) ? work.sequence.slot(args, key) : Slot{Slot::UNREAD, 0};
+// The result must pass through Sequence::checked, which waits for it.
+DEVICE Slot look_up(const Arguments& args, const Work& work, int key) {
+  return work.sequence.look_up(args, key, may_read(args, work, key));
 }
 
 DEVICE const u16* row_at(const Strided<u16>& tensor, const Slot& slot, int head) {
@@ -18,7 +19,7 @@ struct KeyRows {
   int first_channel = 0;
 
   DEVICE const u16* row(int key) const {
-    const u16* const found = row_at(tensor, slot_to_read(args, work, key), work.kv_head);
+    const u16* const found = row_at(tensor, Sequence::checked(args, look_up(args, work, key)), work.kv_head);
     return found ? found + first_channel : nullptr;
   }
 };

@@ -31,5 +31,8 @@ struct PackedKeys {
     return packed_span(args.kv_starts, b, args.kv_len);
   }
 
-  DEVICE static Slot slot(const Arguments& /*args*/, int /*b*/, int index) { return {0, index}; }
+  DEVICE static Slot look_up(const Arguments& /*args*/, int /*b*/, int index, bool wanted) {
+    return {wanted ? 0 : Slot::UNREAD, index};
+  }
+  DEVICE static Slot checked(const Arguments& /*args*/, const Slot& found) { return found; }
 };

@@ -1,8 +1,9 @@
 -- The backward of a family that uses the warp schedule, from its forward's atom. A CTA walks tile.q queries or tile.kv
--- keys at a time, and each of its warps owns as many rows as suit the sweep.
+-- keys at a time, and each of its warps owns as many rows as suit the sweep. A fused one walks only queries, and its
+-- tile.kv is the keys that it owns.
 local cells = require "templates/cells"
 local feature_registers = require "templates/feature_registers"
-local list_sweeps = require "templates/sweeps"
+local sweeps = require "templates/sweeps"
 local tile_bytes = require "templates/tile_bytes"
 local util = require "generator/lua/util"
 
@@ -20,9 +21,12 @@ local TILINGS = {
   { 16, 16, 1 },
 }
 
+local FUSED_TILINGS = { { 64, 128, 8 }, { 32, 128, 8 }, { 32, 64, 4 } }
+
 local function shared_bytes(v, sweep, warp_rows)
   local rows = warp_rows * v.warps + sweep.block
-  return tile_bytes(rows, v.head_dim) + tile_bytes(rows, v.v_head_dim) + 8 * sweep.block
+  local relayed = v.dq == "fused" and tile_bytes(v.tile_kv, sweep.block) or 0
+  return tile_bytes(rows, v.head_dim) + tile_bytes(rows, v.v_head_dim) + relayed + 12 * sweep.block
 end
 
 -- What a thread holds of a block on its way in, if the loader is "registers".
@@ -32,7 +36,7 @@ end
 
 -- A block that would take too many is stored at once, and so does not load beside the products.
 local function is_eager(v)
-  return v.loader == "registers" and waiting_registers(v, math.max(v.tile_q, v.tile_kv)) > 16
+  return v.loader == "registers" and waiting_registers(v, math.max(v.tile_q, v.dq == "fused" and 0 or v.tile_kv)) > 16
 end
 
 return function(forward)
@@ -56,7 +60,7 @@ return function(forward)
 
   -- More rows read less shared memory for each product, but must leave room for eight warps on an SM.
   local function warp_rows_of(v, sweep)
-    local choices = forward.atom(v).warp_rows
+    local choices = v.dq == "fused" and { v.tile_kv // v.warps } or forward.atom(v).warp_rows
     for i = #choices, 2, -1 do
       local bytes = shared_bytes(v, sweep, choices[i])
       local is_small = bytes <= v.target.shared_bytes and 8 * (bytes + 1024) <= v.warps * v.target.sm_shared_bytes
@@ -68,16 +72,25 @@ return function(forward)
   end
 
   local function sweeps_of(v)
-    local sweeps = list_sweeps(v, function(sweep)
+    local list = sweeps.list(v, function(sweep)
       return registers(v, sweep, forward.atom(v).warp_rows[1]) <= 255
     end)
-    for _, sweep in ipairs(sweeps) do
+    for _, sweep in ipairs(list) do
       local rows = warp_rows_of(v, sweep)
       sweep.tile, sweep.registers = rows * v.warps, registers(v, sweep, rows)
       sweep.shared_bytes = shared_bytes(v, sweep, rows)
       sweep.block_cycles = forward.block_cycles(v, rows, sweep.block, sweep.depth)
     end
-    return sweeps
+    return list
+  end
+
+  local function check_fused(v)
+    if not forward.atom(v).mma then
+      return "dq 'fused' needs the tensor cores of Turing or later"
+    elseif not util.contains(forward.atom(v).warp_rows, v.tile_kv / v.warps) then
+      return ("tile.kv is %d; with dq 'fused', each of %d warps must get 16 or 32 keys"):format(v.tile_kv, v.warps)
+    end
+    return sweeps.check_fused(v)
   end
 
   function family.check(v)
@@ -91,6 +104,8 @@ return function(forward)
     elseif v.tile_q % step ~= 0 or v.tile_kv % step ~= 0 or v.tile_q > 32 * v.warps or v.tile_kv > 256 then
       local message = "tile is %dx%d; its sides must be multiples of %d, at most %dx256"
       return message:format(v.tile_q, v.tile_kv, step, 32 * v.warps)
+    elseif v.dq == "fused" and check_fused(v) then
+      return check_fused(v)
     end
     local tile = ("tile %dx%d"):format(v.tile_q, v.tile_kv)
     for _, sweep in ipairs(sweeps_of(v)) do
@@ -106,10 +121,10 @@ return function(forward)
   end
 
   -- Of the tilings that fit, the first with the fewest sweeps that is not short of registers.
-  function family.default(v)
+  local function best_tiling(v, dq)
     local best, least, choice = nil, math.huge, nil
-    for _, tiling in ipairs(TILINGS) do
-      choice = { tile_q = tiling[1], tile_kv = tiling[2], warps = tiling[3], stages = 1 }
+    for _, tiling in ipairs(dq == "fused" and FUSED_TILINGS or TILINGS) do
+      choice = { tile_q = tiling[1], tile_kv = tiling[2], warps = tiling[3], stages = 1, dq = dq }
       local tried = util.merge(v, choice, { loader = v.loader or forward.default_loader(v) })
       local penalty = not family.check(tried) and 0
       for _, sweep in ipairs(penalty and sweeps_of(tried) or {}) do
@@ -119,7 +134,12 @@ return function(forward)
         best, least = choice, penalty
       end
     end
-    return { best or choice }
+    return best or choice, least < 10
+  end
+
+  function family.default(v)
+    local fused, is_roomy = best_tiling(v, "fused")
+    return { (best_tiling(v, "swept")), is_roomy and fused or nil }
   end
 
   function family.candidates(v)
@@ -129,13 +149,16 @@ return function(forward)
         for tile_kv = 32, 96, 32 do
           tilings[#tilings + 1] = { tile_q = tile_q, tile_kv = tile_kv, warps = warps }
         end
+        for tile_kv = 16 * warps, 32 * warps, 16 * warps do
+          tilings[#tilings + 1] = { tile_q = tile_q, tile_kv = tile_kv, warps = warps, dq = "fused" }
+        end
       end
     end
     return tilings
   end
 
   function family.complete(v)
-    for field, value in util.sorted_pairs(family.default(v)[1]) do
+    for field, value in util.sorted_pairs((best_tiling(v, v.dq or "swept"))) do
       v[field] = v[field] or value
     end
     v.usual_loader = forward.default_loader(v)
@@ -143,19 +166,19 @@ return function(forward)
   end
 
   function family.derive(v)
-    local atom, sweeps, most_bytes = forward.atom(v), sweeps_of(v), 0
-    for _, sweep in ipairs(sweeps) do
+    local atom, list, most_bytes = forward.atom(v), sweeps_of(v), 0
+    for _, sweep in ipairs(list) do
       most_bytes = math.max(most_bytes, sweep.shared_bytes)
     end
-    return {
-      atom = { header = atom.header, type = atom.type "WARP_ROWS, BLOCK, CHANNELS, CHANNELS" },
+    return util.merge(sweeps.sum_layout(v), {
+      atom = { header = atom.header, mma = atom.mma, type = atom.type "WARP_ROWS, BLOCK, CHANNELS, CHANNELS" },
       element_type = atom.element.type,
       is_eager = is_eager(v),
       threads = 32 * v.warps,
-      sweeps = sweeps,
+      sweeps = list,
       shared_bytes = most_bytes,
       notice = atom.notice,
-    }
+    })
   end
 
   return family

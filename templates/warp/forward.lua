@@ -19,6 +19,7 @@ end
 local function m16n8(mma, needs)
   return {
     header = "warp/atom_m16n8.cuh",
+    mma = mma,
     needs = needs,
     warp_rows = { 16, 32 },
     kv_step = 16,

@@ -1,9 +1,10 @@
 -- The wgmma backward: which tilings are possible, what follows from one, and which to take or to try.
--- A CTA owns 16 rows for each warp, and walks tile.q queries or tile.kv keys at a time.
+-- A CTA owns 16 rows for each warp, and walks tile.q queries or tile.kv keys at a time. A fused one walks only
+-- queries, and its tile.kv is the keys that it owns.
 local cells = require "templates/cells"
 local feature_registers = require "templates/feature_registers"
-local list_sweeps = require "templates/sweeps"
 local shape = require "templates/wgmma/shape"
+local sweeps = require "templates/sweeps"
 local tile_bytes = require "templates/tile_bytes"
 local util = require "generator/lua/util"
 
@@ -14,21 +15,27 @@ local family = {
   needs = shape.needs,
 }
 
-local BOOKKEEPING_REGISTERS = 24
+local BOOKKEEPING_REGISTERS = 26
 
-local function register_limit(v)
-  return shape.registers(v, v.warps // 4).consumer or 255
+local FUSED_THREADS = { threads = 512, consumer_registers = 208, relay_registers = 72, producer_registers = 24 }
+
+local function threads(v)
+  return v.dq == "fused" and FUSED_THREADS or shape.threads(v, v.warps // 4)
 end
 
--- The sums, S and dP, and P for dV; dS takes the place of dP.
-local function registers(sweep)
-  local quarters = 2 + (sweep.gives_qk and 2 or 0) + (sweep.gives_v and 1 or 0)
+local function register_limit(v)
+  return threads(v).consumer_registers or 255
+end
+
+-- The sums; S or dP; and P or dS, packed. S and dP are both held, unless the P that is packed for dV serves dS too.
+local function registers(v, sweep)
+  local quarters = 3 + (sweep.gives_qk and (not sweep.gives_v or v.soft_cap or v.dropout) and 2 or 0)
   return sweep.channels // 2 + sweep.block * quarters // 4 + BOOKKEEPING_REGISTERS
 end
 
 local function sweeps_of(v)
-  return list_sweeps(v, function(sweep)
-    return registers(sweep) <= register_limit(v)
+  return sweeps.list(v, function(sweep)
+    return registers(v, sweep) <= register_limit(v)
   end)
 end
 
@@ -36,7 +43,8 @@ local function shared_bytes(v, block, stages, own_stages)
   local function both(rows)
     return tile_bytes(rows, v.head_dim) + tile_bytes(rows, v.v_head_dim)
   end
-  return own_stages * both(16 * v.warps) + stages * (both(block) + 8 * block) + shape.barrier_bytes(v)
+  local relayed = v.dq == "fused" and 2 * tile_bytes(v.tile_kv, block) + 32 or 0
+  return own_stages * both(16 * v.warps) + stages * (both(block) + 12 * block) + relayed + shape.barrier_bytes(v)
 end
 
 -- `stages` is the least. What a sweep leaves of the shared memory goes to a third stage, and then to its own rows.
@@ -50,6 +58,15 @@ local function set_buffers(v, sweep)
   end
 end
 
+local function check_fused(v)
+  if v.warps ~= 8 or v.tile_kv ~= 128 or v.tile_q % 64 ~= 0 then
+    return "dq 'fused' needs 8 warps, a tile.kv of 128, and a tile.q that is a multiple of 64"
+  elseif #sweeps_of(v) > 1 then
+    return "dq 'fused' needs registers for dK and dV at once"
+  end
+  return sweeps.check_fused(v)
+end
+
 function family.check(v)
   if v.loader ~= "tma" then
     return ("loader is '%s'; the wgmma family has only 'tma'"):format(v.loader)
@@ -59,43 +76,60 @@ function family.check(v)
     return ("tile is %dx%d; each side must be a multiple of 16, at most 256"):format(v.tile_q, v.tile_kv)
   elseif v.stages > 8 then
     return ("stages is %d; it must be at most 8"):format(v.stages)
+  elseif v.dq == "fused" and check_fused(v) then
+    return check_fused(v)
   end
   local tile = ("tile %dx%d"):format(v.tile_q, v.tile_kv)
-  local least_bytes = shared_bytes(v, math.max(v.tile_q, v.tile_kv), v.stages, 1)
+  local least_bytes = shared_bytes(v, math.max(v.tile_q, v.dq == "fused" and 0 or v.tile_kv), v.stages, 1)
   if least_bytes > v.target.shared_bytes then
     local message = "%s with %d stages needs %d bytes of shared memory; %s has %d"
     return message:format(tile, v.stages, least_bytes, v.target.name, v.target.shared_bytes)
   end
   for _, sweep in ipairs(sweeps_of(v)) do
-    if registers(sweep) > register_limit(v) then
+    if registers(v, sweep) > register_limit(v) then
       local message = "%s needs %d registers a thread; %d warps can have %d each"
-      return message:format(tile, registers(sweep), v.warps, register_limit(v))
+      return message:format(tile, registers(v, sweep), v.warps, register_limit(v))
     end
   end
   return cells.check(v, v.tile_q, v.tile_kv, 16 * v.warps)
 end
 
 -- The widest blocks that fit; the features take registers of their own.
-function family.default(v)
+local function swept_tiling(v)
   local widest, is_lean = math.max(v.head_dim, v.v_head_dim), feature_registers(v) < 10
   local tile_q = feature_registers(v) < 30 and 48 or 32
   local tile_kv = tile_q
   if widest <= 64 then
-    tile_q, tile_kv = is_lean and 96 or 64, is_lean and 128 or 96
+    tile_q, tile_kv = is_lean and 128 or 64, is_lean and 128 or 96
   elseif widest <= 128 then
-    tile_q, tile_kv = is_lean and 64 or 48, is_lean and 128 or 64
+    tile_q, tile_kv = is_lean and 96 or 48, is_lean and 96 or 64
   elseif widest <= 192 then
     tile_q, tile_kv = 64, 64
   end
   if feature_registers(v) >= 30 and v.bias then -- each score's bias and its address are held too
     tile_q, tile_kv = widest <= 64 and 32 or 16, widest <= 128 and 48 or 16
   end
-  return { { tile_q = cells.fit(v, tile_q), tile_kv = cells.fit(v, tile_kv), stages = 2, warps = 8 } }
+  return { tile_q = cells.fit(v, tile_q), tile_kv = cells.fit(v, tile_kv), stages = 2, warps = 8, dq = "swept" }
+end
+
+local function fused_tiling(v)
+  local is_roomy = v.head_dim + v.v_head_dim <= 128 and feature_registers(v) < 10
+  return { tile_q = is_roomy and 128 or 64, tile_kv = 128, stages = 2, warps = 8, dq = "fused" }
+end
+
+function family.default(v)
+  local fused = util.merge(v, fused_tiling(v), { loader = "tma" })
+  local feature_room = feature_registers(v) < 10 and 0 or feature_registers(v) + 10
+  local fits = not family.check(fused) and registers(fused, sweeps_of(fused)[1]) + feature_room <= register_limit(fused)
+  return { swept_tiling(v), fits and fused_tiling(v) or nil }
 end
 
 -- The sweeps are timed together, so each side varies while the other stays at its default, and both at once.
 function family.candidates(v)
-  local default, tilings = family.default(v)[1], {}
+  local default, tilings = swept_tiling(v), {}
+  for tile_q = 64, 192, 64 do
+    tilings[#tilings + 1] = util.merge(fused_tiling(v), { tile_q = tile_q })
+  end
   for warps = 4, 12, 4 do
     for size = 32, 160, 16 do
       for _, side in ipairs { "tile_q", "tile_kv" } do
@@ -108,27 +142,27 @@ function family.candidates(v)
 end
 
 function family.complete(v)
-  for field, value in util.sorted_pairs(family.default(v)[1]) do
+  for field, value in util.sorted_pairs(v.dq == "fused" and fused_tiling(v) or swept_tiling(v)) do
     v[field] = v[field] or value
   end
   v.loader, v.usual_loader = v.loader or "tma", "tma"
 end
 
 function family.derive(v)
-  local consumers, sweeps, widths = v.warps // 4, sweeps_of(v), {}
-  local most_bytes = 0
-  for _, sweep in ipairs(sweeps) do
+  local consumers, list, widths = v.warps // 4, sweeps_of(v), {}
+  local most_bytes, sums = 0, sweeps.sum_layout(v)
+  for _, sweep in ipairs(list) do
     sweep.tile = 64 * consumers
     set_buffers(v, sweep)
     most_bytes = math.max(most_bytes, sweep.shared_bytes)
     local products = math.max(sweep.block, sweep.block // 2 + 32) * sweep.depth // 32
     sweep.block_cycles = math.max(consumers * products, products + 6 * sweep.block + 300)
   end
-  for _, n in ipairs { v.tile_q, v.tile_kv, v.head_dim, v.v_head_dim } do
+  for _, n in ipairs { v.tile_q, v.dq == "fused" and (sums.sum_dim <= 80 and sums.sum_dim or 64) or v.tile_kv, v.head_dim, v.v_head_dim } do
     widths[n] = true
   end
-  return util.merge(shape.threads(v, consumers), {
-    sweeps = sweeps,
+  return util.merge(threads(v), sums, {
+    sweeps = list,
     shared_bytes = most_bytes,
     widths = util.sorted_keys(widths),
     element_type = v.dtype.cuda,

@@ -1,5 +1,5 @@
 // Loads a block of K or V whose keys may lie in several pages, or must not all be read. A whole warp does it: by TMA if
-// they turn out to be one run, and else row by row with cp.async.
+// they turn out to be one run, or a run for each strip; and else row by row with cp.async.
 #pragma once
 
 #include "../contracts/key_rows.cuh"
@@ -7,7 +7,7 @@
 #include "tile.cuh"
 
 struct KeyTensor {
-  const TensorMap& map;
+  const TensorMap &blocks, &strips;
   const Strided<u16>& rows;
 };
 
@@ -16,38 +16,61 @@ class KeyLoad {
  public:
   static constexpr bool TAKES_A_WARP = true;
 
-  // Each lane looks up one key in every 32.
+  // Each lane begins to look up one key in every 32.
   DEVICE KeyLoad(const Arguments& args, const Work& work, int first_key) : head(work.kv_head) {
     UNROLL
-    for (int i = 0; i < RUNS; i++) slots[i] = slot_to_read(args, work, first_key + looked_up(i));
+    for (int i = 0; i < RUNS; i++) found[i] = look_up(args, work, first_key + looked_up(i));
   }
 
   template <int COLUMNS>
-  DEVICE void into(Tile<ROWS, COLUMNS>& block, Barrier& full, const KeyTensor& tensor) const {
-    const Slot first = {uniform(slots[0].page), uniform(slots[0].token)};
-    bool is_apart = first.page == Slot::UNREAD;
+  DEVICE void into(const Arguments& args, Tile<ROWS, COLUMNS>& block, Barrier& full, const KeyTensor& tensor) const {
+    Slot slots[RUNS];
     UNROLL
-    for (int i = 0; i < RUNS; i++)
-      is_apart |= slots[i].page != first.page || slots[i].token != first.token + looked_up(i);
-    if (!any_lane(is_apart)) {
-      if (elect_lane()) block.load(full, tensor.map, first, head);
-      return;
+    for (int i = 0; i < RUNS; i++) slots[i] = Sequence::checked(args, found[i]);
+    const Slot first = slot_of_lane(slots[0], 0);
+    bool block_is_apart = false, strip_is_apart = false;
+    UNROLL
+    for (int i = 0; i < RUNS; i++) {
+      block_is_apart |= !follows(slots[i], first, looked_up(i));
+      strip_is_apart |= !follows(slots[i], slot_of_lane(slots[i], lane_index() & STRIP), looked_up(i) % STRIP);
     }
+    if (!any_lane(block_is_apart)) {
+      if (elect_lane()) full.arrive_expecting(sizeof(block)), block.load_rows(full, tensor.blocks, 0, first, head);
+    } else if (!any_lane(strip_is_apart)) {
+      if (elect_lane()) full.arrive_expecting(sizeof(block));
+      UNROLL
+      for (int row = 0; row < ROWS; row += STRIP) {
+        const Slot strip = slot_of_lane(slots[row / 32], row % 32);
+        if (elect_lane()) block.load_rows(full, tensor.strips, row, strip, head);
+      }
+    } else {
+      copy(block, full, tensor.rows, slots);
+    }
+  }
+
+ private:
+  static constexpr int RUNS = (ROWS + 31) / 32, STRIP = 16;
+
+  Slot found[RUNS];
+  int head;
+
+  DEVICE static int looked_up(int run) { return 32 * run + lane_index() % (32 * run + 32 > ROWS ? STRIP : 32); }
+  DEVICE static Slot slot_of_lane(const Slot& own, int lane) { return {shuffle(own.page, lane), shuffle(own.token, lane)}; }
+
+  // Keys that are not to be read make a run too: their page lies outside the tensor, so TMA gives zeros.
+  DEVICE static bool follows(const Slot& slot, const Slot& first, int distance) {
+    return slot.page == first.page && (slot.page == Slot::UNREAD || slot.token == first.token + distance);
+  }
+
+  template <class Block>
+  DEVICE void copy(Block& block, Barrier& full, const Strided<u16>& rows, const Slot (&slots)[RUNS]) const {
     UNROLL
-    for (int i = 0; i < RUNS; i++) copy_run(block, i, reinterpret_cast<u64>(row_at(tensor.rows, slots[i], head)));
+    for (int i = 0; i < RUNS; i++) copy_run(block, i, reinterpret_cast<u64>(row_at(rows, slots[i], head)));
     wait_copies();
     fence_shared_for_async();
     sync_warp();
     full.arrive(lane_index() == 0);
   }
-
- private:
-  static constexpr int RUNS = (ROWS + 31) / 32;
-
-  Slot slots[RUNS];
-  int head;
-
-  DEVICE static int looked_up(int run) { return min(32 * run + lane_index(), ROWS - 1); }
 
   // Eight lanes copy one row of a panel. Channels are padded with zeros to a multiple of 16.
   template <int COLUMNS>

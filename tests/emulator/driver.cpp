@@ -55,6 +55,13 @@ struct Kernel {
   std::map<const Device*, Function> functions;
 };
 
+struct LaunchConfig {
+  unsigned grid[3], threads[3], shared_bytes;
+  void* stream;
+  const int* attributes;
+  unsigned attribute_count;
+};
+
 using Event = std::chrono::steady_clock::time_point;
 
 struct Library {
@@ -210,20 +217,21 @@ Result cuFuncSetAttribute(Function* function, int attribute, int value) {
   return SUCCESS;
 }
 
-Result cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned threads_x,
-                      unsigned threads_y, unsigned threads_z, unsigned shared_bytes, void* /*stream*/, void** arguments,
-                      void** /*extra*/) {
+Result cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** arguments, void** /*extra*/) {
+  const auto& [grid, threads, shared_bytes, stream, attributes, attribute_count] = *config;
   if (current() != function->context) return INVALID_CONTEXT;
-  if (!grid_x || !threads_x || threads_x > 1024 || shared_bytes > function->shared_limit) return INVALID_VALUE;
-  if (grid_y * grid_z * threads_y * threads_z != 1 || threads_x % emulator::LANES) return NOT_SUPPORTED;
+  if (!grid[0] || !threads[0] || threads[0] > 1024 || shared_bytes > function->shared_limit) return INVALID_VALUE;
+  if (grid[1] * grid[2] * threads[1] * threads[2] != 1 || threads[0] % emulator::LANES) return NOT_SUPPORTED;
+  const bool overlaps = attribute_count > 0;  // the one attribute that is known
+  if (overlaps && (attribute_count > 1 || attributes[0] != 6 || current()->capability < 90)) return NOT_SUPPORTED;
   const char* seed = getenv("FLASHKILN_EMULATE_SEED");
   const u32 launch = function->launches++;
   const std::string failure =
-      emulator::run({function->entry, arguments[0], static_cast<int>(grid_x), static_cast<int>(threads_x),
+      emulator::run({function->entry, arguments[0], static_cast<int>(grid[0]), static_cast<int>(threads[0]),
                      std::min(current()->sm_count, 4), shared_bytes,
                      launch % 2 ? emulator::Completion::EARLY : emulator::Completion::LATE,
                      launch + (seed ? static_cast<u32>(strtoul(seed, nullptr, 10)) << 16 : 0),
-                     getenv("FLASHKILN_EMULATE_BANKS") != nullptr});
+                     getenv("FLASHKILN_EMULATE_BANKS") != nullptr, overlaps});
   return failure.empty() ? SUCCESS : fail(LAUNCH_FAILED, failure);
 }
 

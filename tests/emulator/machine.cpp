@@ -147,6 +147,7 @@ std::string run(const Launch& launch) {
   machine.random.seed(launch.seed);
   machine.pending_loads.clear();
   machine.wavefronts = machine.conflicts = 0;
+  machine.awaited_earlier_launch = false;
   failure.clear();
   ctas.resize(launch.resident_ctas);
   for (Cta& cta : ctas) cta.running_threads = 0;
@@ -154,6 +155,9 @@ std::string run(const Launch& launch) {
     schedule(ctas);
   } catch (const std::exception& error) {
     failure = error.what();
+  }
+  if (failure.empty() && launch.overlaps && !machine.awaited_earlier_launch) {
+    failure = "the launch overlaps the one before it, but never waits for it";
   }
   if (launch.counts_conflicts)
     fprintf(stderr, "emulator: %llu bank conflicts in %llu wavefronts\n", machine.conflicts, machine.wavefronts);
@@ -199,6 +203,8 @@ void disperse() {
   machine.thread->warp->gathered = 0;
   machine.thread->warp->generation++;
 }
+
+void await_earlier_launch() { machine.awaited_earlier_launch = true; }
 
 int thread_index() { return machine.thread->index; }
 int cta_index() { return machine.thread->cta->index; }

@@ -29,6 +29,7 @@ struct Launch {
   Completion completion;
   u32 seed;
   bool counts_conflicts;
+  bool overlaps;  // with the launch before it, for which some thread must then wait
 };
 
 // Returns what went wrong, or nothing. One launch runs at a time.
@@ -103,7 +104,7 @@ struct Machine {
   Fiber scheduler;
   Thread* thread = nullptr;  // the running one
   std::vector<std::function<void()>> pending_loads;
-  bool preempted = false;
+  bool preempted = false, awaited_earlier_launch = false;
   u64 wavefronts = 0, conflicts = 0;
 };
 

@@ -53,13 +53,18 @@ void read_a(const Lanes& lanes, float (&a)[ROWS][K]) {
     for (int lane = 0; lane < LANES; lane++) unpack_a(decoded, lanes[lane].a_registers, lane, K, a);
     return;
   }
-  const SharedMatrix matrix(first.a_descriptor, first.dtype, false);
+  const SharedMatrix matrix(first.a_descriptor, first.dtype, first.a_transposed);
   const int first_row = thread_index() / LANES % 4 * ROWS;
   for (int chunk = 0; chunk < 2 * ROWS; chunk++) {
     float values[8];
-    const int k = chunk % 2 * 8;
-    matrix.read(first_row + chunk / 2, k, values);
-    memcpy(&a[chunk / 2][k], values, sizeof values);
+    const int line = chunk / 2, along = chunk % 2 * 8;
+    if (first.a_transposed) {
+      matrix.read(first_row + along, line, values);
+      for (int i = 0; i < 8; i++) a[along + i][line] = values[i];
+    } else {
+      matrix.read(first_row + line, along, values);
+      memcpy(&a[line][along], values, sizeof values);
+    }
   }
 }
 

@@ -19,6 +19,7 @@ int cta_count();
 void* shared_memory(u64 bytes);
 u32 shared_address(const void* pointer);
 void set_registers(int count);
+void await_earlier_launch();
 
 // Warp-wide: the lanes deposit their operands, and the last to come computes.
 u32 shuffle(u32 value, int source_lane);
@@ -61,7 +62,7 @@ struct Product {
   float* d;
   const u32* a_registers;  // or null, and then a_descriptor counts
   u64 a_descriptor, b_descriptor;
-  bool b_transposed, adds;
+  bool b_transposed, adds, a_transposed = false;
 };
 
 void wgmma(const Product& product);

@@ -58,6 +58,7 @@ inline int count_bits(u32 bits) { return __builtin_popcount(bits); }
 inline int uniform(int x) { return same_bits<int>(emulator::shuffle(same_bits<u32>(x), 0)); }
 
 inline float shuffle(float x, int lane) { return same_bits<float>(emulator::shuffle(same_bits<u32>(x), lane)); }
+inline int shuffle(int x, int lane) { return same_bits<int>(emulator::shuffle(same_bits<u32>(x), lane)); }
 inline u32 shuffle_bits_xor(u32 x, int lanes) { return emulator::shuffle(x, lane_index() ^ lanes); }
 
 inline u64 shuffle_wide(u64 x, int lane) {
@@ -90,6 +91,12 @@ template <int THREADS>
 void named_arrive(int name) {
   emulator::named_barrier(name, THREADS, false);
 }
+
+// ---- launch.cuh
+
+using emulator::await_earlier_launch;
+
+inline void allow_later_launch() {}
 
 // ---- math.cuh
 
@@ -196,12 +203,17 @@ inline Chunk load_global(const void* from) {
   return chunk;
 }
 
+inline int load_global_if(const int* from, bool reads, int otherwise) { return reads ? *from : otherwise; }
 inline float load_global_if(const float* from, bool reads) { return reads ? *from : 0.f; }
 
 inline Chunk load_shared(const void* from) {
   Chunk chunk;
   emulator::load_shared(shared_address(from), &chunk);
   return chunk;
+}
+
+inline void add_four_atomically(float* sums, float a, float b, float c, float d) {
+  sums[0] += a, sums[1] += b, sums[2] += c, sums[3] += d;
 }
 
 inline void store_global(void* to, const Chunk& chunk) { emulator::copy_global(to, &chunk); }
@@ -259,6 +271,12 @@ struct Wgmma {
   }
   static void from_registers(float (&d)[N / 2], const u32* a, u64 b, bool adds) {
     emulator::wgmma({Element::DTYPE, N, d, a, 0, b, true, adds});
+  }
+  static void set_transposed(float (&d)[N / 2], u64 a, u64 b) {
+    emulator::wgmma({Element::DTYPE, N, d, nullptr, a, b, true, false, true});
+  }
+  static void add_transposed(float (&d)[N / 2], u64 a, u64 b) {
+    emulator::wgmma({Element::DTYPE, N, d, nullptr, a, b, true, true, true});
   }
 };
 
