@@ -1,5 +1,6 @@
 -- The launches of a backward. A sweep sums the gradients of the rows that its CTAs own, which needs no atomics and little
 -- workspace, and is deterministic; the price is that each makes S and dP again. A fused backward has no sweep for dQ.
+local cells = require "templates/cells"
 local targets = require "generator/lua/targets"
 local util = require "generator/lua/util"
 
@@ -23,9 +24,20 @@ local function measure(sweep, v)
   })
 end
 
--- dK and dV share a sweep if fits(sweep) says that the registers hold both.
-function sweeps.list(v, fits)
-  local list = fits(measure(DK_DV, v)) and { measure(DK_DV, v) } or { measure(DK, v), measure(DV, v) }
+-- dV alone needs neither V nor dP, so its blocks may be up to twice as long.
+local function value_sweep(v, fits, bytes)
+  for block = 2 * v.tile_q, v.tile_q + 16, -16 do
+    local sweep = util.merge(measure(DV, v), { block = block })
+    if fits(sweep) and bytes(sweep) <= v.target.shared_bytes and not cells.check(v, block) then
+      return sweep
+    end
+  end
+  return measure(DV, v)
+end
+
+-- dK and dV share a sweep if fits(sweep) says that the registers hold both. bytes(sweep) is its least shared memory.
+function sweeps.list(v, fits, bytes)
+  local list = fits(measure(DK_DV, v)) and { measure(DK_DV, v) } or { measure(DK, v), value_sweep(v, fits, bytes) }
   list[#list + 1] = v.dq ~= "fused" and measure(DQ, v) or nil
   return list
 end

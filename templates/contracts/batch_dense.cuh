@@ -13,11 +13,6 @@ struct Sequence {
   DEVICE Span keys(const Arguments& args) const { return {batch, 0, args.kv_len}; }
   DEVICE i64 corner(const Arguments& /*args*/) const { return 0; }  // the arguments' offsets include it
 
-  DEVICE Slot look_up(const Arguments& /*args*/, int key, bool wanted) const {
-    return {wanted ? batch : Slot::UNREAD, key};
-  }
-  DEVICE static Slot checked(const Arguments& /*args*/, const Slot& found) { return found; }
-
   DEVICE void become(const Arguments& /*args*/, u32 b) { batch = static_cast<int>(b); }
 
   // Becomes the sequence of a tile, and gives the tile's first row. Tiles end level with the sequence, as far as

@@ -16,11 +16,6 @@ class RaggedSequence {
   DEVICE Span keys(const Arguments& /*args*/) const { return {Keys::SHARE_A_PAGE ? 0 : batch, kv_start, own.kv_len}; }
   DEVICE i64 corner(const Arguments& /*args*/) const { return own_corner; }
 
-  DEVICE Slot look_up(const Arguments& args, int key, bool wanted) const {
-    return Keys::look_up(args, batch, kv_start + key, wanted);
-  }
-  DEVICE static Slot checked(const Arguments& args, const Slot& found) { return Keys::checked(args, found); }
-
   // Keys past the last query's bound are hidden from all, and may hold NaN, so a walk over keys ends before them.
   DEVICE void become(const Arguments& args, u32 b, bool walks_keys = true) {
     const Span q = PACKED ? packed_span(args.q_starts, b, args.q_len) : Span{0, 0, args.q_len},

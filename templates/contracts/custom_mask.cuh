@@ -9,7 +9,7 @@ DEVICE Plane plane_of(const Arguments& args, const Work& work, int head) {
 }
 
 DEVICE bool is_seen(const Arguments& args, const Work& work, u32 key) {
-  return plane_of(args, work, work.head).seen()[key / 32] >> key % 32 & 1;
+  return plane_of(args, work, work.head).seen()[min(key, static_cast<u32>(args.kv_len - 1)) / 32] >> key % 32 & 1;
 }
 
 template <class Side, class Where>

@@ -30,9 +30,4 @@ struct PackedKeys {
   DEVICE static Span span(const AnyArguments& args, u32 b) {
     return packed_span(args.kv_starts, b, args.kv_len);
   }
-
-  DEVICE static Slot look_up(const Arguments& /*args*/, int /*b*/, int index, bool wanted) {
-    return {wanted ? 0 : Slot::UNREAD, index};
-  }
-  DEVICE static Slot checked(const Arguments& /*args*/, const Slot& found) { return found; }
 };

@@ -1,7 +1,8 @@
 // dQ in a fused backward: every tile of keys adds its part to FP32 sums in the workspace, and a last launch stores them.
 //
 // The sums lie as fragments do, so that a warp's atomics cover whole lines from any query on. Of each 16 channels a lane
-// has four values in a row, in runs of SUM_RUN. The layout is [batch, head, run, query, lane of four, SUM_RUN].
+// has four values in a row, in runs of SUM_RUN. The layout is
+// [batch, head, band of 8 queries, run, query, lane of four, SUM_RUN].
 #pragma once
 
 #include "fragment.cuh"
@@ -21,9 +22,7 @@ class QuerySums {
  public:
   template <class AnyArguments>
   DEVICE QuerySums(const AnyArguments& args, const Span& queries, int head)
-      : first(args.sums.first_row(queries, head) + lane_index() % 4 * SUM_RUN),
-        run_stride(i64{4 * SUM_RUN} * args.q_len),
-        count(queries.count) {}
+      : first(args.sums.row(queries.batch, 0, head) + lane_index() % 4 * SUM_RUN), start(queries.start), count(queries.count) {}
 
   template <class Part>
   DEVICE void add(const Part& part, int first_query, int first_channel) const {
@@ -52,8 +51,7 @@ class QuerySums {
 
  private:
   float* first;
-  i64 run_stride;
-  u32 count;
+  u32 start, count;
 
   // Calls visit(a run's first value, its address) for those that exist.
   template <class Part, class Visit>
@@ -62,11 +60,12 @@ class QuerySums {
     for (int r = 0; r < Part::ROWS; r++) {
       const u32 query = first_query + Part::row(r);
       if (query >= count) continue;
-      float* at = first + first_channel / (4 * SUM_RUN) * run_stride + i64{query} * (4 * SUM_RUN);
+      const u32 token = start + query;
+      float* const at = first + u64{token / 8} * (8 * SUM_DIM) + (token % 8 * 4 * SUM_RUN + 8 * first_channel);
       UNROLL
-      for (int j = 0; j < Part::WIDTH / 4; j += SUM_RUN, at += run_stride) {
+      for (int j = 0; j < Part::WIDTH / 4; j += SUM_RUN) {
         const bool has_channel = SUM_DIM % Part::WIDTH == 0 || first_channel + j / 4 * 16 < SUM_DIM;
-        if (has_channel) visit(r / 2 * Part::WIDTH / 2 + r % 2 * 2 + j / 2 * 4 + j % 2, at);
+        if (has_channel) visit(r / 2 * Part::WIDTH / 2 + r % 2 * 2 + j / 2 * 4 + j % 2, at + 32 * j);
       }
     }
   }

@@ -40,7 +40,6 @@ DEVICE u32 share_of(u32 total, u32 longest, u32 ranks) {
   const auto ceil_div = [](u32 a, u32 b) { return (a + b - 1) / b; };
   const u32 least = max(ceil_div(total, ranks), ceil_div(longest, MOST_PARTS));
   const u32 even = least < longest ? ceil_div(longest, longest / least) : ceil_div(least, longest) * longest;
-  if (RESIDENT_CTAS > 1 && least < longest && longest / 2 <= least + least / 8 && total % longest == 0) return longest;
   return even - least <= least / 8 ? even : least;
 }
 

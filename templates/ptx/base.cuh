@@ -53,7 +53,13 @@ DEVICE void set_bits_atomically(u32* word, u32 bits, bool when) {
 }
 
 // Orders this thread's accesses, and those that it has waited for, as other CTAs see them.
-DEVICE void fence_device() { __threadfence(); }
+DEVICE void fence_device() {
+#if __CUDA_ARCH__ >= 700
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#else
+  __threadfence();
+#endif
+}
 
 // Named barriers. The barrier opens when THREADS threads have called either function.
 template <int THREADS>

@@ -14,6 +14,11 @@ DEVICE const u16* opaque(const u16* pointer) {
   return pointer;
 }
 
+DEVICE u32 opaque(u32 x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
 DEVICE Chunk load_global(const void* from) {
   Chunk c;
   asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"

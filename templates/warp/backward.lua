@@ -24,9 +24,10 @@ local TILINGS = {
 local FUSED_TILINGS = { { 64, 128, 8 }, { 32, 128, 8 }, { 32, 64, 4 } }
 
 local function shared_bytes(v, sweep, warp_rows)
-  local rows = warp_rows * v.warps + sweep.block
-  local relayed = v.dq == "fused" and tile_bytes(v.tile_kv, sweep.block) or 0
-  return tile_bytes(rows, v.head_dim) + tile_bytes(rows, v.v_head_dim) + relayed + 12 * sweep.block
+  local rows = warp_rows * v.warps
+  local qk = tile_bytes(rows + sweep.block, v.head_dim)
+  local vo = tile_bytes((sweep.gives_qk and rows or 1) + sweep.block, v.v_head_dim)
+  return qk + vo + (v.dq == "fused" and tile_bytes(sweep.adds_q and rows or 1, sweep.block) or 0) + 12 * sweep.block
 end
 
 -- What a thread holds of a block on its way in, if the loader is "registers".
@@ -55,7 +56,7 @@ return function(forward)
     local scores = sweep.block * ((sweep.gives_qk and 2 or 1) + (sweep.gives_v and atom.weight_words or 0))
     local waiting = v.loader == "registers" and not is_eager(v) and waiting_registers(v, sweep.block) or 0
     local fragments = math.ceil(warp_rows * (channels + scores + atom.operand_words) / 32)
-    return fragments + waiting + feature_registers(v) + BOOKKEEPING_REGISTERS + (sweep.of_keys and 8 or 0)
+    return fragments + waiting + feature_registers(v) + BOOKKEEPING_REGISTERS + (sweep.adds_q and -12 or sweep.of_keys and 8 or 0)
   end
 
   -- More rows read less shared memory for each product, but must leave room for eight warps on an SM.
@@ -72,8 +73,12 @@ return function(forward)
   end
 
   local function sweeps_of(v)
+    local least_rows = v.dq == "fused" and v.tile_kv // v.warps or forward.atom(v).warp_rows[1]
     local list = sweeps.list(v, function(sweep)
-      return registers(v, sweep, forward.atom(v).warp_rows[1]) <= 255
+      local is_even = sweep.block % forward.atom(v).kv_step == 0 and sweep.block <= 32 * v.warps
+      return registers(v, sweep, least_rows) <= 255 and is_even
+    end, function(sweep)
+      return shared_bytes(v, sweep, least_rows)
     end)
     for _, sweep in ipairs(list) do
       local rows = warp_rows_of(v, sweep)

@@ -46,7 +46,7 @@ class Relay {
   static constexpr int PART_DIM = 32, ROW_PARTS = (SUM_DIM + PART_DIM - 1) / PART_DIM;
   static constexpr int BANDS = BLOCK % 32 == 0 && BLOCK / 32 * ROW_PARTS >= WARPS ? 2 : 1, PART_ROWS = 16 * BANDS;
 
-  Tile<Sweep::TILE, BLOCK> buffer;  // a row for each key
+  Tile<Sweep::ADDS_Q ? Sweep::TILE : 1, BLOCK> buffer;  // a row for each key
 
   template <class K>
   DEVICE Fragment<PART_DIM, BANDS> multiply(K& k, u32 query, u32 channel) {

@@ -17,7 +17,7 @@ local family = {
 
 local BOOKKEEPING_REGISTERS = 26
 
-local FUSED_THREADS = { threads = 512, consumer_registers = 208, relay_registers = 72, producer_registers = 24 }
+local FUSED_THREADS = { threads = 512, consumer_registers = 208, relay_registers = 64, producer_registers = 32 }
 
 local function threads(v)
   return v.dq == "fused" and FUSED_THREADS or shape.threads(v, v.warps // 4)
@@ -33,25 +33,26 @@ local function registers(v, sweep)
   return sweep.channels // 2 + sweep.block * quarters // 4 + BOOKKEEPING_REGISTERS
 end
 
+local function shared_bytes(v, sweep, stages, own_stages)
+  local own = tile_bytes(16 * v.warps, v.head_dim) + tile_bytes(sweep.gives_qk and 16 * v.warps or v.warps // 4, v.v_head_dim)
+  local walked = tile_bytes(sweep.block, v.head_dim) + tile_bytes(sweep.block, v.v_head_dim) + 12 * sweep.block
+  local relayed = sweep.adds_q and 2 * tile_bytes(v.tile_kv, sweep.block) + 32 or 0
+  return own_stages * own + stages * walked + relayed + shape.barrier_bytes(v)
+end
+
 local function sweeps_of(v)
   return sweeps.list(v, function(sweep)
     return registers(v, sweep) <= register_limit(v)
+  end, function(sweep)
+    return shared_bytes(v, sweep, math.max(v.stages, 3), 1)
   end)
-end
-
-local function shared_bytes(v, block, stages, own_stages)
-  local function both(rows)
-    return tile_bytes(rows, v.head_dim) + tile_bytes(rows, v.v_head_dim)
-  end
-  local relayed = v.dq == "fused" and 2 * tile_bytes(v.tile_kv, block) + 32 or 0
-  return own_stages * both(16 * v.warps) + stages * (both(block) + 12 * block) + relayed + shape.barrier_bytes(v)
 end
 
 -- `stages` is the least. What a sweep leaves of the shared memory goes to a third stage, and then to its own rows.
 local function set_buffers(v, sweep)
   for _, choice in ipairs { { math.max(v.stages, 3), 2 }, { math.max(v.stages, 3), 1 }, { v.stages, 1 } } do
     sweep.stages, sweep.own_stages = choice[1], choice[2]
-    sweep.shared_bytes = shared_bytes(v, sweep.block, sweep.stages, sweep.own_stages)
+    sweep.shared_bytes = shared_bytes(v, sweep, sweep.stages, sweep.own_stages)
     if sweep.shared_bytes <= v.target.shared_bytes then
       return
     end
@@ -74,19 +75,18 @@ function family.check(v)
     return ("warps is %d; it must be 4, 8 or 12"):format(v.warps)
   elseif v.tile_q % 16 ~= 0 or v.tile_kv % 16 ~= 0 or math.max(v.tile_q, v.tile_kv) > 256 then
     return ("tile is %dx%d; each side must be a multiple of 16, at most 256"):format(v.tile_q, v.tile_kv)
-  elseif v.stages > 8 then
-    return ("stages is %d; it must be at most 8"):format(v.stages)
+  elseif v.stages < 2 or v.stages > 8 then
+    return ("stages is %d; it must be from 2 to 8"):format(v.stages)
   elseif v.dq == "fused" and check_fused(v) then
     return check_fused(v)
   end
   local tile = ("tile %dx%d"):format(v.tile_q, v.tile_kv)
-  local least_bytes = shared_bytes(v, math.max(v.tile_q, v.dq == "fused" and 0 or v.tile_kv), v.stages, 1)
-  if least_bytes > v.target.shared_bytes then
-    local message = "%s with %d stages needs %d bytes of shared memory; %s has %d"
-    return message:format(tile, v.stages, least_bytes, v.target.name, v.target.shared_bytes)
-  end
   for _, sweep in ipairs(sweeps_of(v)) do
-    if registers(v, sweep) > register_limit(v) then
+    local least_bytes = shared_bytes(v, sweep, v.stages, 1)
+    if least_bytes > v.target.shared_bytes then
+      local message = "%s with %d stages needs %d bytes of shared memory; %s has %d"
+      return message:format(tile, v.stages, least_bytes, v.target.name, v.target.shared_bytes)
+    elseif registers(v, sweep) > register_limit(v) then
       local message = "%s needs %d registers a thread; %d warps can have %d each"
       return message:format(tile, registers(v, sweep), v.warps, register_limit(v))
     end
@@ -97,7 +97,7 @@ end
 -- The widest blocks that fit; the features take registers of their own.
 local function swept_tiling(v)
   local widest, is_lean = math.max(v.head_dim, v.v_head_dim), feature_registers(v) < 10
-  local tile_q = feature_registers(v) < 30 and 48 or 32
+  local tile_q = 32
   local tile_kv = tile_q
   if widest <= 64 then
     tile_q, tile_kv = is_lean and 128 or 64, is_lean and 128 or 96
@@ -149,17 +149,17 @@ function family.complete(v)
 end
 
 function family.derive(v)
-  local consumers, list, widths = v.warps // 4, sweeps_of(v), {}
+  local consumers, list, widths = v.warps // 4, sweeps_of(v), { [v.head_dim] = true, [v.v_head_dim] = true }
   local most_bytes, sums = 0, sweeps.sum_layout(v)
   for _, sweep in ipairs(list) do
-    sweep.tile = 64 * consumers
+    sweep.tile, widths[sweep.block] = 64 * consumers, true
     set_buffers(v, sweep)
     most_bytes = math.max(most_bytes, sweep.shared_bytes)
     local products = math.max(sweep.block, sweep.block // 2 + 32) * sweep.depth // 32
     sweep.block_cycles = math.max(consumers * products, products + 6 * sweep.block + 300)
   end
-  for _, n in ipairs { v.tile_q, v.dq == "fused" and (sums.sum_dim <= 80 and sums.sum_dim or 64) or v.tile_kv, v.head_dim, v.v_head_dim } do
-    widths[n] = true
+  if v.dq == "fused" then
+    widths[math.min(sums.sum_dim, 64)] = true
   end
   return util.merge(threads(v), sums, {
     sweeps = list,

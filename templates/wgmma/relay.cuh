@@ -1,5 +1,5 @@
 // The fused backward's relay: consumers hand each block's dS to one more warpgroup, which makes dQ = dS K over the whole
-// tile of keys and adds it to the sums. It takes no turns, and so fills the tensor cores' gaps.
+// tile of keys and adds it to the sums. Its products fill the gaps between the consumers'.
 #pragma once
 
 #include "../contracts/query_sums.cuh"
@@ -69,7 +69,7 @@ struct Relay {
   }
 
  private:
-  static constexpr int PART_DIM = SUM_DIM <= 80 ? SUM_DIM : 64;
+  static constexpr int PART_DIM = SUM_DIM < 64 ? SUM_DIM : 64;
 
   template <class Keys>
   DEVICE void multiply(Fragment<PART_DIM>& d_q, int query_panel, int panel, Keys keys) const {

@@ -3,7 +3,8 @@ local shape = {}
 
 -- Registers of a thread, by the number of consumer warpgroups. One consumer needs no redistribution.
 function shape.registers(v, consumers)
-  local two = v.gathers and { consumer = 224, producer = 56 } or { consumer = 240, producer = 24 }
+  local producer = v.gathers and 56 or v.pass == "backward" and 40 or 24
+  local two = { consumer = (504 - producer) // 2, producer = producer }
   return ({ {}, two, { consumer = 160, producer = 32 } })[consumers]
 end
 

@@ -1,4 +1,6 @@
 // Named barriers and mbarriers.
+#include <utility>
+
 #include "machine.h"
 
 namespace emulator {
@@ -53,6 +55,19 @@ void barrier_arrive(u32 address, u32 expected_bytes) {
   barrier.missing_bytes += expected_bytes;
   end_phase_if_complete(barrier, address);
   maybe_preempt();
+}
+
+// The copies count as one byte.
+void barrier_expect_copies(u32 address) {
+  Thread& thread = *machine.thread;
+  if (thread.pending_copies.empty()) return;
+  barrier_at(*thread.cta, address).missing_bytes++;
+  thread.cta->pending_loads++;
+  machine.pending_loads.emplace_back([copies = std::exchange(thread.pending_copies, {}), cta = thread.cta, address] {
+    for (const auto& complete : copies) complete();
+    cta->pending_loads--;
+    barrier_complete_bytes(*cta, address, 1);
+  });
 }
 
 void barrier_complete_bytes(Cta& cta, u32 address, u32 bytes) {

@@ -111,7 +111,7 @@ def test_decode_fails_without(file, statement, tmp_path):
 
 def test_a_gathering_load_fails_without_its_wait(tmp_path):
     spec = write_spec(tmp_path, 'dtype = "fp16", head_dim = 32, holes = true, tile = { q = 64, kv = 32 }')
-    assert_fails_without("wait_copies();", spec, "sm_90a", tmp_path, "wgmma/load_gather.cuh")
+    assert_fails_without("full.expect_copies();", spec, "sm_90a", tmp_path, "wgmma/load_gather.cuh")
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])

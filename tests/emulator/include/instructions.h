@@ -44,6 +44,7 @@ void named_barrier(int name, int threads, bool waits);
 
 void barrier_init(u32 address, u32 arrivals);
 void barrier_arrive(u32 address, u32 expected_bytes);
+void barrier_expect_copies(u32 address);
 void barrier_wait(u32 address, u32 parity);
 
 struct Coordinates {

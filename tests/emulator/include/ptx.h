@@ -137,6 +137,7 @@ struct Barrier {
     if (when) emulator::barrier_arrive(shared_address(this), 0);
   }
   void arrive_expecting(u32 bytes) { emulator::barrier_arrive(shared_address(this), bytes); }
+  void expect_copies() { emulator::barrier_expect_copies(shared_address(this)); }
   void wait(u32 parity) { emulator::barrier_wait(shared_address(this), parity); }
 };
 
@@ -196,6 +197,7 @@ using emulator::wait_copies;
 using emulator::wait_earlier_copies;
 
 inline const u16* opaque(const u16* pointer) { return pointer; }
+inline u32 opaque(u32 x) { return x; }
 
 inline Chunk load_global(const void* from) {
   Chunk chunk;
