@@ -7,6 +7,7 @@
 #include "helpers/any_dtype.cuh"
 
 constexpr int THREADS = 256;
+constexpr bool OVERLAPS = true;
 
 struct Arguments {
   i64 tokens;
@@ -22,6 +23,7 @@ struct Arguments {
   i64 page_table_pitch;
   u32* errors;
   int kv_added;
+  u64 page_reciprocal;
   u32 page_size;
   u32 pages;
   int* q_starts;
@@ -45,6 +47,7 @@ struct Arguments {
 
 #include "contracts/cache.cuh"
 #include "contracts/packed.cuh"
+#include "contracts/stream.cuh"
 
 // Where a new token goes, and its row of the rotary tables or else -1.
 struct Target {
@@ -78,7 +81,7 @@ struct Target {
 
   DEVICE static Slot own_slot(const Arguments& args, u32 b, i64 key) {
     if (key < 0 || key >= args.kv_len) return refuse(args, CachedKeys::BAD_LENGTH);
-    return CachedKeys::slot(args, static_cast<int>(b), static_cast<int>(key));
+    return CachedKeys::checked(args, CachedKeys::look_up(args, static_cast<int>(b), static_cast<int>(key), true));
   }
 };
 
@@ -116,6 +119,7 @@ DEVICE void move(const Arguments& args, const Heads& from, const Heads& to, u32 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) append_sm90a(const Arguments args) {
+  join_stream();
   NO_UNROLL
   for (i64 index = cta_index(); index < args.tokens; index += cta_count()) {
     const Target target(args, index);

@@ -5,6 +5,7 @@ variant append.sm90a
 tags default
 target sm_90a
 toolkits 12, 13
+overlaps 1
 
 match device.capability = 90
 match pass = append
@@ -48,6 +49,7 @@ step append_sm90a
   i64 page_table_pitch = args.page_table_stride
   u32* errors = args.errors
   int kv_added = args.kv_added
+  u64 page_reciprocal = 4611686018427387904 / args.page_size + 1
   u32 page_size = args.page_size
   u32 pages = args.pages
   int* q_starts = args.q_starts

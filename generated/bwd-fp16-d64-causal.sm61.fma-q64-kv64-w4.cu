@@ -16,10 +16,13 @@ using Element = SoftFp16;
 using Stored = SoftFp16;
 constexpr int HEAD_DIM = 64;
 constexpr int V_HEAD_DIM = 64;
+constexpr bool HAS_SLOPES = false;  // a stage of the score has a derivative other than 1
+constexpr bool FUSES_DQ = false;
 
 // Every sweep takes these. "qk" is Q or K, and "vo" is V or dO.
 struct Arguments {
   u32 section_heads;
+  u32 last_section;
   u32 tiles;
   u32 head_tiles;
   u32 batch_heads;
@@ -51,6 +54,8 @@ struct PrepareArguments {
   Strided<u16> d_k;
   Strided<u16> d_v;
   Strided<float> delta;
+  float* sums;
+  i64 sum_chunks;
   int* q_starts;
   int* kv_starts;
   u32 rows;
@@ -65,6 +70,8 @@ struct PrepareArguments {
 
 // The contracts build on the constants and arguments above.
 constexpr bool PACKED = false;
+constexpr bool OVERLAPS = false;
+#include "contracts/stream.cuh"
 #include "contracts/batch_dense.cuh"
 #include "contracts/order.cuh"
 #include "contracts/path_band.cuh"
@@ -80,12 +87,13 @@ using Sieve = SieveOf<>;
 
 #include "contracts/gradient.cuh"
 #include "contracts/prepare.cuh"
+#include "contracts/sweep.cuh"
 
 template <class Sweep, class Scores>
 using Gradient = GradientOf<Sweep, Scores, NoBias>;
 
-using KeySweep = SweepOf<SideOf<Mask, 32, 64, /*KEYS=*/true>, /*QK=*/true, /*V=*/true>;
-using QuerySweep = SweepOf<SideOf<Mask, 64, 64, /*KEYS=*/false>, /*QK=*/true, /*V=*/false>;
+using KeySweep = SweepOf<SideOf<Mask, 32, 64, /*KEYS=*/true>, /*QK=*/true, /*V=*/true, /*FIRST=*/true>;
+using QuerySweep = SweepOf<SideOf<Mask, 64, 64, /*KEYS=*/false>, /*QK=*/true, /*V=*/false, /*FIRST=*/false>;
 
 constexpr int THREADS = 128, COPIERS = THREADS;
 constexpr bool EAGER = false;  // blocks are too large to wait in registers
@@ -100,7 +108,7 @@ using Atom = FmaAtom<WARP_ROWS, BLOCK, CHANNELS, CHANNELS>;
 template <class Sweep>
 struct Shared {
   Tile<Sweep::TILE, HEAD_DIM> own_qk;
-  Tile<Sweep::TILE, V_HEAD_DIM> own_vo;
+  Tile<Sweep::GIVES_QK ? Sweep::TILE : 1, V_HEAD_DIM> own_vo;  // dV alone does without
   Tile<Sweep::BLOCK, HEAD_DIM> walked_qk;
   Tile<Sweep::BLOCK, V_HEAD_DIM> walked_vo;
   Statistics<Sweep::BLOCK> statistics;
@@ -133,12 +141,11 @@ class Walker {
     for (int member = 0; member < Sweep::members(args); member++) {
       const int head = Sweep::walked_head(work, member);
       const auto qk = walked(args.walked_qk, work, head);
-      const Walk<decltype(qk)> walk = {qk, walked(args.walked_vo, work, head), path, rows, head};
-      fetch(vo_loader, walk.vo, path.column(0), true);
+      const Walk<decltype(qk)> walk = {work, qk, walked(args.walked_vo, work, head), path, own, rows, member, head};
+      fetch_vo(walk, 0);
+      if (Sweep::ADDS_Q) fetch_qk(walk, 0);
       NO_UNROLL
-      for (int block = 0; block < work.blocks; block++) {
-        step(work, walk, own, block, {warp_row, path.column(block), member});
-      }
+      for (int block = 0; block < work.blocks; block++) step(walk, block);
     }
     if (Sweep::GIVES_QK) store_gradient<Sweep, HEAD_DIM>(args, work, args.d_qk, warp_row, d_qk, args.scale);
     if (Sweep::GIVES_V) store_gradient<Sweep, V_HEAD_DIM>(args, work, args.d_v, warp_row, d_v, Dropout::gain(args));
@@ -149,6 +156,7 @@ class Walker {
   using QkAtom = Atom<WARP_ROWS, BLOCK, HEAD_DIM>;
   using VoAtom = Atom<WARP_ROWS, BLOCK, V_HEAD_DIM>;
   using Scores = typename QkAtom::Scores;
+  using DScores = typename QkAtom::Weights;
 
   DEVICE auto walked(const Strided<u16>& tensor, const Work& work, int head) const {
     return Source(tensor, Sweep::walked_span(args, work), head);
@@ -156,10 +164,12 @@ class Walker {
 
   template <class Rows>
   struct Walk {
+    const Work& work;
     Rows qk, vo;
     Path<Sweep> path;
+    Blocks own;  // that this warp's rows see
     const OwnStatistics<Sweep, Scores>& rows;
-    int head;
+    int member, head;
   };
 
   const Arguments& args;
@@ -167,9 +177,11 @@ class Walker {
   const int first_row;  // of this warp, in the tile
   Loader<Tile<BLOCK, HEAD_DIM>, HEAD_DIM> qk_loader;
   Loader<Tile<BLOCK, V_HEAD_DIM>, V_HEAD_DIM> vo_loader;
+  Statistic statistic = {};  // on its way in with "qk"
   typename QkAtom::Outputs d_qk;
   typename VoAtom::Outputs d_v;
 
+  // cp.async is awaited with the first block.
   template <int CHANNELS, class Buffer>
   DEVICE void load_own(Buffer& buffer, const Strided<u16>& tensor, const Work& work) {
     Loader<Buffer, CHANNELS> loader(buffer);
@@ -177,46 +189,66 @@ class Walker {
     loader.finish();
   }
 
-  template <class AnyLoader, class Rows>
-  DEVICE static void fetch(AnyLoader& loader, const Rows& source, int first_token, bool wanted) {
-    loader.fetch(source, first_token, wanted);
-    if (EAGER) loader.finish();
+  template <class AnyWalk>
+  DEVICE void fetch_vo(const AnyWalk& walk, int block) {
+    vo_loader.fetch(walk.vo, walk.path.column(block), block < walk.work.blocks);
+    if (EAGER) vo_loader.finish();
+  }
+
+  template <class AnyWalk>
+  DEVICE void fetch_qk(const AnyWalk& walk, int block) {
+    qk_loader.fetch(walk.qk, walk.path.column(block), block < walk.work.blocks);
+    if (EAGER) qk_loader.finish();
+    if (!Sweep::OF_KEYS || thread_index() >= BLOCK) return;
+    const StatisticSource source(args, walk.work.sequence.queries(args), walk.head);
+    statistic = source.at(args, walk.path.column(block) + thread_index());
+  }
+
+  DEVICE void finish_vo() {
+    if (!EAGER) vo_loader.finish();
+  }
+
+  DEVICE void finish_qk() {
+    if (!EAGER) qk_loader.finish();
+    if (Sweep::OF_KEYS && thread_index() < BLOCK) shared.statistics.set(thread_index(), statistic);
+  }
+
+  DEVICE void multiply_d_weights(Scores& d_weights) {
+    if (Sweep::GIVES_QK) VoAtom().multiply_scores(d_weights, shared.own_vo, first_row, shared.walked_vo);
+  }
+
+  // Makes S, and from it P for dV, and dS.
+  template <class AnyWalk>
+  DEVICE void differentiate(const AnyWalk& walk, int block, const Scores& d_weights, DScores& d_scores) {
+    const Place<Scores, Sweep::OF_KEYS> place(walk.work.row + first_row, walk.path.column(block), walk.member);
+    Gradient<Sweep, Scores> gradient(args, walk.work, place, walk.rows, shared.statistics);
+    Scores scores;
+    typename VoAtom::Weights weights;
+    QkAtom().multiply_scores(scores, shared.own_qk, first_row, shared.walked_qk);
+    gradient.weigh(gradient.is_easy(walk.own.is_full(block)), scores, weights, [&] {
+      if (Sweep::GIVES_QK) gradient.differentiate(scores, d_weights, d_scores);
+    });
+    if (Sweep::GIVES_V) VoAtom::add_outputs(d_v, weights, shared.walked_vo);
   }
 
   // A warp that sees nothing of the block still loads its share.
-  template <class Rows>
-  DEVICE void step(const Work& work, const Walk<Rows>& walk, const Blocks& own, int block,
-                   const Place<Scores, Sweep::OF_KEYS>& place) {
-    const bool sees = own.has(block), has_next = block + 1 < work.blocks;
-    Scores scores, d_weights;
-    typename VoAtom::Weights weights;
-    typename QkAtom::Weights d_scores;
-    const bool fetches_statistic = Sweep::OF_KEYS && thread_index() < BLOCK;
-    Statistic statistic = {};
-
-    if (!EAGER) vo_loader.finish();
+  template <class AnyWalk>
+  DEVICE void step(const AnyWalk& walk, int block) {
+    const bool sees = walk.own.has(block);
+    Scores d_weights;
+    DScores d_scores;
+    finish_vo();
     sync_cta();  // "vo" is full, and "qk" is free
-    fetch(qk_loader, walk.qk, place.first_column, true);
-    if (fetches_statistic) {
-      const StatisticSource source(args, work.sequence.queries(args), walk.head);
-      statistic = source.at(args, place.first_column + thread_index());
-    }
-    if (Sweep::GIVES_QK && sees) VoAtom().multiply_scores(d_weights, shared.own_vo, first_row, shared.walked_vo);
+    fetch_qk(walk, block);
+    if (sees) multiply_d_weights(d_weights);
 
-    if (!EAGER) qk_loader.finish();
-    if (fetches_statistic) shared.statistics.set(thread_index(), statistic);
+    finish_qk();
     sync_cta();  // "qk" is full, and "vo" is free unless dV needs it
-    if (!Sweep::GIVES_V) fetch(vo_loader, walk.vo, walk.path.column(block + 1), has_next);
-    if (sees) {
-      Gradient<Sweep, Scores> gradient(args, work, place, walk.rows, shared.statistics);
-      QkAtom().multiply_scores(scores, shared.own_qk, first_row, shared.walked_qk);
-      gradient.weigh(own.is_full(block), scores, weights);
-      if (Sweep::GIVES_QK) gradient.differentiate(scores, d_weights, d_scores);
-      if (Sweep::GIVES_V) VoAtom::add_outputs(d_v, weights, shared.walked_vo);
-    }
+    if (!Sweep::GIVES_V) fetch_vo(walk, block + 1);
+    if (sees) differentiate(walk, block, d_weights, d_scores);
     if (Sweep::GIVES_V) {
       sync_cta();  // dV has finished with "vo"
-      fetch(vo_loader, walk.vo, walk.path.column(block + 1), has_next);
+      fetch_vo(walk, block + 1);
     }
     if (Sweep::GIVES_QK && sees) QkAtom::add_outputs(d_qk, d_scores, shared.walked_qk);
   }
@@ -224,22 +256,24 @@ class Walker {
 
 template <class Sweep>
 DEVICE void run_sweep(const Arguments& args) {
+  Sweep::IS_FIRST ? join_stream() : begin_beside_earlier();
   Walker<Sweep> walker(args, shared_memory<Shared<Sweep>>());
   NO_UNROLL
   for (u32 index = cta_index(); index < args.tiles; index += cta_count()) {
     const Work work = work_at<Sweep>(args, index);
     if (!work.is_gap()) walker.sweep(work);
   }
+  if (!Sweep::IS_FIRST) end_beside_earlier();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) bwd_fp16_d64_causal_sm61_fma_q64_kv64_w4_dk_dv(const Arguments args) {
-  static_assert(sizeof(Shared<KeySweep>) <= 25088,
+  static_assert(sizeof(Shared<KeySweep>) <= 25344,
                 "the launch descriptor must grant more shared memory");
   run_sweep<KeySweep>(args);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) bwd_fp16_d64_causal_sm61_fma_q64_kv64_w4_dq(const Arguments args) {
-  static_assert(sizeof(Shared<QuerySweep>) <= 33280,
+  static_assert(sizeof(Shared<QuerySweep>) <= 33536,
                 "the launch descriptor must grant more shared memory");
   run_sweep<QuerySweep>(args);
 }

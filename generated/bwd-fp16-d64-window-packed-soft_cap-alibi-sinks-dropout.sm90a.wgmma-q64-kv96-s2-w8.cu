@@ -8,8 +8,9 @@
 //   Q, dO     K, V      Q K', dO V'           dQ += dS K
 //   K, V      Q, dO     K Q', V dO'           dK += dS Q,  dV += P dO
 //
-// Warpgroup 0 moves data, and each later one is a Consumer of 64 rows. Consumers take two turns a block at the tensor
-// cores, one for S and dP and one for the sums, so that each finds P and dS beside another's products.
+// Warpgroup 0 moves data, and each later one is a Consumer of 64 rows. A consumer issues a block's S and dP with
+// the last sum of the block before, and finds P and dS beside the others' products. Two sums leave no registers for S and
+// dP at once, so there dP comes late, with dV.
 #include "contracts/span.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma_fp16_n64.cuh"
@@ -20,10 +21,13 @@ using Element = Fp16;
 using Stored = SoftFp16;
 constexpr int HEAD_DIM = 64;
 constexpr int V_HEAD_DIM = 64;
+constexpr bool HAS_SLOPES = true;  // a stage of the score has a derivative other than 1
+constexpr bool FUSES_DQ = false;
 
 // Every sweep takes these. "qk" is Q or K, and "vo" is V or dO.
 struct Arguments {
   u32 section_heads;
+  u32 last_section;
   u32 tiles;
   u32 head_tiles;
   u32 batch_heads;
@@ -65,6 +69,8 @@ struct PrepareArguments {
   Strided<u16> d_k;
   Strided<u16> d_v;
   Strided<float> delta;
+  float* sums;
+  i64 sum_chunks;
   int* q_starts;
   int* kv_starts;
   u32 rows;
@@ -90,6 +96,8 @@ struct SinkArguments {
 
 // The contracts build on the constants and arguments above.
 constexpr bool PACKED = true;
+constexpr bool OVERLAPS = true;
+#include "contracts/stream.cuh"
 #include "contracts/batch_ragged.cuh"
 using Sequence = RaggedSequence<PackedKeys>;
 
@@ -110,22 +118,31 @@ using Sieve = SieveOf<>;
 
 #include "contracts/gradient.cuh"
 #include "contracts/prepare.cuh"
+#include "contracts/sweep.cuh"
 #include "contracts/sink_gradient.cuh"
 
 template <class Sweep, class Scores>
 using Gradient = GradientOf<Sweep, Scores, NoBias>;
 
-using KeySweep = SweepOf<SideOf<Mask, 128, 64, /*KEYS=*/true>, /*QK=*/true, /*V=*/true>;
-using QuerySweep = SweepOf<SideOf<Mask, 128, 96, /*KEYS=*/false>, /*QK=*/true, /*V=*/false>;
+using KeySweep = SweepOf<SideOf<Mask, 128, 64, /*KEYS=*/true>, /*QK=*/true, /*V=*/true, /*FIRST=*/true>;
+using QuerySweep = SweepOf<SideOf<Mask, 128, 96, /*KEYS=*/false>, /*QK=*/true, /*V=*/false, /*FIRST=*/false>;
 
 constexpr int WARPGROUPS = 2;
-constexpr int THREADS = 128 * (1 + WARPGROUPS);
+constexpr int THREADS = 128 * (1 + WARPGROUPS + FUSES_DQ);
 
 // Buffers for each warpgroup's own rows, and for the walked blocks.
 template <class Sweep>
-constexpr int OWN_STAGES = Sweep::OF_KEYS ? 2 : 2;
+constexpr int OWN_STAGES = 0;
 template <class Sweep>
-constexpr int STAGES = Sweep::OF_KEYS ? 3 : 3;
+constexpr int STAGES = 0;
+template <>
+constexpr int OWN_STAGES<KeySweep> = 2;
+template <>
+constexpr int STAGES<KeySweep> = 3;
+template <>
+constexpr int OWN_STAGES<QuerySweep> = 2;
+template <>
+constexpr int STAGES<QuerySweep> = 3;
 
 #include "wgmma/load_tma.cuh"
 #include "wgmma/pipe.cuh"
@@ -133,9 +150,9 @@ constexpr int STAGES = Sweep::OF_KEYS ? 3 : 3;
 template <class Sweep>
 struct Shared {
   Tile<64, HEAD_DIM> own_qk[WARPGROUPS][OWN_STAGES<Sweep>];
-  Tile<64, V_HEAD_DIM> own_vo[WARPGROUPS][OWN_STAGES<Sweep>];
   Tile<Sweep::BLOCK, HEAD_DIM> walked_qk[STAGES<Sweep>];
   Tile<Sweep::BLOCK, V_HEAD_DIM> walked_vo[STAGES<Sweep>];
+  Tile<Sweep::GIVES_QK ? 64 : 1, V_HEAD_DIM> own_vo[WARPGROUPS][OWN_STAGES<Sweep>];  // dV alone does without
   Statistics<Sweep::BLOCK> statistics[STAGES<Sweep>];
   Gate own_gates[WARPGROUPS][OWN_STAGES<Sweep>], walked_gates[STAGES<Sweep>];
   Barrier work_wanted;  // the walk is near the end of its tile
@@ -143,7 +160,7 @@ struct Shared {
 
   DEVICE void init() {
     for (auto& gates : own_gates) {
-      for (Gate& gate : gates) gate.init(Sweep::GIVES_QK ? 2 : 1, 4);
+      for (Gate& gate : gates) gate.init(Sweep::GIVES_QK ? 2 : 1, FUSES_DQ ? 8 : 4);
     }
     for (Gate& gate : walked_gates) gate.init(Sweep::OF_KEYS ? 3 : 2, 4 * WARPGROUPS);
     for (Barrier& posted : queue.posted) posted.init(1);
@@ -213,8 +230,10 @@ DEVICE void load_blocks(const Arguments& args, Shared<Sweep>& shared) {
       shared.walked_vo[stage].load(full, args.walked_vo, row, head, work.sequence.queries(args));
     } else {
       const KeyLoad<Sweep::BLOCK> load(args, work, row);
-      load.into(shared.walked_qk[stage], full, args.walked_qk);
-      load.into(shared.walked_vo[stage], full, args.walked_vo);
+      load.into(args, work, shared.walked_qk[stage], full,
+                args.walked_qk);
+      load.into(args, work, shared.walked_vo[stage], full,
+                args.walked_vo);
     }
     shared.work_wanted.arrive(nears_end && (!GATHERS<Sweep> || lane_index() == 0));
   });
@@ -242,7 +261,7 @@ template <class Sweep>
 class Consumer {
  public:
   DEVICE Consumer(const Arguments& args, Shared<Sweep>& shared, int warpgroup, int warp)
-      : args(args), shared(shared), warpgroup(warpgroup), warp(warp), turns(warpgroup) {}
+      : args(args), shared(shared), warpgroup(warpgroup), warp(warp) {}
 
   DEVICE void run() {
     NO_UNROLL
@@ -254,17 +273,11 @@ class Consumer {
       const Path<Sweep> path(args, work);
       const Blocks blocks = uniform(Path<Sweep>::blocks(args, work, first_row, 64));
       const OwnStatistics<Sweep, Scores> rows(args, work, warp_row);
+      own_cursor.wait_full(shared.own_gates[warpgroup]);
       NO_UNROLL
       for (int member = 0; member < Sweep::members(args); member++) {
-        own_cursor.wait_full(shared.own_gates[warpgroup]);
         skip_blocks(blocks.begin);
-        NO_UNROLL
-        for (int block = blocks.begin; block < blocks.end; block++) {
-          const bool is_first = member == 0 && block == blocks.begin;
-          const bool is_last = member == Sweep::members(args) - 1 && block == blocks.end - 1;
-          step({args, work, {warp_row, path.column(block), member}, rows, shared.statistics[cursor.stage]},
-               blocks.is_full(block), is_first, is_last);
-        }
+        walk(work, path, blocks, rows, warp_row, member);
         skip_blocks(tile_blocks - blocks.end);
       }
       if (Sweep::GIVES_QK) store_gradient<Sweep, HEAD_DIM>(args, work, args.d_qk, warp_row, d_qk, args.scale);
@@ -274,65 +287,99 @@ class Consumer {
 
  private:
   static constexpr int BLOCK = Sweep::BLOCK;
+  static constexpr bool DP_IS_LATE = Sweep::GIVES_QK && Sweep::GIVES_V, DP_IS_EARLY = Sweep::GIVES_QK && !DP_IS_LATE;
   using Scores = Fragment<BLOCK>;
   using Weights = PackedFragment<Element, BLOCK>;
 
   const Arguments& args;
   Shared<Sweep>& shared;
   const int warpgroup, warp;
-  const Turns turns;
   Cursor<OWN_STAGES<Sweep>> own_cursor;
   Cursor<STAGES<Sweep>> cursor;
   Fragment<HEAD_DIM> d_qk;
   Fragment<V_HEAD_DIM> d_v;
 
-  DEVICE void step(Gradient<Sweep, Scores> gradient, bool is_full, bool is_first, bool is_last) {
+  DEVICE void walk(const Work& work, const Path<Sweep>& path, const Blocks& blocks,
+                   const OwnStatistics<Sweep, Scores>& rows, int warp_row, int member) {
     Scores scores, d_weights;
     Weights weights, d_scores;
+    Weights& factors = Sweep::GIVES_QK ? d_scores : weights;  // of the sum that waits for the next block's S
+    auto before = cursor;
     cursor.wait_full(shared.walked_gates);
-    turns.take();
-    wgmma_fence();
-    issue_products<HEAD_DIM>(scores, shared.own_qk[warpgroup][own_cursor.stage], shared.walked_qk[cursor.stage]);
-    if constexpr (Sweep::GIVES_QK) {
-      issue_products<V_HEAD_DIM>(d_weights, shared.own_vo[warpgroup][own_cursor.stage], shared.walked_vo[cursor.stage]);
-    }
-    turns.pass();
+    issue_scores(scores, d_weights);
 
-    wgmma_wait<Sweep::GIVES_QK>();
-    pin(scores.value);
-    gradient.weigh(is_full, scores, weights);
-    if constexpr (Sweep::GIVES_QK) {
-      wgmma_wait<0>();
-      pin(d_weights.value);
-      gradient.differentiate(scores, d_weights, d_scores);
-    }
-    own_cursor.release(shared.own_gates[warpgroup], is_last);
+    const auto adds = [&](int block) { return member > 0 || block > blocks.begin; };
+    int block = blocks.begin;
+    NO_UNROLL
+    for (;; block++) {
+      Gradient<Sweep, Scores> gradient(args, work, {warp_row, path.column(block), member}, rows,
+                                       shared.statistics[cursor.stage]);
+      const bool is_easy = gradient.is_easy(blocks.is_full(block));
+      await_sums(factors);
+      pin(scores.value);
+      if constexpr (DP_IS_EARLY) pin(d_weights.value);
+      before.release(shared.walked_gates, block > blocks.begin);
+      gradient.weigh(is_easy, scores, weights, [&] {
+        if constexpr (DP_IS_EARLY) gradient.differentiate(scores, d_weights, d_scores);
+      });
+      if constexpr (DP_IS_LATE) differentiate_late(gradient, scores, weights, d_scores, adds(block));
 
-    turns.take();
-    pin_sums(weights, d_scores);
-    wgmma_fence();
-    if constexpr (Sweep::GIVES_V) issue_sum(d_v, weights, shared.walked_vo[cursor.stage], !is_first);
-    if constexpr (Sweep::GIVES_QK) issue_sum(d_qk, d_scores, shared.walked_qk[cursor.stage], !is_first);
-    wgmma_commit();
-    turns.pass();
-    wgmma_wait<0>();
-    pin_sums(weights, d_scores);
-    cursor.release(shared.walked_gates);
-    cursor.advance();
+      before = cursor;
+      cursor.advance();
+      if (block + 1 == blocks.end) break;
+      cursor.wait_full(shared.walked_gates);
+      issue_scores(scores, d_weights);
+      issue_last_sum(factors, before.stage, adds(block));
+    }
+    own_cursor.release(shared.own_gates[warpgroup], member == Sweep::members(args) - 1);
+    issue_last_sum(factors, before.stage, adds(block));
+    await_sums(factors);
+    before.release(shared.walked_gates);
   }
 
-  // The turns and buffers of blocks that only other warpgroups see must still go round.
+  DEVICE void differentiate_late(const Gradient<Sweep, Scores>& gradient, Scores& weighed, Weights& weights,
+                            Weights& d_scores, bool adds) {
+    Scores d_weights;
+    issue_d_weights(d_weights);
+    issue_sum(d_v, weights, shared.walked_vo[cursor.stage], adds);
+    wgmma_wait<0>();
+    pin(d_weights.value), pin(d_v.value), pin(weights.pair);
+    gradient.unpack(weights, weighed);
+    gradient.differentiate(weighed, d_weights, d_scores);
+  }
+
+  // The buffers of blocks that only other warpgroups see must still go round.
   DEVICE void skip_blocks(int count) {
     NO_UNROLL
     for (int i = 0; i < count; i++) {
-      for (int turn = 0; turn < 2; turn++) turns.take(), turns.pass();
       skip(cursor, shared.walked_gates);
+    }
+  }
+
+  // It adds a 0 that seems to vary, or the assembler would hoist every descriptor of the own rows, and spill them.
+  DEVICE u32 own_stage() const { return own_cursor.stage + opaque(cursor.lap) / 2; }
+
+  DEVICE void issue_scores(Scores& scores, Scores& d_weights) {
+    issue_products<HEAD_DIM>(scores, shared.own_qk[warpgroup][own_stage()], shared.walked_qk[cursor.stage]);
+    if constexpr (DP_IS_EARLY) issue_d_weights(d_weights);
+  }
+
+  DEVICE void issue_d_weights(Scores& d_weights) {
+    issue_products<V_HEAD_DIM>(d_weights, shared.own_vo[warpgroup][own_stage()], shared.walked_vo[cursor.stage]);
+  }
+
+  DEVICE void issue_last_sum(Weights& factors, u32 stage, bool adds) {
+    if constexpr (Sweep::GIVES_QK) {
+      issue_sum(d_qk, factors, shared.walked_qk[stage], adds);
+    } else {
+      issue_sum(d_v, factors, shared.walked_vo[stage], adds);
     }
   }
 
   template <int DEPTH, class Own, class Walked>
   DEVICE static void issue_products(Scores& products, const Own& own, const Walked& walked) {
     using Product = Wgmma<Element, BLOCK>;
+    wgmma_fence();
     Product::set(products.value, own.columns(0), walked.columns(0));
     UNROLL
     for (int i = 1; i < (DEPTH + 15) / 16; i++) Product::add(products.value, own.columns(i), walked.columns(i));
@@ -340,16 +387,21 @@ class Consumer {
   }
 
   template <int CHANNELS, class Walked>
-  DEVICE static void issue_sum(Fragment<CHANNELS>& sums, const Weights& factors, const Walked& walked, bool adds) {
+  DEVICE static void issue_sum(Fragment<CHANNELS>& sums, Weights& factors, const Walked& walked, bool adds) {
+    pin(sums.value);
+    pin(factors.pair);
+    wgmma_fence();
     UNROLL
     for (int i = 0; i < BLOCK / 16; i++) {
       Wgmma<Element, CHANNELS>::from_registers(sums.value, &factors.pair[4 * i], walked.rows(i), adds || i > 0);
     }
+    wgmma_commit();
   }
 
-  DEVICE void pin_sums(Weights& weights, Weights& d_scores) {
-    if constexpr (Sweep::GIVES_V) pin(d_v.value), pin(weights.pair);
-    if constexpr (Sweep::GIVES_QK) pin(d_qk.value), pin(d_scores.pair);
+  DEVICE void await_sums(Weights& factors) {
+    wgmma_wait<0>();
+    pin(factors.pair);
+    Sweep::GIVES_QK ? pin(d_qk.value) : pin(d_v.value);
   }
 };
 
@@ -363,30 +415,32 @@ DEVICE void run_sweep(const Arguments& args) {
   }
   fence_shared_for_async();
   sync_cta();
+  Sweep::IS_FIRST ? join_stream() : begin_beside_earlier();
 
   if (warp < 4) {
-    release_registers<24>();
+    release_registers<40>();
     if (warp == 1 && GATHERS<Sweep>) return load_blocks(args, shared);
     if (warp == 2 && Sweep::OF_KEYS) return load_statistics(args, shared);
     if (!elect_lane()) return;
     if (warp == 0) load_tiles(args, shared);
     if (warp == 1 && !GATHERS<Sweep>) load_blocks(args, shared);
   } else {
-    claim_registers<240>();
+    claim_registers<232>();
     Consumer<Sweep>(args, shared, warp / 4 - 1, warp % 4).run();
+    if (!Sweep::IS_FIRST) end_beside_earlier();
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     bwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q64_kv96_s2_w8_dk_dv(const __grid_constant__ Arguments args) {
-  static_assert(sizeof(Shared<KeySweep>) <= 117760,
+  static_assert(sizeof(Shared<KeySweep>) <= 118528,
                 "the launch descriptor must grant more shared memory");
   run_sweep<KeySweep>(args);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     bwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q64_kv96_s2_w8_dq(const __grid_constant__ Arguments args) {
-  static_assert(sizeof(Shared<QuerySweep>) <= 143104,
+  static_assert(sizeof(Shared<QuerySweep>) <= 144256,
                 "the launch descriptor must grant more shared memory");
   run_sweep<QuerySweep>(args);
 }

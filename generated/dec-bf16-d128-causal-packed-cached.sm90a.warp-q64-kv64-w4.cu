@@ -30,7 +30,8 @@ struct Arguments {
   u32* counters;
   int splits;
   u32 sequences;
-  u32 kv_heads;
+  u32 rank_heads;
+  u32 abreast_log2;
   int most_queries;
   u32 group;
   int q_len;
@@ -47,6 +48,7 @@ struct Arguments {
   i64 page_table_pitch;
   u32* errors;
   int kv_added;
+  u64 page_reciprocal;
   u32 page_size;
   u32 pages;
   float scale;
@@ -70,6 +72,8 @@ struct EmptyRowsArguments {
 
 // The contracts build on the constants and arguments above.
 constexpr bool PACKED = true;
+constexpr bool OVERLAPS = true;
+#include "contracts/stream.cuh"
 #include "contracts/batch_ragged.cuh"
 #include "contracts/cache.cuh"
 using Sequence = RaggedSequence<CachedKeys>;
@@ -85,10 +89,13 @@ using Score = ScoreOf<>;
 template <class Side, class Where>
 using Sieve = SieveOf<>;
 
+// It does not branch, so that the loads for several keys can be in flight.
 DEVICE bool may_read(const Arguments& args, const Work& work, int key) {
   return work.sequence.keys(args).has(key);
 }
 
+using KeyStore = CachedKeys;
+constexpr bool READS_ALL_KEYS = true;
 #include "contracts/key_rows.cuh"
 #include "contracts/output.cuh"
 #include "contracts/softmax.cuh"
@@ -172,15 +179,26 @@ class Teammate {
 
   DEVICE void sync_team() const { COPIERS == 32 ? sync_warp() : named_sync<COPIERS>(1 + team); }
 
+  template <int CHANNELS, class Buffer>
+  DEVICE void fetch_rows(Buffer& buffer, Strided<u16> tensor, int first_channel, int key) const {
+    const Work& work = piece.work;
+    tensor.data += first_channel;
+    if (READS_ALL_KEYS && !KeyStore::is_paged(args)) {
+      fetch<CHANNELS>(buffer, Source(tensor, work.sequence.keys(args), work.kv_head), key);
+    } else {
+      fetch<CHANNELS>(buffer, KeyRows{args, work, tensor}, key);
+    }
+  }
+
   DEVICE void fetch_keys(int key) {
-    if (key < piece.end_key) fetch<HEAD_DIM>(memory.buffers.k, KeyRows{args, piece.work, args.k}, key);
+    if (key < piece.end_key) fetch_rows<HEAD_DIM>(memory.buffers.k, args.k, 0, key);
     end_fetch();
   }
 
   DEVICE void fetch_values(int key) {
     UNROLL
     for (int s = 0; s < SLICES && key < piece.end_key; s++) {
-      fetch<SLICE_DIM>(memory.buffers.v[s], KeyRows{args, piece.work, args.v, s * SLICE_DIM}, key);
+      fetch_rows<SLICE_DIM>(memory.buffers.v[s], args.v, s * SLICE_DIM, key);
     }
     end_fetch();
   }
@@ -222,6 +240,7 @@ class Teammate {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS) dec_bf16_d128_causal_packed_cached_sm90a_warp_q64_kv64_w4(const Arguments args) {
+  join_stream();
   Shared& shared = shared_memory<Shared>();
   const int warp = uniform(thread_index() / 32);
   each_piece(args, [&](const Piece& piece) {

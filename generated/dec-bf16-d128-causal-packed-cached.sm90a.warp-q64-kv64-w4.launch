@@ -5,6 +5,7 @@ variant dec-bf16-d128-causal-packed-cached.sm90a.warp-q64-kv64-w4
 tags warp-q64-kv64-s1-w4-cp_async-lazy-decode-default
 target sm_90a
 toolkits 12, 13
+overlaps spare_sms == 0  # or else the next launch would wait on the spare SMs
 
 match device.capability = 90
 match pass = decode
@@ -79,18 +80,21 @@ let splits = batch_invariant == 0 and room >= min(resident, 16)
 let sharers = select(splits, min(resident, room), 0)
 region partials scratch = 68608 * sharers
 region counters zeroed = 4 * sharers
+let ranked = select(splits, sharers, resident)
+let abreast = select(kv_heads % 8 == 0 and ranked >= 24, 8, select(kv_heads % 4 == 0 and ranked >= 12, 4, select(kv_heads % 2 == 0 and ranked >= 6, 2, 1)))
 
 step dec_bf16_d128_causal_packed_cached_sm90a_warp_q64_kv64_w4
   let most_rounds = args.batch * kv_heads * ceil_div(args.q_len * group, 64) * ceil_div(keys, 64)
   when attends
-  grid min(most_rounds, select(splits, sharers, resident))
+  grid min(most_rounds, ranked / abreast * abreast)
   threads 128
   shared 49280
   float* partials = partials
   u32* counters = counters
   int splits = splits
   u32 sequences = args.batch
-  u32 kv_heads = kv_heads
+  u32 rank_heads = kv_heads / abreast
+  u32 abreast_log2 = min(abreast / 2, 3)
   int most_queries = select(few_queries, few_queries, args.q_len)
   u32 group = group
   int q_len = args.q_len
@@ -107,6 +111,7 @@ step dec_bf16_d128_causal_packed_cached_sm90a_warp_q64_kv64_w4
   i64 page_table_pitch = args.page_table_stride
   u32* errors = args.errors
   int kv_added = args.kv_added
+  u64 page_reciprocal = 4611686018427387904 / args.page_size + 1
   u32 page_size = args.page_size
   u32 pages = args.pages
   float scale = args.scale

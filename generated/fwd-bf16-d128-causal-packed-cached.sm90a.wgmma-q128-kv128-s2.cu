@@ -32,6 +32,7 @@ constexpr int HEADROOM_LOG2 = 24;
 
 struct Arguments {
   u32 section_heads;
+  u32 last_section;
   u32 tiles;
   u32 head_tiles;
   u32 batch_heads;
@@ -51,14 +52,17 @@ struct Arguments {
   i64 page_table_pitch;
   u32* errors;
   int kv_added;
+  u64 page_reciprocal;
   u32 page_size;
   u32 pages;
   float scale;
   u32* counter;
   TensorMap q;
   TensorMap k;
+  TensorMap k_strips;
   Strided<u16> k_rows;
   TensorMap v;
+  TensorMap v_strips;
   Strided<u16> v_rows;
   TensorMap o;
   Strided<float> lse;
@@ -77,6 +81,8 @@ struct EmptyRowsArguments {
 
 // The contracts build on the constants and arguments above.
 constexpr bool PACKED = true;
+constexpr bool OVERLAPS = true;
+#include "contracts/stream.cuh"
 #include "contracts/batch_ragged.cuh"
 #include "contracts/cache.cuh"
 using Sequence = RaggedSequence<CachedKeys>;
@@ -93,10 +99,13 @@ using Score = ScoreOf<>;
 template <class Side, class Where>
 using Sieve = SieveOf<>;
 
+// It does not branch, so that the loads for several keys can be in flight.
 DEVICE bool may_read(const Arguments& args, const Work& work, int key) {
   return work.sequence.keys(args).has(key);
 }
 
+using KeyStore = CachedKeys;
+constexpr bool READS_ALL_KEYS = true;
 #include "contracts/key_rows.cuh"
 #include "contracts/output.cuh"
 #include "contracts/softmax.cuh"
@@ -166,11 +175,13 @@ DEVICE void load_blocks(const Arguments& args, KeyTensor tensor, Shared& shared,
     const Work work = shared.queue.take(n);
     if (!work.blocks) return;
     const Path<Side> path(args, work);
+    KeyLoad<TILE_KV> next(args, work, path.column(0));
     NO_UNROLL
     for (int block = 0; block < work.blocks; block++, cursor.advance()) {
-      const KeyLoad<TILE_KV> load(args, work, path.column(block));
+      const KeyLoad<TILE_KV> load = next;
+      next = {args, work, path.column(block + 1)};  // any lookups run beside this block's copy
       cursor.wait_free(gates);
-      load.into(buffers[cursor.stage], gates[cursor.stage].full, tensor);
+      load.into(args, work, buffers[cursor.stage], gates[cursor.stage].full, tensor);
       if (ASKS_FOR_WORK) shared.work_wanted.arrive(speaks && block == max(work.blocks - NOTICE_BLOCKS, 0));
     }
   }
@@ -379,11 +390,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   }
   fence_shared_for_async();
   sync_cta();
+  join_stream();
 
   if (warp < 4) {
     release_registers<56>();
-    if (warp == 1) return load_blocks<true>(args, {args.k, args.k_rows}, shared, shared.k, shared.k_gates);
-    if (warp == 2) return load_blocks<false>(args, {args.v, args.v_rows}, shared, shared.v, shared.v_gates);
+    if (warp == 1) return load_blocks<true>(args, {args.k, args.k_strips, args.k_rows}, shared, shared.k, shared.k_gates);
+    if (warp == 2) return load_blocks<false>(args, {args.v, args.v_strips, args.v_rows}, shared, shared.v, shared.v_gates);
     if (!elect_lane()) return;
     if (warp == 0) load_queries(args, shared);
     if (warp == 3) store_outputs(args, shared);

@@ -5,6 +5,7 @@ variant fwd-bf16-d128-causal-packed-cached.sm90a.wgmma-q128-kv128-s2
 tags wgmma-q128-kv128-s2-w8-tma-lazy-default
 target sm_90a
 toolkits 12, 13
+overlaps spare_sms == 0  # or else the next launch would wait on the spare SMs
 
 match device.capability = 90
 match pass = forward
@@ -75,8 +76,10 @@ step fwd_bf16_d128_causal_packed_cached_sm90a_wgmma_q128_kv128_s2
   let tiles = batch_heads * head_tiles
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
   let groups = batch_heads / group
-  let sections = ceil_div(groups, max(1, device.l2_bytes / 6 / (keys * 512)))
-  u32 section_heads = group * ceil_div(groups, sections)
+  let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 512)))
+  let last_section = max(section, ceil_div(2 * ctas, group * head_tiles))
+  u32 section_heads = group * section
+  u32 last_section = group * max(0, groups - last_section)
   u32 tiles = tiles
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads
@@ -96,6 +99,7 @@ step fwd_bf16_d128_causal_packed_cached_sm90a_wgmma_q128_kv128_s2
   i64 page_table_pitch = args.page_table_stride
   u32* errors = args.errors
   int kv_added = args.kv_added
+  u64 page_reciprocal = 4611686018427387904 / args.page_size + 1
   u32 page_size = args.page_size
   u32 pages = args.pages
   float scale = args.scale
@@ -120,6 +124,11 @@ step fwd_bf16_d128_causal_packed_cached_sm90a_wgmma_q128_kv128_s2
     axis args.page_size, 2 * args.k.token_stride, 128
     axis kv_heads, 2 * args.k.head_stride, 1
     axis args.pages, 2 * args.k.batch_stride, 1
+  TensorMap k_strips = args.k.data, 2, 128
+    axis 128, 2, 64
+    axis args.page_size, 2 * args.k.token_stride, 16
+    axis kv_heads, 2 * args.k.head_stride, 1
+    axis args.pages, 2 * args.k.batch_stride, 1
   u16* k_rows = args.k.data
   i64 k_rows_batch_stride = args.k.batch_stride
   i64 k_rows_token_stride = args.k.token_stride
@@ -127,6 +136,11 @@ step fwd_bf16_d128_causal_packed_cached_sm90a_wgmma_q128_kv128_s2
   TensorMap v = args.v.data, 2, 128
     axis 128, 2, 64
     axis args.page_size, 2 * args.v.token_stride, 128
+    axis kv_heads, 2 * args.v.head_stride, 1
+    axis args.pages, 2 * args.v.batch_stride, 1
+  TensorMap v_strips = args.v.data, 2, 128
+    axis 128, 2, 64
+    axis args.page_size, 2 * args.v.token_stride, 16
     axis kv_heads, 2 * args.v.head_stride, 1
     axis args.pages, 2 * args.v.batch_stride, 1
   u16* v_rows = args.v.data

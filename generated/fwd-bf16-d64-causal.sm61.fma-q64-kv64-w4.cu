@@ -26,6 +26,7 @@ constexpr int HEADROOM_LOG2 = 8;
 
 struct Arguments {
   u32 section_heads;
+  u32 last_section;
   u32 tiles;
   u32 head_tiles;
   u32 batch_heads;
@@ -57,6 +58,8 @@ struct EmptyRowsArguments {
 
 // The contracts build on the constants and arguments above.
 constexpr bool PACKED = false;
+constexpr bool OVERLAPS = false;
+#include "contracts/stream.cuh"
 #include "contracts/batch_dense.cuh"
 #include "contracts/order.cuh"
 #include "contracts/path_band.cuh"
@@ -206,6 +209,7 @@ class Walker {
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS)
     fwd_bf16_d64_causal_sm61_fma_q64_kv64_w4(const Arguments args) {
+  join_stream();
   Walker walker(args, shared_memory<Shared>());
   NO_UNROLL
   for (u32 index = cta_index(); index < args.tiles; index += cta_count()) {

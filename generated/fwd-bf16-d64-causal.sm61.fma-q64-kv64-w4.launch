@@ -76,8 +76,10 @@ step fwd_bf16_d64_causal_sm61_fma_q64_kv64_w4
   let tiles = batch_heads * head_tiles
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 64 rows must be below 2^31"
   let groups = batch_heads / group
-  let sections = ceil_div(groups, max(1, device.l2_bytes / 6 / (keys * 256)))
-  u32 section_heads = group * ceil_div(groups, sections)
+  let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 256)))
+  let last_section = max(section, ceil_div(2 * ctas, group * head_tiles))
+  u32 section_heads = group * section
+  u32 last_section = group * max(0, groups - last_section)
   u32 tiles = tiles
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads

@@ -32,6 +32,7 @@ constexpr int HEADROOM_LOG2 = 24;
 
 struct Arguments {
   u32 section_heads;
+  u32 last_section;
   u32 tiles;
   u32 head_tiles;
   u32 batch_heads;
@@ -56,8 +57,10 @@ struct Arguments {
   u32* counter;
   TensorMap q;
   TensorMap k;
+  TensorMap k_strips;
   Strided<u16> k_rows;
   TensorMap v;
+  TensorMap v_strips;
   Strided<u16> v_rows;
   TensorMap o;
   Strided<float> lse;
@@ -76,6 +79,8 @@ struct EmptyRowsArguments {
 
 // The contracts build on the constants and arguments above.
 constexpr bool PACKED = false;
+constexpr bool OVERLAPS = true;
+#include "contracts/stream.cuh"
 #include "contracts/batch_dense.cuh"
 #include "contracts/order.cuh"
 #include "contracts/path_cells.cuh"
@@ -90,10 +95,14 @@ using Score = ScoreOf<Bias<Where, u16, SoftBf16>>;
 template <class Side, class Where>
 using Sieve = SieveOf<CustomMask<Side, Where>>;
 
+// It does not branch, so that the loads for several keys can be in flight.
 DEVICE bool may_read(const Arguments& args, const Work& work, int key) {
-  return work.sequence.keys(args).has(key) && is_seen(args, work, key);
+  return work.sequence.keys(args).has(key) & is_seen(args, work, key);
 }
 
+#include "contracts/unpaged.cuh"
+using KeyStore = UnpagedKeys;
+constexpr bool READS_ALL_KEYS = false;
 #include "contracts/key_rows.cuh"
 #include "contracts/output.cuh"
 #include "contracts/softmax.cuh"
@@ -163,11 +172,13 @@ DEVICE void load_blocks(const Arguments& args, KeyTensor tensor, Shared& shared,
     const Work work = shared.queue.take(n);
     if (!work.blocks) return;
     const Path<Side> path(args, work);
+    KeyLoad<TILE_KV> next(args, work, path.column(0));
     NO_UNROLL
     for (int block = 0; block < work.blocks; block++, cursor.advance()) {
-      const KeyLoad<TILE_KV> load(args, work, path.column(block));
+      const KeyLoad<TILE_KV> load = next;
+      next = {args, work, path.column(block + 1)};  // any lookups run beside this block's copy
       cursor.wait_free(gates);
-      load.into(buffers[cursor.stage], gates[cursor.stage].full, tensor);
+      load.into(args, work, buffers[cursor.stage], gates[cursor.stage].full, tensor);
       if (ASKS_FOR_WORK) shared.work_wanted.arrive(speaks && block == max(work.blocks - NOTICE_BLOCKS, 0));
     }
   }
@@ -376,11 +387,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   }
   fence_shared_for_async();
   sync_cta();
+  join_stream();
 
   if (warp < 4) {
     release_registers<56>();
-    if (warp == 1) return load_blocks<true>(args, {args.k, args.k_rows}, shared, shared.k, shared.k_gates);
-    if (warp == 2) return load_blocks<false>(args, {args.v, args.v_rows}, shared, shared.v, shared.v_gates);
+    if (warp == 1) return load_blocks<true>(args, {args.k, args.k_strips, args.k_rows}, shared, shared.k, shared.k_gates);
+    if (warp == 2) return load_blocks<false>(args, {args.v, args.v_strips, args.v_rows}, shared, shared.v, shared.v_gates);
     if (!elect_lane()) return;
     if (warp == 0) load_queries(args, shared);
     if (warp == 3) store_outputs(args, shared);

@@ -5,6 +5,7 @@ variant fwd-bf16-d64-custom_causal-bias.sm90a.wgmma-q128-kv64-s3
 tags wgmma-q128-kv64-s3-w8-tma-lazy-default
 target sm_90a
 toolkits 12, 13
+overlaps spare_sms == 0  # or else the next launch would wait on the spare SMs
 
 match device.capability = 90
 match pass = forward
@@ -83,8 +84,10 @@ step fwd_bf16_d64_custom_causal_bias_sm90a_wgmma_q128_kv64_s3
   let tiles = batch_heads * head_tiles
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
   let groups = batch_heads / group
-  let sections = ceil_div(groups, max(1, device.l2_bytes / 6 / (keys * 256)))
-  u32 section_heads = group * ceil_div(groups, sections)
+  let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 256)))
+  let last_section = max(section, ceil_div(2 * ctas, group * head_tiles))
+  u32 section_heads = group * section
+  u32 last_section = group * max(0, groups - last_section)
   u32 tiles = tiles
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads
@@ -129,6 +132,11 @@ step fwd_bf16_d64_custom_causal_bias_sm90a_wgmma_q128_kv64_s3
     axis keys, 2 * args.k.token_stride, 64
     axis kv_heads, 2 * args.k.head_stride, 1
     axis batch_entries, 2 * args.k.batch_stride, 1
+  TensorMap k_strips = args.k.data, 2, 128
+    axis 64, 2, 64
+    axis keys, 2 * args.k.token_stride, 16
+    axis kv_heads, 2 * args.k.head_stride, 1
+    axis batch_entries, 2 * args.k.batch_stride, 1
   u16* k_rows = args.k.data
   i64 k_rows_batch_stride = args.k.batch_stride
   i64 k_rows_token_stride = args.k.token_stride
@@ -136,6 +144,11 @@ step fwd_bf16_d64_custom_causal_bias_sm90a_wgmma_q128_kv64_s3
   TensorMap v = args.v.data, 2, 128
     axis 64, 2, 64
     axis keys, 2 * args.v.token_stride, 64
+    axis kv_heads, 2 * args.v.head_stride, 1
+    axis batch_entries, 2 * args.v.batch_stride, 1
+  TensorMap v_strips = args.v.data, 2, 128
+    axis 64, 2, 64
+    axis keys, 2 * args.v.token_stride, 16
     axis kv_heads, 2 * args.v.head_stride, 1
     axis batch_entries, 2 * args.v.batch_stride, 1
   u16* v_rows = args.v.data

@@ -28,6 +28,7 @@ constexpr int HEADROOM_LOG2 = 11;
 
 struct Arguments {
   u32 section_heads;
+  u32 last_section;
   u32 tiles;
   u32 head_tiles;
   u32 batch_heads;
@@ -59,6 +60,8 @@ struct EmptyRowsArguments {
 
 // The contracts build on the constants and arguments above.
 constexpr bool PACKED = false;
+constexpr bool OVERLAPS = true;
+#include "contracts/stream.cuh"
 #include "contracts/batch_dense.cuh"
 #include "contracts/order.cuh"
 #include "contracts/path_band.cuh"
@@ -209,6 +212,7 @@ class Walker {
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS)
     fwd_fp16_d128_none_sm120_warp_q128_kv32_w4_tma(const __grid_constant__ Arguments args) {
+  join_stream();
   Walker walker(args, shared_memory<Shared>());
   NO_UNROLL
   for (u32 index = cta_index(); index < args.tiles; index += cta_count()) {

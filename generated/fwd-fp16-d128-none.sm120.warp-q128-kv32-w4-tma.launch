@@ -5,6 +5,7 @@ variant fwd-fp16-d128-none.sm120.warp-q128-kv32-w4-tma
 tags warp-q128-kv32-s1-w4-tma-lazy
 target sm_120
 toolkits 12, 13
+overlaps spare_sms == 0  # or else the next launch would wait on the spare SMs
 
 match device.capability = 120
 match pass = forward
@@ -71,6 +72,7 @@ step fwd_fp16_d128_none_sm120_warp_q128_kv32_w4_tma
   let tiles = batch_heads * head_tiles
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
   u32 section_heads = 1
+  u32 last_section = batch_heads
   u32 tiles = tiles
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads

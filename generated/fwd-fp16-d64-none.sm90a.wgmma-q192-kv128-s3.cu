@@ -33,6 +33,7 @@ constexpr int HEADROOM_LOG2 = 15;
 
 struct Arguments {
   u32 section_heads;
+  u32 last_section;
   u32 tiles;
   u32 head_tiles;
   u32 batch_heads;
@@ -65,6 +66,8 @@ struct EmptyRowsArguments {
 
 // The contracts build on the constants and arguments above.
 constexpr bool PACKED = false;
+constexpr bool OVERLAPS = true;
+#include "contracts/stream.cuh"
 #include "contracts/batch_dense.cuh"
 #include "contracts/order.cuh"
 #include "contracts/path_band.cuh"
@@ -146,11 +149,13 @@ DEVICE void load_blocks(const Arguments& args, KeyTensor tensor, Shared& shared,
     const Work work = shared.queue.take(n);
     if (!work.blocks) return;
     const Path<Side> path(args, work);
+    KeyLoad<TILE_KV> next(args, work, path.column(0));
     NO_UNROLL
     for (int block = 0; block < work.blocks; block++, cursor.advance()) {
-      const KeyLoad<TILE_KV> load(args, work, path.column(block));
+      const KeyLoad<TILE_KV> load = next;
+      next = {args, work, path.column(block + 1)};  // any lookups run beside this block's copy
       cursor.wait_free(gates);
-      load.into(buffers[cursor.stage], gates[cursor.stage].full, tensor);
+      load.into(args, work, buffers[cursor.stage], gates[cursor.stage].full, tensor);
       if (ASKS_FOR_WORK) shared.work_wanted.arrive(speaks && block == max(work.blocks - NOTICE_BLOCKS, 0));
     }
   }
@@ -359,6 +364,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   }
   fence_shared_for_async();
   sync_cta();
+  join_stream();
 
   if (warp < 4) {
     release_registers<32>();

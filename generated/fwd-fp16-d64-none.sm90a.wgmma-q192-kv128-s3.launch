@@ -5,6 +5,7 @@ variant fwd-fp16-d64-none.sm90a.wgmma-q192-kv128-s3
 tags wgmma-q192-kv128-s3-w12-tma-lazy-default
 target sm_90a
 toolkits 12, 13
+overlaps spare_sms == 0  # or else the next launch would wait on the spare SMs
 
 match device.capability = 90
 match pass = forward
@@ -71,6 +72,7 @@ step fwd_fp16_d64_none_sm90a_wgmma_q192_kv128_s3
   let tiles = batch_heads * head_tiles
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 192 rows must be below 2^31"
   u32 section_heads = 1
+  u32 last_section = batch_heads
   u32 tiles = tiles
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads

@@ -26,6 +26,7 @@ constexpr int HEADROOM_LOG2 = 11;
 
 struct Arguments {
   u32 section_heads;
+  u32 last_section;
   u32 tiles;
   u32 head_tiles;
   u32 batch_heads;
@@ -67,6 +68,8 @@ struct EmptyRowsArguments {
 
 // The contracts build on the constants and arguments above.
 constexpr bool PACKED = true;
+constexpr bool OVERLAPS = false;
+#include "contracts/stream.cuh"
 #include "contracts/batch_ragged.cuh"
 using Sequence = RaggedSequence<PackedKeys>;
 
@@ -222,6 +225,7 @@ class Walker {
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS)
     fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm80_warp_q128_kv48_w4(const Arguments args) {
+  join_stream();
   Walker walker(args, shared_memory<Shared>());
   NO_UNROLL
   for (u32 index = cta_index(); index < args.tiles; index += cta_count()) {

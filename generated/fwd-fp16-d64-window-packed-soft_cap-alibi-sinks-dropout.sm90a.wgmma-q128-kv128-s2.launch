@@ -5,6 +5,7 @@ variant fwd-fp16-d64-window-packed-soft_cap-alibi-sinks-dropout.sm90a.wgmma-q128
 tags wgmma-q128-kv128-s2-w8-tma-lazy-default
 target sm_90a
 toolkits 12, 13
+overlaps spare_sms == 0  # or else the next launch would wait on the spare SMs
 
 match device.capability = 90
 match pass = forward
@@ -75,8 +76,10 @@ step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q128_kv
   let tiles = batch_heads * head_tiles
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
   let groups = batch_heads / group
-  let sections = ceil_div(groups, max(1, device.l2_bytes / 6 / (keys * 256)))
-  u32 section_heads = group * ceil_div(groups, sections)
+  let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 256)))
+  let last_section = max(section, ceil_div(2 * ctas, group * head_tiles))
+  u32 section_heads = group * section
+  u32 last_section = group * max(0, groups - last_section)
   u32 tiles = tiles
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads

@@ -5,6 +5,7 @@ variant fwd-fp16-d72-causal.sm90a.wgmma-q64-kv96-s2-classic
 tags wgmma-q64-kv96-s2-w4-tma-classic
 target sm_90a
 toolkits 12, 13
+overlaps spare_sms == 0  # or else the next launch would wait on the spare SMs
 
 match device.capability = 90
 match pass = forward
@@ -76,8 +77,10 @@ step fwd_fp16_d72_causal_sm90a_wgmma_q64_kv96_s2_classic
   let tiles = batch_heads * head_tiles
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 64 rows must be below 2^31"
   let groups = batch_heads / group
-  let sections = ceil_div(groups, max(1, device.l2_bytes / 6 / (keys * 288)))
-  u32 section_heads = group * ceil_div(groups, sections)
+  let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 288)))
+  let last_section = max(section, ceil_div(2 * ctas, group * head_tiles))
+  u32 section_heads = group * section
+  u32 last_section = group * max(0, groups - last_section)
   u32 tiles = tiles
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads

@@ -7,6 +7,7 @@
 #include "helpers/any_dtype.cuh"
 
 constexpr int THREADS = 256, RUN = 4;  // a lane has RUN channels in flight
+constexpr bool OVERLAPS = true;
 
 struct Arguments {
   Strided<u16> o;
@@ -20,6 +21,8 @@ struct Arguments {
   int dtype;
   int out_dtype;
 };
+
+#include "contracts/stream.cuh"
 
 // In elements of the tensor's own dtype.
 DEVICE i64 row_offset(const Strided<u16>& tensor, i64 batch, i64 token, i64 head) {
@@ -37,6 +40,7 @@ DEVICE State<RUN> read_state(const Arguments& args, const void* o, int dtype, i6
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) merge_sm90a(const Arguments args) {
+  join_stream();
   NO_UNROLL
   for (i64 index = i64{cta_index()} * (THREADS / 32) + thread_index() / 32; index < args.rows;
        index += i64{cta_count()} * (THREADS / 32)) {
@@ -49,7 +53,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) merge_sm90a(const Argument
     NO_UNROLL
     for (int first = lane_index(); first < args.channels; first += 32 * RUN) {
       State<RUN> state = read_state(args, args.o.data, args.out_dtype, row, first, own_lse);
-      state.join(read_state(args, args.other_o.data, args.dtype, other_row, first, other_lse), 1.f);
+      const State<RUN> other[] = {read_state(args, args.other_o.data, args.dtype, other_row, first, other_lse)};
+      state.join(other, 1.f);
       UNROLL
       for (int i = 0; i < RUN && first + 32 * i < args.channels; i++) {
         store_element(args.o.data, args.out_dtype, row + first + 32 * i, state.mean[i]);

@@ -5,6 +5,7 @@ variant merge.sm90a
 tags default
 target sm_90a
 toolkits 12, 13
+overlaps 1
 
 match device.capability = 90
 match pass = merge

@@ -5,6 +5,8 @@
 // A layout whose blocks are whole quadrants needs only the sixteen patterns that every mask begins with.
 #include "contracts/span.cuh"
 
+constexpr bool OVERLAPS = true;
+
 struct Arguments {
   Strided<u8> source;
   int* mask;
@@ -22,6 +24,7 @@ struct Arguments {
 };
 
 #include "contracts/cells.cuh"
+#include "contracts/stream.cuh"
 
 constexpr int THREADS = CELL, QUADRANT = CELL / 2;
 
@@ -82,6 +85,7 @@ DEVICE int pack(const Arguments& args, int index, Shown shown) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) pack_cells(const Arguments args) {
+  join_stream();
   NO_UNROLL
   for (u32 index = cta_index(); index < args.pattern_count; index += cta_count()) {
     if (index < QUADRANT_PATTERNS) {
@@ -137,6 +141,7 @@ DEVICE void list_line(const Arguments& args, i64 plane_index, bool of_keys, u32 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) list_cells(const Arguments args) {
+  join_stream();
   const i64 lines = args.query_cells + args.key_cells;
   NO_UNROLL
   for (i64 index = i64{cta_index()} * CELL_WORDS + thread_index() / 32; index < args.planes * lines;

@@ -12,7 +12,6 @@ struct Sequence {
   DEVICE Span queries(const Arguments& args) const { return {batch, 0, args.q_len}; }
   DEVICE Span keys(const Arguments& args) const { return {batch, 0, args.kv_len}; }
   DEVICE i64 corner(const Arguments& /*args*/) const { return 0; }  // the arguments' offsets include it
-  DEVICE Slot slot(const Arguments& /*args*/, int key) const { return {batch, key}; }
 
   DEVICE void become(const Arguments& /*args*/, u32 b) { batch = static_cast<int>(b); }
 

@@ -15,7 +15,6 @@ class RaggedSequence {
   DEVICE Span queries(const Arguments& /*args*/) const { return {PACKED ? 0 : batch, q_start, own.q_len}; }
   DEVICE Span keys(const Arguments& /*args*/) const { return {Keys::SHARE_A_PAGE ? 0 : batch, kv_start, own.kv_len}; }
   DEVICE i64 corner(const Arguments& /*args*/) const { return own_corner; }
-  DEVICE Slot slot(const Arguments& args, int key) const { return Keys::slot(args, batch, kv_start + key); }
 
   // Keys past the last query's bound are hidden from all, and may hold NaN, so a walk over keys ends before them.
   DEVICE void become(const Arguments& args, u32 b, bool walks_keys = true) {

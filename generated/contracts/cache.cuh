@@ -1,6 +1,7 @@
 // A cache: keys in pages, with each sequence's length on the device. Whatever its arrays hold, no access leaves it.
 #pragma once
 
+#include "../ptx/memory.cuh"
 #include "span.cuh"
 
 struct CachedKeys {
@@ -24,13 +25,23 @@ struct CachedKeys {
     return {static_cast<int>(b), start, end - start};
   }
 
-  // The index must be below args.kv_len.
-  DEVICE static Slot slot(const Arguments& args, int b, int index) {
-    if (!args.page_table) return {b, index};
-    const u32 column = static_cast<u32>(index) / args.page_size;
-    const int page = args.page_table[b * args.page_table_pitch + column];
-    const bool exists = static_cast<u32>(page) < args.pages;
-    report(args, BAD_PAGE, !exists);
-    return {exists ? page : Slot::UNREAD, static_cast<int>(index - column * args.page_size)};
+  // A key is found in two steps, so that many can wait for the table together. The first does not branch; a wanted
+  // index must be below args.kv_len.
+  DEVICE static Slot look_up(const Arguments& args, int b, int index, bool wanted) {
+    const u64 wide = static_cast<u32>(index), reciprocal = args.page_reciprocal;  // of the page's size, times 2^62
+    const u32 column = (wide * (reciprocal >> 32) + (wide * static_cast<u32>(reciprocal) >> 32)) >> 30;
+    const int page = load_global_if(args.page_table + b * args.page_table_pitch + column, wanted && args.page_table, b);
+    return {page, wanted ? static_cast<int>(index - column * args.page_size) : -1};
+  }
+
+  DEVICE static bool is_paged(const Arguments& args) { return args.page_table; }
+  DEVICE static bool begins_run(const Arguments& args, const Slot& slot, u32 keys) {
+    return slot.token + keys <= args.page_size;
+  }
+
+  DEVICE static Slot checked(const Arguments& args, const Slot& found) {
+    const bool wanted = found.token >= 0, exists = static_cast<u32>(found.page) < args.pages;
+    report(args, BAD_PAGE, wanted && !exists);
+    return wanted && exists ? found : Slot{Slot::UNREAD, 0};
   }
 };

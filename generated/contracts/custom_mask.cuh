@@ -9,7 +9,7 @@ DEVICE Plane plane_of(const Arguments& args, const Work& work, int head) {
 }
 
 DEVICE bool is_seen(const Arguments& args, const Work& work, u32 key) {
-  return plane_of(args, work, work.head).seen()[key / 32] >> key % 32 & 1;
+  return plane_of(args, work, work.head).seen()[min(key, static_cast<u32>(args.kv_len - 1)) / 32] >> key % 32 & 1;
 }
 
 template <class Side, class Where>
@@ -54,6 +54,4 @@ class CustomMask {
   Words words[Scores::ROWS];
   int begins[Scores::ROWS], ends[Scores::ROWS];
   int pattern, shift;
-
-  DEVICE static u32 low_bits(int count) { return static_cast<u32>((u64{1} << clamp(count, 0, 32)) - 1); }
 };

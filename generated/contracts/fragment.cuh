@@ -8,6 +8,7 @@ template <int COLUMNS, int BANDS = 1>
 struct Fragment {
   static constexpr int ROWS = 2 * BANDS, WIDTH = COLUMNS;
   static constexpr int COUNT = BANDS * COLUMNS / 2;
+  static constexpr bool IS_IN_QUADS = true;  // laid out as above
 
   float value[COUNT];
 

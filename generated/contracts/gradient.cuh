@@ -2,32 +2,14 @@
 // orientation. dS is with respect to the score; the scale joins it when the sums are stored.
 #pragma once
 
-#include "rows.cuh"
+#include "../ptx/memory.cuh"
 #include "score.cuh"
-
-// One launch of the backward. It sums the gradients of the rows that its CTAs own: dQ or dK, dV, or both dK and dV.
-template <class Side, bool QK, bool V>
-struct SweepOf : Side {
-  static constexpr bool GIVES_QK = QK, GIVES_V = V;
-
-  // A tile of keys walks each query head of its group in turn.
-  DEVICE static int members(const Arguments& args) { return Side::OF_KEYS ? args.group : 1; }
-
-  DEVICE static Span own_span(const Arguments& args, const Work& work) {
-    return Side::OF_KEYS ? work.sequence.keys(args) : work.sequence.queries(args);
-  }
-  DEVICE static Span walked_span(const Arguments& args, const Work& work) {
-    return Side::OF_KEYS ? work.sequence.queries(args) : work.sequence.keys(args);
-  }
-  DEVICE static int own_head(const Work& work) { return Side::OF_KEYS ? work.kv_head : work.head; }
-  DEVICE static int walked_head(const Work& work, int member) {
-    return Side::OF_KEYS ? work.head + member : work.kv_head;
-  }
-};
 
 // What the backward knows of a query beforehand.
 struct Statistic {
   float lse, delta;
+
+  DEVICE float shift() const { return lse * -LOG2_E; }
 };
 
 // One head's in global memory. Reading is branch-free, so that several loads can be in flight.
@@ -47,9 +29,9 @@ struct StatisticSource {
 // Those of a block of queries, in shared memory.
 template <int COUNT>
 struct alignas(16) Statistics {
-  float lse[COUNT], delta[COUNT];
+  float lse[COUNT], shift[COUNT], delta[COUNT];
 
-  DEVICE void set(int i, const Statistic& statistic) { lse[i] = statistic.lse, delta[i] = statistic.delta; }
+  DEVICE void set(int i, const Statistic& of) { lse[i] = of.lse, shift[i] = of.shift(), delta[i] = of.delta; }
 };
 
 // The bias's gradient, when there is no bias. bias_gradient.cuh has the same members.
@@ -93,14 +75,26 @@ class GradientOf {
         score(args, work, place),
         sieve(args, work, place) {}
 
+  // Needs no product, so it can be asked while they run.
+  DEVICE bool is_easy(bool is_full) const { return is_full && !sieve.is_mixed() && !has_far(); }
+
   // Turns S into P times the score's slope, with a sign that says whether it was dropped; and packs P for dV.
-  template <class Weights>
-  DEVICE void weigh(bool is_full, Scores& scores, Weights& weights) {
-    if (__builtin_expect(is_full && !sieve.is_mixed() && !has_far(), 1)) {
-      weigh_as<false>(scores, weights);
+  // Then it calls `then` within the same branch, since values that cross a join cannot reuse the registers of S.
+  template <class Weights, class Then>
+  DEVICE void weigh(bool is_easy, Scores& scores, Weights& weights, Then then) {
+    if (__builtin_expect(is_easy, 1)) {
+      weigh_as<false>(scores, weights), then();
     } else {
-      weigh_as<true>(scores, weights);
+      weigh_as<true>(scores, weights), then();
     }
+  }
+
+  // For a schedule that is short of registers: what was weighed need not outlive `weigh`.
+  template <class Weights>
+  DEVICE static void unpack(const Weights& weights, Scores& weighed) {
+    UNROLL
+    for (int i = 0; i < (WEIGHED_IS_P ? Scores::COUNT : 0); i++)
+      weighed.value[i] = Stored::unpack(weights.pair[i / 2], i % 2);
   }
 
   template <class Weights>
@@ -123,6 +117,7 @@ class GradientOf {
   static constexpr float FAR_LSE = 1024.f;
   // The bias comes after the cap, so its gradient lacks the slope, which then waits apart from P.
   static constexpr bool LEARNS_BIAS = BiasGradient::IS_ON && !Sweep::OF_KEYS;
+  static constexpr bool WEIGHED_IS_P = Sweep::GIVES_V && !HAS_SLOPES && !Dropout::IS_ON;
   // A sweep of keys loads its own as they are, hidden ones too.
   static constexpr bool KEYS_MAY_BE_NAN = Sieve<Sweep, Where>::IS_ON && Sweep::OF_KEYS;
 
@@ -153,7 +148,8 @@ class GradientOf {
     const Dropout dropout(args, work, place.head(work, 0));
     const auto weigh_one = [&](int i) {
       const float lse = Sweep::OF_KEYS ? columns.lse[column_of(i)] : rows.of_row[Scores::row_of(i)].lse;
-      float slope = 1.f, exponent = fmaf(scores.value[i], args.scale * LOG2_E, lse * -LOG2_E);
+      const float shift = Sweep::OF_KEYS ? columns.shift[column_of(i)] : rows.of_row[Scores::row_of(i)].shift();
+      float slope = 1.f, exponent = fmaf(scores.value[i], args.scale * LOG2_E, shift);
       if (CAREFUL || !PLAIN_SCORES) exponent = (score.of(args, scores.value[i], i, slope) - lse) * LOG2_E;
       const bool is_hidden =
           CAREFUL && (visible.hides(i) || sieve.hides(i) || (BiasGradient::IS_ON && lse == minus_infinity()));
@@ -172,24 +168,3 @@ class GradientOf {
     }
   }
 };
-
-DEVICE void store_gradient_pair(const Arguments& /*args*/, u16* at, float low, float high) {
-  store_global(at, Element::pack(low, high));  // an overflow stays infinite, for the loss scaler to see
-}
-
-DEVICE void store_gradient_pair(const Arguments& args, float* at, float low, float high) {
-  store_global(at, args.accumulates ? at[0] + low : low, args.accumulates ? at[1] + high : high);
-}
-
-// A row that sees nothing gets exactly 0: a key that is hidden from every query may hold NaN.
-template <class Sweep, int CHANNELS, class Item, class Sums>
-DEVICE void store_gradient(const Arguments& args, const Work& work, const Strided<Item>& tensor, int first_row,
-                           const Sums& sums, float gain) {
-  const auto band = band_of<Sweep>(args, work);
-  each_pair<Sums, CHANNELS>(
-      tensor, Sweep::own_span(args, work), Sweep::own_head(work), first_row, [&](int i, Item* at) {
-        const int row = first_row + Sums::row(Sums::row_of(i));
-        const bool sees = band.begin(row) < band.end(row);
-        store_gradient_pair(args, at, sees ? sums.value[i] * gain : 0.f, sees ? sums.value[i + 1] * gain : 0.f);
-      });
-}

@@ -3,8 +3,10 @@
 
 #include "work.cuh"
 
-DEVICE Slot slot_to_read(const Arguments& args, const Work& work, int key) {
-  return may_read(args, work, key) ? work.sequence.slot(args, key) : Slot{Slot::UNREAD, 0};
+// The result must pass through KeyStore::checked, which waits for it.
+DEVICE Slot look_up(const Arguments& args, const Work& work, int key, bool wanted) {
+  const Span keys = work.sequence.keys(args);
+  return KeyStore::look_up(args, keys.batch, keys.start + key, wanted);
 }
 
 DEVICE const u16* row_at(const Strided<u16>& tensor, const Slot& slot, int head) {
@@ -15,10 +17,9 @@ struct KeyRows {
   const Arguments& args;
   const Work& work;
   const Strided<u16>& tensor;
-  int first_channel = 0;
 
   DEVICE const u16* row(int key) const {
-    const u16* const found = row_at(tensor, slot_to_read(args, work, key), work.kv_head);
-    return found ? found + first_channel : nullptr;
+    const Slot slot = KeyStore::checked(args, look_up(args, work, key, may_read(args, work, key)));
+    return row_at(tensor, slot, work.kv_head);
   }
 };

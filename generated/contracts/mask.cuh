@@ -18,6 +18,8 @@ DEVICE Blocks uniform(const Blocks& b) {
   return {uniform(b.begin), uniform(b.first_full), uniform(b.end_full), uniform(b.end)};
 }
 
+DEVICE u32 low_bits(int count) { return static_cast<u32>((u64{1} << clamp(count, 0, 32)) - 1); }
+
 // Row i sees the columns from i + lower to i + upper. No mask has neither bound, and a causal one only the upper.
 template <bool LOWER, bool UPPER>
 struct Band {
@@ -61,7 +63,9 @@ struct Band {
 
     DEVICE bool hides(int i) const {
       const int column = Scores::column_of(i), r = Scores::row_of(i);
-      return column >= ends[r] || (HAS_LOWER && column < begins[r]);
+      if (!HAS_LOWER) return column >= ends[r];
+      const int word = column / 32 * 32;  // two bounds cost one test, as bits
+      return !(low_bits(ends[r] - word) & ~low_bits(begins[r] - word) & 1u << column % 32);
     }
   };
 

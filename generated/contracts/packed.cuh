@@ -30,6 +30,4 @@ struct PackedKeys {
   DEVICE static Span span(const AnyArguments& args, u32 b) {
     return packed_span(args.kv_starts, b, args.kv_len);
   }
-
-  DEVICE static Slot slot(const Arguments& /*args*/, int /*b*/, int index) { return {0, index}; }
 };

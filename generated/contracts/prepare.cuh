@@ -1,5 +1,5 @@
-// The backward's first launch. It finds each query's delta = dO . O - dLSE, and clears the gradients' rows that no
-// sweep reaches.
+// The backward's first launch. It finds each query's delta = dO . O - dLSE, and clears any sums for dQ, and the
+// gradients' rows that no sweep reaches.
 #pragma once
 
 #include "rows.cuh"
@@ -37,7 +37,13 @@ DEVICE void find_deltas(const PrepareArguments& args) {
 }
 
 extern "C" __global__ void prepare(const PrepareArguments args) {
+  join_stream();
   find_deltas(args);
+  NO_UNROLL
+  for (i64 i = i64{cta_index()} * ROW_KERNEL_THREADS + thread_index(); FUSES_DQ && i < args.sum_chunks;
+       i += i64{cta_count()} * ROW_KERNEL_THREADS) {
+    store_global(args.sums + 4 * i, Chunk{});
+  }
   if (!args.clears) return;
   const i64 entries = PACKED ? 1 : args.batch;
   const Covered queries(args.attends, args.q_starts, args.batch, args.q_len);

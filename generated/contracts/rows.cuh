@@ -23,6 +23,45 @@ DEVICE void each_pair(const Strided<Item>& tensor, const Span& span, int head, i
   }
 }
 
+// Lane i's word j trades places with lane j's word i.
+DEVICE void transpose_among_four(u32 (&words)[4]) {
+  UNROLL
+  for (int bit = 1; bit < 4; bit *= 2) {
+    const bool is_high = lane_index() & bit;
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+      if (i & bit) continue;
+      const u32 got = shuffle_bits_xor(is_high ? words[i] : words[i + bit], bit);
+      words[i] = is_high ? got : words[i];
+      words[i + bit] = is_high ? words[i + bit] : got;
+    }
+  }
+}
+
+// Stores a fragment as 16-bit elements; pair(i) packs values i and i + 1. Where four lanes share each 8 columns, they
+// first trade pairs, so that each stores 16 bytes at a time.
+template <class Values, int CHANNELS, class Pair>
+DEVICE void store_pairs(const Strided<u16>& tensor, const Span& span, int head, int first_row, Pair pair) {
+  if constexpr (!Values::IS_IN_QUADS) {
+    each_pair<Values, CHANNELS>(tensor, span, head, first_row, [&](int i, u16* at) { store_global(at, pair(i)); });
+  } else {
+    const int lane = lane_index() % 4;
+    UNROLL
+    for (int r = 0; r < Values::ROWS; r++) {
+      const int row = first_row + Values::row(r), first = r / 2 * Values::WIDTH / 2 + r % 2 * 2;
+      u16* const to = tensor.first_row(span, head) + row * tensor.token_stride + 8 * lane;
+      UNROLL
+      for (int column = 0; column < CHANNELS; column += 32) {
+        Chunk chunk;
+        UNROLL
+        for (int j = 0; j < 4; j++) chunk.word[j] = pair(first + min(column + 8 * j, CHANNELS - 8) / 2);
+        transpose_among_four(chunk.word);
+        if (span.has(row) && column + 8 * lane < CHANNELS) store_global(to + column, chunk);
+      }
+    }
+  }
+}
+
 // The tokens that the main kernels write. The rest are all of them, if there is nothing to attend to, or those around a
 // packed batch, whose `starts` are not null.
 struct Covered {

@@ -9,6 +9,7 @@ struct WarpSums {
 };
 
 extern "C" __global__ void sink_gradient(const SinkArguments args) {
+  join_stream();
   const int head = cta_index();
   const Covered covered(args.batch > 0, args.q_starts, args.batch, args.q_len);
   const u32 tokens = covered.end - covered.first, rows = (PACKED ? 1 : args.batch) * tokens;

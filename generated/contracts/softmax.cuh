@@ -48,8 +48,10 @@ class Softmax {
   // For a schedule that is short of registers: each score is dead once it is weighed.
   template <class Weights, class Outputs>
   DEVICE void next_block(Scores& scores, Weights& weights, Outputs& outputs) {
-    float part[ROWS];
-    look(scores, [&] { rescale(outputs); });
+    float maximum[ROWS], part[ROWS];
+    find_own_maxima(scores, maximum);
+    if (follow(maximum)) rescale(outputs), subtract_far_references(scores);
+    if constexpr (ALLOWS_PEAKS) add_excess<Element>(maximum);
     set_shifts();  // anew, so that they need no registers from block to block
     weigh(scores, weights, part);
     add(part);
@@ -64,8 +66,7 @@ class Softmax {
     NO_UNROLL
     for (bool first_try = true;; first_try = false, looks = true) {
       if (__builtin_expect(looks, 0)) {
-        look(scores, [&] { outputs_lag = true; });
-        set_shifts();
+        look(scores);
         if (!first_try && !outputs_lag) break;
       }
       await(first_try);
@@ -139,21 +140,49 @@ class Softmax {
     for (int r = 0; r < ROWS; r++) maximum[r] = ROWS <= 2 ? fmaxf(chains[r][0], chains[r][1]) : chains[r][0];
   }
 
-  // If references may have moved, calls on_move once `gain` holds what the outputs need.
-  template <class OnMove>
-  DEVICE void look(Scores& scores, OnMove on_move) {
-    float maximum[ROWS], rise[ROWS];
-    find_own_maxima(scores, maximum);
+  // Where no reference is negative, only positive scores can matter. Those order as integers, three at a time.
+  DEVICE void find_own_rises(const Scores& scores, float (&maximum)[ROWS]) const {
+    static_assert(ROWS == 2);
+    if (any_lane(fminf(reference[0], reference[1]) < 0.f)) return find_own_maxima(scores, maximum);
+    float chains[ROWS][2] = {};
     UNROLL
-    for (int r = 0; r < ROWS; r++) rise[r] = (maximum[r] - reference[r]) * factor;
+    for (int i = 0; i < Scores::COUNT; i += 2) {
+      float& chain = chains[Scores::row_of(i)][i / 4 % 2];
+      chain = max_as_integers(chain, scores.value[i], scores.value[i + 1]);
+    }
+    UNROLL
+    for (int r = 0; r < ROWS; r++) maximum[r] = fmaxf(chains[r][0], chains[r][1]);
+  }
+
+  // Returns whether references may have moved. `gain` then holds what the outputs need.
+  DEVICE bool follow(const float (&own_maximum)[ROWS]) {
+    float rise[ROWS];
+    UNROLL
+    for (int r = 0; r < ROWS; r++) rise[r] = (own_maximum[r] - reference[r]) * factor;
     const bool moves = any_row_exceeds(rise, MOVE_LOG2);
     wary_blocks = moves ? WARY_BLOCKS : max(wary_blocks - 1, 0);
-    if (moves || is_far) {
-      move_references(maximum);
-      on_move();
+    if (!moves && !is_far) return false;
+    move_references(own_maximum);
+    return true;
+  }
+
+  // Rising scores come here in every block, so a move that leaves no peak and no far reference ends early.
+  DEVICE void look(Scores& scores) {
+    float maximum[ROWS];
+    find_own_rises(scores, maximum);
+    if (follow(maximum)) {
+      bool is_rare = false;
+      UNROLL
+      for (int r = 0; r < ROWS; r++) {
+        is_rare |= lies_far(r) || (ALLOWS_PEAKS && is_peak(maximum[r], r));
+        shift[r] = fmaf(-reference[r], factor, REFERENCE_LOG2);
+      }
+      outputs_lag = true, is_far = false;
+      if (__builtin_expect(!any_lane(is_rare), 1)) return;
       subtract_far_references(scores);
     }
     if constexpr (ALLOWS_PEAKS) add_excess<Element>(maximum);
+    set_shifts();
   }
 
   DEVICE void move_references(const float (&own_maximum)[ROWS]) {
@@ -173,19 +202,22 @@ class Softmax {
     for (int i = 0; i < Outputs::COUNT; i++) outputs.value[i] *= gain[Outputs::row_of(i)];
   }
 
+  DEVICE bool is_peak(float score, int r) const { return (score - reference[r]) * factor > PEAK_LOG2; }
+
   // A peak may decide its row alone. It enters O with its weight rounded, so it must divide O rounded too.
   template <class Dtype>
   DEVICE void add_excess(const float (&own_maximum)[ROWS]) {
     UNROLL
     for (int r = 0; r < ROWS; r++) {
       const float weight = fast_exp2(fmaf(own_maximum[r] - subtracted(r), factor, shift_of(r)));
-      excess[r] += (own_maximum[r] - reference[r]) * factor > PEAK_LOG2 ? Dtype::round(weight) - weight : 0.f;
+      excess[r] += is_peak(own_maximum[r], r) ? Dtype::round(weight) - weight : 0.f;
     }
   }
 
   // Far from 0, the rounding of a shift would show in the weights. Such a row subtracts its reference from its
   // scores instead, and so must be looked at in every block.
-  DEVICE float subtracted(int r) const { return fabsf(reference[r]) * factor > FAR_EXPONENT ? reference[r] : 0.f; }
+  DEVICE bool lies_far(int r) const { return fabsf(reference[r]) * factor > FAR_EXPONENT; }
+  DEVICE float subtracted(int r) const { return lies_far(r) ? reference[r] : 0.f; }
   DEVICE float shift_of(int r) const { return fmaf(subtracted(r) - reference[r], factor, REFERENCE_LOG2); }
 
   DEVICE void subtract_far_references(Scores& scores) {

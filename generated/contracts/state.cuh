@@ -11,14 +11,23 @@ struct State {
   float reference = -LARGEST, total = 0.f;
   float mean[CHANNELS] = {};  // 0 if the total is
 
-  DEVICE void join(const State& other, float unit) {
-    const float most = fmaxf(reference, other.reference), factor = fminf(unit * LOG2_E, LARGEST);
-    const float own = total * fast_exp2((reference - most) * factor);
-    const float added = other.total * fast_exp2((other.reference - most) * factor);
-    reference = most, total = own + added;
+  // All at once, so that no exponential waits for another.
+  template <int COUNT>
+  DEVICE void join(const State (&others)[COUNT], float unit) {
+    float most = reference, added[COUNT];
+    UNROLL
+    for (const State& other : others) most = fmaxf(most, other.reference);
+    const float factor = fminf(unit * LOG2_E, LARGEST), own = total * fast_exp2((reference - most) * factor);
+    reference = most, total = own;
+    UNROLL
+    for (int i = 0; i < COUNT; i++) total += added[i] = others[i].total * fast_exp2((others[i].reference - most) * factor);
     const float inverse = total == 0.f ? 0.f : fast_reciprocal(total);
     UNROLL
-    for (int c = 0; c < CHANNELS; c++) mean[c] = fmaf(mean[c], own * inverse, other.mean[c] * (added * inverse));
+    for (int c = 0; c < CHANNELS; c++) {
+      mean[c] *= own * inverse;
+      UNROLL
+      for (int i = 0; i < COUNT; i++) mean[c] = fmaf(others[i].mean[c], added[i] * inverse, mean[c]);
+    }
   }
 
   DEVICE float lse(float unit) const { return fmaf(reference, unit, fast_log2(total) * (1.f / LOG2_E)); }

@@ -40,12 +40,10 @@ DEVICE void join_parts(const Arguments& args, const Work& work, int count, Parts
       Quad quads[BATCH];
       UNROLL
       for (int i = 0; i < BATCH; i++) {
-        if (first + i < count) quads[i] = part(first + i).get(row, channel);
+        quads[i] = part(min(first + i, count - 1)).get(row, channel);
+        quads[i].total = first + i < count ? quads[i].total : 0.f;
       }
-      UNROLL
-      for (int i = 0; i < BATCH; i++) {
-        if (first + i < count) joined.join(quads[i], score_unit(args));
-      }
+      joined.join(quads, score_unit(args));
     }
     store(row, channel, joined);
   }
@@ -90,6 +88,8 @@ DEVICE void finish_piece(const Arguments& args, const Piece& piece, Parts of_tea
     fence_device();
   }
   sync_cta();
-  const auto of_cta = [&](int i) -> const Partial& { return partial_of(args, piece, piece.first_cta + i); };
-  if (is_last) join_parts<16>(args, piece.work, piece.ctas, of_cta, store);
+  const auto of_cta = [&](int i) -> const Partial& {
+    return partial_of(args, piece, piece.first_cta + (i << args.abreast_log2));
+  };
+  if (is_last) join_parts<8>(args, piece.work, piece.ctas, of_cta, store);
 }

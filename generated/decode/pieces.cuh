@@ -2,6 +2,7 @@
 //
 // A tile is TILE_Q rows of one KV head: its query heads, query by query. It walks its keys in rounds, a block for each
 // team. All tiles' rounds are laid end to end, and each CTA takes an equal share, so a long tile is split among CTAs.
+// A rank of up to 8 CTAs takes the same share of as many adjacent heads, whose rows lie together in DRAM.
 #pragma once
 
 #include "../contracts/work.cuh"
@@ -13,7 +14,7 @@ constexpr int MOST_PARTS = 64;  // of a tile, about; one CTA joins them all
 struct Piece {
   Work work;
   int first_key, end_key;
-  u32 first_cta, ctas;  // that share the tile
+  u32 first_cta, ctas;  // that share the tile, one from each rank
 };
 
 // One sequence's tiles.
@@ -30,10 +31,19 @@ struct Extent {
     rounds = head_tiles ? max((end_key - first_key + ROUND - 1) / ROUND, 1) : 1;
   }
 
-  DEVICE u32 all_rounds(const Arguments& args) const { return args.kv_heads * head_tiles * rounds; }
+  DEVICE u32 all_rounds(const Arguments& args) const { return args.rank_heads * head_tiles * rounds; }
 };
 
-// This CTA's share of the rounds, and a sequence that begins no later. Every warp finds the same.
+// Each cut through a tile costs a join, and memory is busy long before all CTAs are. So a share may grow to an even part
+// of the longest tile, or to whole ones.
+DEVICE u32 share_of(u32 total, u32 longest, u32 ranks) {
+  const auto ceil_div = [](u32 a, u32 b) { return (a + b - 1) / b; };
+  const u32 least = max(ceil_div(total, ranks), ceil_div(longest, MOST_PARTS));
+  const u32 even = least < longest ? ceil_div(longest, longest / least) : ceil_div(least, longest) * longest;
+  return even - least <= least / 8 ? even : least;
+}
+
+// This rank's share of the rounds, and a sequence that begins no later. Every warp finds the same.
 struct Portion {
   u32 share, begin, end;
   u32 b, first_round;
@@ -55,8 +65,8 @@ struct Portion {
       longest = max(longest, shuffle_bits_xor(longest, lanes));
     }
     total = uniform(total);
-    share = uniform(max((total + cta_count() - 1) / cta_count(), (longest + MOST_PARTS - 1) / MOST_PARTS));
-    begin = min(share * cta_index(), total), end = min(begin + share, total);
+    share = uniform(share_of(total, longest, cta_count() >> args.abreast_log2));
+    begin = min(share * (cta_index() >> args.abreast_log2), total), end = min(begin + share, total);
     const int holder = count_bits(lanes_where(before <= begin)) - 1;
     b = holder * run, first_round = uniform(shuffle_wide(before, holder));
   }
@@ -64,14 +74,17 @@ struct Portion {
 
 // Without args.splits, a tile goes whole to the CTA in whose share it begins.
 DEVICE Piece piece_of(const Arguments& args, const Portion& portion, const Extent& extent, u32 tile, u32 first_round) {
-  const int kv_head = tile / extent.head_tiles, row = tile % extent.head_tiles * TILE_Q, head = kv_head * args.group;
+  const u32 file = cta_index() & ((1 << args.abreast_log2) - 1);  // this CTA's place in its rank
+  const int kv_head = (tile / extent.head_tiles << args.abreast_log2) + file, head = kv_head * args.group;
+  const int row = tile % extent.head_tiles * TILE_Q;
   Piece piece = {{1, row, head, kv_head, extent.sequence}, extent.first_key, extent.end_key, 0, 1};
   if (!args.splits) return piece;
   const u32 end_round = first_round + extent.rounds;
   if (portion.end < end_round) piece.end_key = extent.first_key + (portion.end - first_round) * ROUND;
   if (portion.begin > first_round) piece.first_key += (portion.begin - first_round) * ROUND;
-  piece.first_cta = first_round / portion.share;
-  piece.ctas = (end_round - 1) / portion.share - piece.first_cta + 1;
+  const u32 first_rank = first_round / portion.share;
+  piece.first_cta = (first_rank << args.abreast_log2) + file;
+  piece.ctas = (end_round - 1) / portion.share - first_rank + 1;
   return piece;
 }
 

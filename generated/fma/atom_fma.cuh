@@ -12,6 +12,7 @@ struct FmaFragment {
   static constexpr int ROWS = WARP_ROWS / 4, WIDTH = COLUMNS;
   static constexpr int ROW_LENGTH = (COLUMNS + 8 * RUN - 1) / (8 * RUN) * RUN;
   static constexpr int COUNT = ROWS * ROW_LENGTH;
+  static constexpr bool IS_IN_QUADS = false;
 
   float value[COUNT];
 

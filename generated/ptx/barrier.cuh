@@ -23,6 +23,11 @@ struct Barrier {
                  : "memory");
   }
 
+  // The phase will not end before this thread's cp.async copies so far are complete.
+  DEVICE void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
   // Returns once the phase of this parity is over. A new barrier counts parity 1 as over.
   DEVICE void wait(u32 parity) {
     asm volatile(

@@ -34,6 +34,7 @@ DEVICE u32 lanes_where(bool holds) { return __ballot_sync(ALL_LANES, holds); }
 DEVICE int count_bits(u32 bits) { return __popc(bits); }
 DEVICE u64 shuffle_wide(u64 x, int lane) { return __shfl_sync(ALL_LANES, x, lane); }
 DEVICE float shuffle(float x, int lane) { return __shfl_sync(ALL_LANES, x, lane); }
+DEVICE int shuffle(int x, int lane) { return __shfl_sync(ALL_LANES, x, lane); }
 DEVICE u32 shuffle_bits_xor(u32 x, int lanes) { return __shfl_xor_sync(ALL_LANES, x, lanes); }
 DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(ALL_LANES, x, lanes); }
 
@@ -43,7 +44,7 @@ DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 // Returns the counter, and adds 1 to it; after `last` it starts again at 0.
 DEVICE u32 count_up_to(u32* counter, u32 last) { return atomicInc(counter, last); }
 
-DEVICE void add_atomically(float* sum, float x) { atomicAdd(sum, x); }
+DEVICE void add_atomically(float* sum, float x) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sum), "f"(x)); }
 
 // Predicated, so that a rare report costs its caller no branch.
 DEVICE void set_bits_atomically(u32* word, u32 bits, bool when) {
@@ -52,7 +53,13 @@ DEVICE void set_bits_atomically(u32* word, u32 bits, bool when) {
 }
 
 // Orders this thread's accesses, and those that it has waited for, as other CTAs see them.
-DEVICE void fence_device() { __threadfence(); }
+DEVICE void fence_device() {
+#if __CUDA_ARCH__ >= 700
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#else
+  __threadfence();
+#endif
+}
 
 // Named barriers. The barrier opens when THREADS threads have called either function.
 template <int THREADS>

@@ -24,6 +24,15 @@ DEVICE float float_from_half(u16 half) {
 // A product that is never fused with a sum.
 DEVICE float multiply_rounded(float a, float b) { return __fmul_rn(a, b); }
 
+// The largest of three by their bits, which is right if it is not negative. One instruction from Hopper on.
+DEVICE float max_as_integers(float a, float b, float c) {
+  asm("{ .reg .b32 a, b, c; mov.b32 a, %0; mov.b32 b, %1; mov.b32 c, %2; max.s32 a, a, b; max.s32 a, a, c; "
+      "mov.b32 %0, a; }"
+      : "+f"(a)
+      : "f"(b), "f"(c));
+  return a;
+}
+
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -14,6 +14,11 @@ DEVICE const u16* opaque(const u16* pointer) {
   return pointer;
 }
 
+DEVICE u32 opaque(u32 x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
 DEVICE Chunk load_global(const void* from) {
   Chunk c;
   asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -22,13 +27,21 @@ DEVICE Chunk load_global(const void* from) {
   return c;
 }
 
+DEVICE int load_global_if(const int* from, bool reads, int otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.s32 %0, [%1]; }"
+               : "+r"(otherwise)
+               : "l"(from), "r"(u32{reads}));
+  return otherwise;
+}
+
 // 0 if it does not read.
 DEVICE float load_global_if(const float* from, bool reads) {
-  float x = 0.f;
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.f32 %0, [%1]; }"
-               : "+f"(x)
-               : "l"(from), "r"(u32{reads}));
-  return x;
+  return __int_as_float(load_global_if(reinterpret_cast<const int*>(from), reads, 0));
+}
+
+// From Hopper on.
+DEVICE void add_four_atomically(float* sums, float a, float b, float c, float d) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(a), "f"(b), "f"(c), "f"(d));
 }
 
 DEVICE void store_global(void* to, const Chunk& chunk) { *static_cast<Chunk*>(to) = chunk; }

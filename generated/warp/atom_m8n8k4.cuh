@@ -19,6 +19,7 @@ template <int COLUMNS>
 struct VoltaFragment {
   static constexpr int ROWS = 2, WIDTH = COLUMNS;
   static constexpr int COUNT = (COLUMNS + 31) / 32 * 16;
+  static constexpr bool IS_IN_QUADS = false;
 
   float value[COUNT];
 

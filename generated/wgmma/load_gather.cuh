@@ -1,5 +1,5 @@
 // Loads a block of K or V whose keys may lie in several pages, or must not all be read. A whole warp does it: by TMA if
-// they turn out to be one run, and else row by row with cp.async.
+// they turn out to be one run, or a run for each strip; and else row by row with cp.async.
 #pragma once
 
 #include "../contracts/key_rows.cuh"
@@ -7,7 +7,7 @@
 #include "tile.cuh"
 
 struct KeyTensor {
-  const TensorMap& map;
+  const TensorMap &blocks, &strips;
   const Strided<u16>& rows;
 };
 
@@ -16,53 +16,96 @@ class KeyLoad {
  public:
   static constexpr bool TAKES_A_WARP = true;
 
-  // Each lane looks up one key in every 32.
-  DEVICE KeyLoad(const Arguments& args, const Work& work, int first_key) : head(work.kv_head) {
-    UNROLL
-    for (int i = 0; i < RUNS; i++) slots[i] = slot_to_read(args, work, first_key + looked_up(i));
+  // Each lane begins to look up one strip.
+  DEVICE KeyLoad(const Arguments& args, const Work& work, int first_key) : first_key(first_key) {
+    const int key = first_key + STRIP * lane_index();
+    found = look_up(args, work, key, lane_index() < STRIPS && work.sequence.keys(args).has(key));
   }
 
-  template <int COLUMNS>
-  DEVICE void into(Tile<ROWS, COLUMNS>& block, Barrier& full, const KeyTensor& tensor) const {
-    const Slot first = {uniform(slots[0].page), uniform(slots[0].token)};
-    bool is_apart = first.page == Slot::UNREAD;
-    UNROLL
-    for (int i = 0; i < RUNS; i++)
-      is_apart |= slots[i].page != first.page || slots[i].token != first.token + looked_up(i);
-    if (!any_lane(is_apart)) {
-      if (elect_lane()) block.load(full, tensor.map, first, head);
-      return;
+  template <class Block>
+  DEVICE void into(const Arguments& args, const Work& work, Block& block, Barrier& full, const KeyTensor& tensor) const {
+    const u32 readable = READS_ALL_KEYS ? present_in_strip(args, work) : readable_in_strip(args, work);
+    const bool has_strip = lane_index() < STRIPS, is_whole = readable == WHOLE;
+    const Slot slot = KeyStore::checked(args, {found.page, is_whole ? found.token : -1});
+    const auto strip = [&](int i) { return Slot{shuffle(slot.page, i), shuffle(slot.token, i)}; };
+    const auto begins_run = [&](u32 keys) { return is_whole && KeyStore::begins_run(args, found, keys); };
+    const int head = uniform(work.kv_head);
+    if (!any_lane(has_strip && !begins_run(ROWS - STRIP * lane_index()))) {
+      const Slot first = strip(0);
+      if (elect_lane()) full.arrive_expecting(sizeof(block)), block.load_rows(full, tensor.blocks, 0, first, head);
+    } else if (!any_lane(has_strip && readable && !begins_run(STRIP))) {
+      // The page of a strip that is not to be read lies outside the tensor, so TMA gives zeros.
+      Slot firsts[STRIPS];
+      UNROLL
+      for (int i = 0; i < STRIPS; i++) firsts[i] = strip(i);
+      if (!elect_lane()) return;
+      full.arrive_expecting(sizeof(block));
+      UNROLL
+      for (int i = 0; i < STRIPS; i++) block.load_rows(full, tensor.strips, STRIP * i, firsts[i], head);
+    } else {
+      copy(args, work, block, full, tensor.rows);
     }
-    UNROLL
-    for (int i = 0; i < RUNS; i++) copy_run(block, i, reinterpret_cast<u64>(row_at(tensor.rows, slots[i], head)));
-    wait_copies();
-    fence_shared_for_async();
-    sync_warp();
-    full.arrive(lane_index() == 0);
   }
 
  private:
-  static constexpr int RUNS = (ROWS + 31) / 32;
+  static constexpr int RUNS = (ROWS + 31) / 32, STRIP = 16, STRIPS = ROWS / STRIP;
+  static constexpr u32 WHOLE = (1 << STRIP) - 1;
 
-  Slot slots[RUNS];
-  int head;
+  Slot found;
+  int first_key;
 
-  DEVICE static int looked_up(int run) { return min(32 * run + lane_index(), ROWS - 1); }
+  DEVICE u32 present_in_strip(const Arguments& args, const Work& work) const {
+    return low_bits(work.sequence.keys(args).count - first_key - STRIP * lane_index()) & WHOLE;
+  }
+
+  DEVICE u32 readable_in_strip(const Arguments& args, const Work& work) const {
+    bool reads[RUNS];
+    UNROLL
+    for (int i = 0; i < RUNS; i++) reads[i] = may_read(args, work, first_key + 32 * i + lane_index());
+    u32 own = 0;
+    UNROLL
+    for (int i = 0; i < RUNS; i++) {
+      const u32 bits = lanes_where(reads[i]);
+      own = lane_index() / 2 == i ? bits : own;
+    }
+    return own >> lane_index() % 2 * STRIP & WHOLE;
+  }
+
+  // Each lane looks up one key in every 32. The warp does not wait for the copies; the barrier does.
+  template <class Block>
+  DEVICE void copy(const Arguments& args, const Work& work, Block& block, Barrier& full, const Strided<u16>& rows) const {
+    Slot slots[RUNS];
+    UNROLL
+    for (int i = 0; i < RUNS; i++) {
+      const int row = 32 * i + lane_index();
+      slots[i] = look_up(args, work, first_key + row, row < ROWS && may_read(args, work, first_key + row));
+    }
+    UNROLL
+    for (int i = 0; i < RUNS; i++)
+      copy_run(block, i, reinterpret_cast<u64>(row_at(rows, KeyStore::checked(args, slots[i]), work.kv_head)));
+    full.expect_copies();
+    sync_warp();
+    full.arrive(lane_index() == 0);
+  }
 
   // Eight lanes copy one row of a panel. Channels are padded with zeros to a multiple of 16.
   template <int COLUMNS>
   DEVICE static void copy_run(Tile<ROWS, COLUMNS>& block, int run, u64 lane_address) {
     const u32 chunk = static_cast<u32>(lane_index()) % 8, lane_row = static_cast<u32>(lane_index()) / 8;
-    const u32 lane_offset = lane_row * 128 + (chunk ^ lane_row) * 16;
-    UNROLL
-    for (int row = 0; row < min(32, ROWS - 32 * run); row += 4) {
-      const u64 address = shuffle_wide(lane_address, row + lane_row);
-      const u16* const from = opaque(reinterpret_cast<const u16*>(address + 16 * chunk));
+    NO_UNROLL
+    for (int band = 0; band < min(32, ROWS - 32 * run); band += 8) {
       UNROLL
-      for (int panel = 0; panel < Tile<ROWS, COLUMNS>::PANELS; panel++) {
-        const u32 channel = 64 * panel + 8 * chunk;
-        char* const to = block.panel[panel] + (lane_offset ^ row % 8 * 16) + (32 * run + row) * 128;
-        if (channel < (COLUMNS + 15) / 16 * 16) copy_async(to, from + 64 * panel, address && channel < COLUMNS);
+      for (int half = 0; half < 8; half += 4) {
+        const int row = lane_row + half;
+        const u64 address = shuffle_wide(lane_address, band + row);
+        const u16* const from = reinterpret_cast<const u16*>(address + 16 * chunk);
+        char* const to = &block.panel[0][(32 * run + band + row) * 128 + (chunk ^ row) * 16];
+        UNROLL
+        for (int panel = 0; panel < Tile<ROWS, COLUMNS>::PANELS; panel++) {
+          const u32 channel = 64 * panel + 8 * chunk;
+          if (channel >= (COLUMNS + 15) / 16 * 16) continue;
+          copy_async(to + panel * sizeof(block.panel[0]), from + 64 * panel, address && channel < COLUMNS);
+        }
       }
     }
   }

@@ -4,6 +4,7 @@
 
 #include "../contracts/box.cuh"
 #include "../ptx/matrix.cuh"
+#include "../ptx/memory.cuh"
 
 template <int ROWS, int COLUMNS>
 struct Tile {
@@ -18,10 +19,10 @@ struct Tile {
     for (int i = 0; i < PANELS; i++) load_box(panel[i], full, map, 64 * i, token, head, span);
   }
 
-  DEVICE void load(Barrier& full, const TensorMap& map, const Slot& first, int head) {
-    full.arrive_expecting(sizeof(panel));
+  // As many as the map's box has. The barrier must expect them.
+  DEVICE void load_rows(Barrier& full, const TensorMap& map, int row, const Slot& first, int head) {
     UNROLL
-    for (int i = 0; i < PANELS; i++) tma_load(panel[i], full, map, 64 * i, first.token, head, first.page);
+    for (int i = 0; i < PANELS; i++) tma_load(&panel[i][row * 128], full, map, 64 * i, first.token, head, first.page);
   }
 
   DEVICE static void prefetch(const TensorMap& map, int token, int head, const Span& span) {
@@ -37,8 +38,8 @@ struct Tile {
   // A warp writes its 16 rows. pair(i) holds values 2i and 2i + 1 of its fragment.
   template <class Pair>
   DEVICE void write_rows(int first_row, Pair pair) {
-    const int lane = lane_index(), row = first_row + lane % 16;
-    const auto chunk = [&](int i, int next) { return &panel[i / 8][row * 128 + ((i % 8 + next) ^ (lane % 8)) * 16]; };
+    const u32 lane = lane_index(), row_offset = (first_row + lane % 16) * 128 + lane % 8 * 16;
+    const auto chunk = [&](int i, u32 next) { return &panel[i / 8][row_offset ^ next * 16 ^ i % 8 * 16]; };
     UNROLL
     for (int i = 0; i < COLUMNS / 16; i++) {
       store_matrices(chunk(2 * i, lane / 16), pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3));
@@ -46,9 +47,16 @@ struct Tile {
     if (COLUMNS % 16) store_matrices(chunk(COLUMNS / 8 - 1, 0), pair(COLUMNS / 4 - 2), pair(COLUMNS / 4 - 1));
   }
 
+  DEVICE void clear_row(int row) {
+    NO_UNROLL
+    for (int i = 0; i < 8 * PANELS; i++) store_shared(&panel[i / 8][row * 128 + i % 8 * 16], Chunk{});
+  }
+
   // wgmma descriptors of columns [16 step, 16 step + 16), and of those rows.
   DEVICE u64 columns(int step) const { return descriptor(step / 4 * PANEL_BYTES + step % 4 * 32, 16); }
-  DEVICE u64 rows(int step) const { return descriptor(step * 16 * 128, PANEL_BYTES); }
+  DEVICE u64 rows(int step, int first_panel = 0) const {
+    return descriptor(first_panel * PANEL_BYTES + step * 16 * 128, PANEL_BYTES);
+  }
 
  private:
   // Fields count 16 bytes. The high word says: 128-byte swizzle, and 1024 bytes from 8 rows to the next 8.

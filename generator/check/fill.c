@@ -1,6 +1,7 @@
 // Gives a trial's inputs their values, and hands heads of them to the reference.
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "trial.h"
 
@@ -81,12 +82,25 @@ void fk_head_copy_free(fk_head_copy* copy) {
 static void draw_rows(fk_trial* trial, fk_trial_role role, fk_inputs* inputs, const fk_sequence* s, fk_range tokens) {
   fk_trial_tensor* t = &trial->tensors[role];
   const fk_role drawn = role == FK_Q ? FK_ROLE_Q : role == FK_K ? FK_ROLE_K : FK_ROLE_V;
+  // Drawing is slow, so past its first rows a long random tensor repeats runs of their values, from random places.
+  enum { POOL = 1 << 14 };
+  uint16_t pool[POOL];
+  size_t pooled = 0;
+  const bool may_repeat = inputs->kind == FK_INPUT_random && t->dtype != FK_DTYPE_FP32 &&
+                          t->batch * t->tokens * t->heads * t->channels > 256 * POOL;
   for (int64_t row = tokens.begin * t->heads; row < tokens.end * t->heads; row++) {
     const int64_t token = row / t->heads;
     if ((role == FK_K || role == FK_V) && !fk_key_is_used(&trial->setup.problem, s, token)) continue;
     const size_t first = row_index(trial, role, s, token, row % t->heads);
+    uint16_t* const values = (uint16_t*)t->buffer.host + first;
+    const size_t count = (size_t)t->channels;
+    if (may_repeat && pooled + count > POOL) {
+      memcpy(values, pool + fk_split_mix(role, (uint64_t)row) % (pooled - count), count * sizeof *values);
+      continue;
+    }
     for (int64_t c = 0; c < t->channels; c++)
       fk_trial_set(t, first + (size_t)c, fk_input_draw(inputs, drawn, token, c));
+    if (may_repeat) memcpy(pool + pooled, values, count * sizeof *values), pooled += count;
   }
 }
 

@@ -58,12 +58,13 @@ return function(forward)
     end
   end
 
-  -- The first that fits with this many rows. A team's block is about 16 KiB, or twice that if several warps share it.
+  -- The first that fits with this many rows. A warp's share of a block is about 8 KiB. Lone warps go eight to a CTA,
+  -- since one large CTA on an SM leaves fewer results to join than several small ones.
   local function tiling_for(v, tile_q)
-    local team, width = team_warps(v, tile_q), v.head_dim + v.v_head_dim
-    local longest = math.min(64, math.max(forward.atom(v).kv_step, (team > 2 and 16384 or 8192) // width // 32 * 32))
+    local team, width, step = team_warps(v, tile_q), v.head_dim + v.v_head_dim, forward.atom(v).kv_step
+    local longest = math.min(64, math.max(step, 4096 * math.min(team, 4) // width // step * step))
     local choice
-    for warps = math.max(4, team), team, -team do
+    for warps = team == 1 and 8 or math.max(4, team), team, -team do
       for tile_kv = longest, 16, -16 do
         choice = { tile_q = tile_q, tile_kv = tile_kv, warps = warps, stages = 1 }
         if not family.check(util.merge(v, choice, { loader = v.loader or forward.default_loader(v) })) then

@@ -91,5 +91,5 @@ DEVICE void finish_piece(const Arguments& args, const Piece& piece, Parts of_tea
   const auto of_cta = [&](int i) -> const Partial& {
     return partial_of(args, piece, piece.first_cta + (i << args.abreast_log2));
   };
-  if (is_last) join_parts<16>(args, piece.work, piece.ctas, of_cta, store);
+  if (is_last) join_parts<8>(args, piece.work, piece.ctas, of_cta, store);
 }

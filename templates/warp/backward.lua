@@ -21,7 +21,7 @@ local TILINGS = {
   { 16, 16, 1 },
 }
 
-local FUSED_TILINGS = { { 64, 128, 8 }, { 32, 128, 8 }, { 32, 64, 4 } }
+local FUSED_TILINGS = { { 32, 128, 4 }, { 64, 128, 8 }, { 32, 64, 4 }, { 32, 128, 8 } }
 
 local function shared_bytes(v, sweep, warp_rows)
   local rows = warp_rows * v.warps

@@ -156,7 +156,8 @@ function family.derive(v)
     set_buffers(v, sweep)
     most_bytes = math.max(most_bytes, sweep.shared_bytes)
     local products = math.max(sweep.block, sweep.block // 2 + 32) * sweep.depth // 32
-    sweep.block_cycles = math.max(consumers * products, products + 6 * sweep.block + 300)
+    local relay = sweep.adds_q and 13 * sweep.block // 2 or 0 -- all fitted to an H100
+    sweep.block_cycles = math.max(consumers * products * 9 // 8, products + 12 * sweep.block + 300) + relay
   end
   if v.dq == "fused" then
     widths[math.min(sums.sum_dim, 64)] = true

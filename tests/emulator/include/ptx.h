@@ -109,6 +109,9 @@ inline u32 bits_from_float(float x) { return same_bits<u32>(x); }
 inline u16 half_from_float(float x) { return static_cast<u16>(emulator::encode(emulator::Dtype::FP16, x, false)); }
 inline float float_from_half(u16 half) { return emulator::decode(emulator::Dtype::FP16, half); }
 inline float multiply_rounded(float a, float b) { return a * b; }
+inline float max_as_integers(float a, float b, float c) {
+  return same_bits<float>(max(max(same_bits<int>(a), same_bits<int>(b)), same_bits<int>(c)));
+}
 inline float fast_exp2(float x) { return flush_subnormal(__builtin_exp2f(x)); }
 inline float fast_log2(float x) { return __builtin_log2f(flush_subnormal(x)); }
 inline float fast_reciprocal(float x) { return flush_subnormal(1.f / flush_subnormal(x)); }
