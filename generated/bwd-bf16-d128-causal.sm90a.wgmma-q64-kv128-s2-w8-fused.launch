@@ -88,8 +88,8 @@ let planned_rows = batch * q_len * heads
 let rows = batch_entries * args.q_len * heads
 require planned_rows, planned_rows < 2147483648, "the count of queries times heads must be below 2^31"
 region delta scratch = 4 * planned_rows
-let head_sums = ceil_div(args.q_len, 8) * 1024
-region sums scratch = batch * heads * ceil_div(q_len, 8) * 4096
+let head_sums = ceil_div(batch_entries * args.q_len, 8) * 1024
+region sums scratch = heads * ceil_div(planned_rows / heads, 8) * 4096
 
 step prepare
   let clears = accumulate == 0 and attends == 0
@@ -128,7 +128,7 @@ step prepare
   i64 delta_token_stride = 1
   i64 delta_head_stride = args.q_len
   float* sums = sums
-  i64 sum_chunks = batch_entries * heads * head_sums / 4
+  i64 sum_chunks = heads * head_sums / 4
   int* q_starts = args.q_starts
   int* kv_starts = args.kv_starts
   u32 rows = rows
@@ -207,9 +207,7 @@ step bwd_bf16_d128_causal_sm90a_wgmma_q64_kv128_s2_w8_fused_dk_dv
   i64 d_v_token_stride = args.d_v.token_stride
   i64 d_v_head_stride = args.d_v.head_stride
   float* sums = sums
-  i64 sums_batch_stride = heads * head_sums
-  i64 sums_token_stride = 0
-  i64 sums_head_stride = head_sums
+  i64 head_sums = head_sums
   int accumulates = accumulate
 
 step store_query_sums
@@ -218,9 +216,7 @@ step store_query_sums
   grid ceil_div(bands, 8)
   threads 256
   float* sums = sums
-  i64 sums_batch_stride = heads * head_sums
-  i64 sums_token_stride = 0
-  i64 sums_head_stride = head_sums
+  i64 head_sums = head_sums
   u16* d_q = args.d_q.data
   i64 d_q_batch_stride = args.d_q.batch_stride
   i64 d_q_token_stride = args.d_q.token_stride
@@ -239,4 +235,5 @@ let dk_dv_share = (group * ceil_div(mean_keys * planned_queries / planned_length
 let sweeping = max(dk_dv_share, max(0, dk_dv_longest))
 # The sums are cleared and stored. They also fall out of L2, where a tile walks several long heads.
 let thrashes = group > 1 and group * planned_queries * 2048 > device.l2_bytes
-cost sweeping + thrashes * sweeping / 4 + planned_rows * 140 / ctas + 6000
+let saves_little = planned_keys <= 128  # for twice Q's size in workspace
+cost sweeping + thrashes * sweeping / 4 + saves_little * sweeping + planned_rows * 140 / ctas + 6000

@@ -45,7 +45,8 @@ struct Arguments {
   Strided<float> delta;
   Strided<u16> d_qk;
   Strided<u16> d_v;
-  Strided<float> sums;
+  float* sums;
+  i64 head_sums;
   int accumulates;
 };
 
@@ -73,7 +74,8 @@ struct PrepareArguments {
 };
 
 struct StoreArguments {
-  Strided<float> sums;
+  float* sums;
+  i64 head_sums;
   Strided<u16> d_q;
   u32 bands;
   u32 head_bands;

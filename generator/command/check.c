@@ -18,6 +18,7 @@ static bool check_variant(const fk_options* options, fk_runtime* runtime, const 
   double worst = 0;
   for (const fk_case* c = fk_cases; c < fk_cases + fk_case_count; c++) {
     if (!fk_case_applies(c, descriptor) || (options->only_case && strcmp(options->only_case, c->name) != 0)) continue;
+    if (options->quick && !options->only_case && !(c->flags & FK_CASE_QUICK)) continue;
     fk_accuracy accuracy;
     if (fk_case_run(c, runtime, device, descriptor, &accuracy)) {
       printf("FAILED %s: %s\n  again: flashkiln check '%s' --variant %s --case '%s'", descriptor->name, fk_last_error(),

@@ -9,7 +9,7 @@ typedef struct fk_options {
   const char* input;  // the one positional argument, or NULL
   const char *output, *target, *overrides, *only_case, *tuning, *problems;
   int64_t jobs, budget, timeout;
-  bool nvcc, line_info, force, strict, candidates, exhaustive, fresh;
+  bool nvcc, line_info, force, strict, candidates, exhaustive, fresh, quick;
   fk_problem problem;
   uint64_t given_facts;  // those of the problem's that a flag set
   fk_input_kind inputs;

@@ -41,6 +41,7 @@ static const flag flags[] = {
   {"--device", NULL, "N", "the GPU's ordinal (default: 0)", FK_FLAGS_DEVICE, COUNT, AT(problem.device)},
   {"--variant", NULL, "NAME", "only this variant", FK_FLAGS_CHECK | FK_FLAGS_BENCH, TEXT, AT(problem.variant)},
   {"--case", NULL, "NAME", "only this case", FK_FLAGS_CHECK, TEXT, AT(only_case)},
+  {"--quick", NULL, NULL, "only the few cases that `tune` tries on every candidate", FK_FLAGS_CHECK, SWITCH, AT(quick)},
   PROBLEM("--pass", pass, "P", "forward (default), backward or decode"),
   PROBLEM("--dtype", dtype, "D", "fp16 or bf16"),
   PROBLEM("--out-dtype", out_dtype, "D", "fp32 for wide results (default: the dtype)"),

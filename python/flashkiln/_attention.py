@@ -38,6 +38,7 @@ class Features(TypedDict, total=False):
     valid_keys: Tensor | None
     positions: Tensor | None
     tree: Tensor | None
+    deterministic: bool
     batch_invariant: bool
     spare_sms: int
     out_dtype: torch.dtype | None
@@ -99,6 +100,8 @@ def _read(inputs: list[Tensor], given: Features, lse: bool) -> tuple[list[Tensor
     offset = operator.index(given.get("causal_offset", 0))
     wide, modes = out_dtype == torch.float32, (bool(given.get("batch_invariant")), given.get("spare_sms", 0))
     options = Options(False, diagonal, left, right, given.get("scale"), lse, offset, variant, wide, *modes)
+    if given.get("deterministic"):
+        options = options.with_on(deterministic=True)
     return (inputs, options, None) if given.keys() <= _PLAIN_KEYWORDS else _read_extras(inputs, given, options)
 
 
@@ -159,6 +162,7 @@ def attention(
         positions: integers [batch, key], by which a window and ALiBi measure. A query has that of key p.
         tree: booleans [batch, query, query], or `pack_bits` of them as int64 [batch, query]. Of the queries' own keys,
             each sees only these. Sequences of over 64 queries ignore it.
+        deterministic: the gradients have the same bits on every run, as O always has.
         batch_invariant: a sequence's result has the same bits whatever else is in the batch.
         spare_sms: SMs to leave to other work.
         out_dtype: torch.float32 for a result that is not rounded.

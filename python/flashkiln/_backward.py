@@ -77,6 +77,8 @@ def backward(
     options = options._replace(
         backward=True, lse=False, accumulate=into is not None, wide=options.wide or into is not None
     )
+    if torch.are_deterministic_algorithms_enabled():
+        options = options.with_on(deterministic=True)
     call = call_for(q, k, v, options)
     outputs = _checked(call, q, outputs)
     for name, total, like in zip(Gradients._fields, into or (), (q, k, v, extras.sinks, extras.bias), strict=False):

@@ -120,13 +120,14 @@ def _per_entry(name: str, x: Tensor, q: Tensor, entries: int, length: int, dtype
     return x
 
 
-def _read_bias(bias: Tensor, q: Tensor, shape: tuple[int, int, int, int]) -> Tensor:
+def _read_bias(bias: Tensor, q: Tensor, shape: tuple[int, int, int, int], options: Options) -> Tensor:
     broadcasts = bias.dim() <= 4 and all(n in (1, full) for n, full in zip(bias.shape[::-1], shape[::-1], strict=False))
     _check("the bias", bias, q, bias.is_floating_point() and broadcasts, f"floats that broadcast to {shape}")
     bias = (bias if bias.dtype == q.dtype else bias.float())[(None,) * (4 - bias.dim())]
     bias = adjacent(bias.expand(-1, -1, -1, shape[3]))
     # The kernels would sum a broadcast gradient in no fixed order.
-    return bias.expand(shape) if torch.are_deterministic_algorithms_enabled() else bias
+    repeats = "deterministic" in options.features or torch.are_deterministic_algorithms_enabled()
+    return bias.expand(shape) if repeats else bias
 
 
 def with_masks(
@@ -168,7 +169,7 @@ def with_masks(
             tree = pack_bits(tree, torch.int64).squeeze(-1)
         tree = adjacent(_per_entry("tree", tree, q, batch, q_len, (torch.int64,))).expand(batch, -1)
     valid_keys, positions = (None if x is None else adjacent(x).expand(entries, -1) for x in (valid_keys, positions))
-    bias = None if bias is None else _read_bias(bias, q, (batch, heads, q_len, kv_len))
+    bias = None if bias is None else _read_bias(bias, q, (batch, heads, q_len, kv_len), options)
 
     # Without a window or ALiBi, positions measure nothing.
     measures = options.left is not None or bool(options.right) or "alibi" in options.features

@@ -2,8 +2,7 @@
 
 Its functions take [batch, token, head, channel] tensors, or [token, head, channel] ones in the varlen forms, and put
 the causal diagonal at the bottom right. Each returns the output, or with `return_attn_probs` the triple (output, LSE,
-dropout mask). As in flash_attn, a row that sees no key has an LSE of +inf, and the LSE has no gradient. Both passes
-are always deterministic.
+dropout mask). As in flash_attn, a row that sees no key has an LSE of +inf, and the LSE has no gradient.
 """
 
 import math
@@ -17,13 +16,14 @@ from ._features import as_batch, read_starts, with_cache, with_features
 from ._options import Cache, Options
 
 
-def options_for(window_size: tuple[int, int], causal: bool, scale: float | None, lse: bool) -> Options:
+def options_for(window_size: tuple[int, int], causal: bool, scale: float | None, lse: bool, deterministic: bool = False) -> Options:
     left, right = window_size
     if left < -1 or right < -1:
         raise ValueError(f"flashkiln: window_size is {window_size}; each side must be -1, for no limit, or more")
-    return Options(
+    options = Options(
         False, "bottom_right", None if left < 0 else left, 0 if causal else None if right < 0 else right, scale, lse
     )
+    return options.with_on(deterministic=True) if deterministic else options
 
 
 def reported_lse(lse: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention on a batch of equally long sequences."""
-    options = options_for(window_size, causal, softmax_scale, return_attn_probs)
+    options = options_for(window_size, causal, softmax_scale, return_attn_probs, deterministic)
     if dropout_p or softcap or alibi_slopes is not None or return_attn_probs:
         return _attend([q, k, v], options, dropout_p, softcap, alibi_slopes)
     return attend(q, k, v, options)[0]
@@ -109,7 +109,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` on one [batch, token, 3, head, channel] tensor."""
-    options = options_for(window_size, causal, softmax_scale, return_attn_probs)
+    options = options_for(window_size, causal, softmax_scale, return_attn_probs, deterministic)
     return _attend([*_unpacked("qkv", qkv, 3, 5)], options, dropout_p, softcap, alibi_slopes)
 
 
@@ -126,7 +126,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` with K and V in one [batch, token, 2, head, channel] tensor."""
-    options = options_for(window_size, causal, softmax_scale, return_attn_probs)
+    options = options_for(window_size, causal, softmax_scale, return_attn_probs, deterministic)
     return _attend([q, *_unpacked("kv", kv, 2, 5)], options, dropout_p, softcap, alibi_slopes)
 
 
@@ -152,7 +152,7 @@ def flash_attn_varlen_func(
 
     With a block_table, k and v are [page, token, head, channel], and there is no backward.
     """
-    options = options_for(window_size, causal, softmax_scale, return_attn_probs)
+    options = options_for(window_size, causal, softmax_scale, return_attn_probs, deterministic)
     if block_table is not None:
         lengths = read_starts("the keys' starts", cu_seqlens_k, cu_seqlens_q, q).diff()
         cache = Cache(lengths, page_table=block_table)
@@ -175,7 +175,7 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` on one [token, 3, head, channel] tensor."""
-    options = options_for(window_size, causal, softmax_scale, return_attn_probs)
+    options = options_for(window_size, causal, softmax_scale, return_attn_probs, deterministic)
     packing = (cu_seqlens, cu_seqlens), (max_seqlen, max_seqlen)
     return _attend([*_unpacked("qkv", qkv, 3, 4)], options, dropout_p, softcap, alibi_slopes, *packing)
 
@@ -197,6 +197,6 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` with K and V in one [token, 2, head, channel] tensor."""
-    options = options_for(window_size, causal, softmax_scale, return_attn_probs)
+    options = options_for(window_size, causal, softmax_scale, return_attn_probs, deterministic)
     packing = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
     return _attend([q, *_unpacked("kv", kv, 2, 4)], options, dropout_p, softcap, alibi_slopes, *packing)

@@ -2,7 +2,7 @@
 //
 // The sums lie as fragments do, so that a warp's atomics cover whole lines from any query on. Of each 16 channels a lane
 // has four values in a row, in runs of SUM_RUN. The layout is
-// [batch, head, band of 8 queries, run, query, lane of four, SUM_RUN].
+// [head, band of 8 queries through the whole batch, run, query, lane of four, SUM_RUN].
 #pragma once
 
 #include "fragment.cuh"
@@ -22,7 +22,7 @@ class QuerySums {
  public:
   template <class AnyArguments>
   DEVICE QuerySums(const AnyArguments& args, const Span& queries, int head)
-      : first(args.sums.row(queries.batch, 0, head) + lane_index() % 4 * SUM_RUN), start(queries.start), count(queries.count) {}
+      : first(args.sums + head * args.head_sums + lane_index() % 4 * SUM_RUN), start(queries.batch * args.q_len + queries.start), count(queries.count) {}
 
   template <class Part>
   DEVICE void add(const Part& part, int first_query, int first_channel) const {

@@ -60,12 +60,12 @@ return function(forward)
 
   -- The first that fits with this many rows. A warp's share of a block is about 8 KiB. Lone warps go eight to a CTA,
   -- since one large CTA on an SM leaves fewer results to join than several small ones.
-  local function tiling_for(v, tile_q)
+  local function tiling_for(v, tile_q, given_kv)
     local team, width, step = team_warps(v, tile_q), v.head_dim + v.v_head_dim, forward.atom(v).kv_step
     local longest = math.min(64, math.max(step, 4096 * math.min(team, 4) // width // step * step))
     local choice
     for warps = team == 1 and 8 or math.max(4, team), team, -team do
-      for tile_kv = longest, 16, -16 do
+      for tile_kv = given_kv or longest, given_kv or 16, -16 do
         choice = { tile_q = tile_q, tile_kv = tile_kv, warps = warps, stages = 1 }
         if not family.check(util.merge(v, choice, { loader = v.loader or forward.default_loader(v) })) then
           return choice, true
@@ -97,7 +97,7 @@ return function(forward)
     v.usual_loader = forward.default_loader(v)
     v.loader = v.loader or v.usual_loader
     v.tile_q = v.tile_q or warp_rows(v)
-    for field, value in util.sorted_pairs((tiling_for(v, math.max(v.tile_q, warp_rows(v))))) do
+    for field, value in util.sorted_pairs((tiling_for(v, math.max(v.tile_q, warp_rows(v)), v.tile_kv))) do
       v[field] = v[field] or value
     end
   end

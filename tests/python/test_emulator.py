@@ -82,7 +82,7 @@ def assert_fails_without(statement, spec, target, tmp_path, file="*.cu"):
         ("sm_90a", "own_cursor.wait_full("),
         ("sm_90a", "cursor.wait_free(shared.walked_gates);"),
         ("sm_90a", "cursor.wait_free(shared.own_gates[w]);"),
-        ("sm_90a", "wgmma_wait<Sweep::GIVES_QK>();"),
+        ("sm_90a", "    wgmma_wait<0>();"),
         ("sm_80", '"vo" is full'),
         ("sm_80", '"qk" is full'),
         ("sm_80", "dV has finished"),
@@ -92,6 +92,22 @@ def assert_fails_without(statement, spec, target, tmp_path, file="*.cu"):
 def test_a_backward_fails_without(target, statement, tmp_path):
     spec = write_spec(tmp_path, 'pass = "backward", dtype = "fp16", head_dim = 32, tile = { q = 32, kv = 32 }')
     assert_fails_without(statement, spec, target, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("target", "file", "statement"),
+    [
+        ("sm_90a", "wgmma/relay.cuh", "cursor.wait_free(gates);"),
+        ("sm_90a", "wgmma/relay.cuh", "cursor.wait_full(gates);"),
+        ("sm_90a", "wgmma/relay.cuh", "if (clears)"),
+        ("sm_90a", "*.cu", "join_stream()"),
+        ("sm_80", "*.cu", "the relay is free"),
+        ("sm_80", "*.cu", "the relay is full"),
+    ],
+)
+def test_a_fused_backward_fails_without(target, file, statement, tmp_path):
+    fields = 'pass = "backward", dtype = "fp16", head_dim = 32, mask = "causal", dq = "fused", tile = { q = 64 }'
+    assert_fails_without(statement, write_spec(tmp_path, fields), target, tmp_path, file)
 
 
 @pytest.mark.parametrize(

@@ -4,17 +4,11 @@ import re
 import sys
 
 import pytest
-from support import BUILD, DEVICE, NO_EMULATOR, ROOT, RUNNING_MEANS, command, run
+from support import BUILD, DEVICE, LONG, NO_EMULATOR, ROOT, RUNNING_MEANS, command, run
 
 TARGETS = [re.split(r"  +", line) for line in command("targets").splitlines()[1:]]
-GENERATIONS = {
-    "sm_61": "pascal",
-    "sm_70": "volta",
-    "sm_75": "turing",
-    "sm_80": "ampere",
-    "sm_89": "ada",
-    "sm_120": "blackwell",
-}
+USUAL = """attention { dtype = { "fp16", "bf16" }, head_dim = { 64, 128, 256 }, mask = { "none", "causal" } }
+           attention { pass = "backward", dtype = "fp16", head_dim = { 64, 128, 256 }, mask = "causal" }"""
 PRODUCTS = {"sm_60": "FFMA", "sm_61": "FFMA", "sm_70": "HMMA.884", "sm_75": "HMMA.1688", "sm_90a": "HGMMA.64x"}
 
 
@@ -29,14 +23,32 @@ def from_jit(gpu, status=0, **env):
 
 @pytest.mark.parametrize("target", ["sm_61", "sm_70", "sm_75", "sm_80", "sm_90a", "sm_120"])
 def test_each_instruction_set_passes_in_the_emulator(target):
-    output = command("check", ROOT / "specs" / "exemplars.lua", env={"FLASHKILN_EMULATE": target})
+    cases = () if LONG else ("--quick",)
+    output = command("check", ROOT / "specs" / "exemplars.lua", *cases, env={"FLASHKILN_EMULATE": target})
     assert re.search(rf"ok +\S+\.{target.replace('_', '')}\.", output)
 
 
+@pytest.mark.parametrize(("target", "count"), [("sm_61", 3), ("sm_70", 3), ("sm_80", 4), ("sm_90a", 4)])
+def test_each_schedule_passes_every_case(target, count, tmp_path):
+    kind = 'dtype = "fp16", head_dim = 16, mask = "window"'
+    spec = write(
+        tmp_path,
+        f"""attention {{ {kind}, pass = {{ "forward", "backward" }} }}
+            attention {{ {kind}, pass = "decode", tile = {{ q = 16 }} }}""",
+    )
+    assert f" {count} passed" in command("check", spec, "--target", target, env={"FLASHKILN_EMULATE": target})
+
+
+@pytest.mark.skipif(not LONG or DEVICE == "cuda", reason="needs FLASHKILN_TEST_LONG=1, and no real driver")
+@pytest.mark.parametrize("target", [row[0] for row in TARGETS])
+def test_the_usual_kinds_spill_little_on_every_target(target, tmp_path):
+    command("build", write(tmp_path, USUAL), "--target", target, "-o", tmp_path / "a.fkb", "--strict", env=NO_EMULATOR)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("target", "spec"), GENERATIONS.items())
-def test_other_targets_source_passes_on_this_gpu(target, spec):
-    output = command("check", ROOT / "specs" / f"{spec}.lua", env={"FLASHKILN_TARGET": target})
+@pytest.mark.parametrize("target", ["sm_61", "sm_70", "sm_75", "sm_80", "sm_89", "sm_120"])
+def test_other_targets_source_passes_on_this_gpu(target, tmp_path):
+    output = command("check", write(tmp_path, USUAL), env={"FLASHKILN_TARGET": target})
     assert output.count(f".{target.replace('_', '')}.") >= 12
     assert " 0 failed, 0 skipped" in output
 
@@ -127,7 +139,7 @@ def test_default_tiles_fit_the_smaller_cards(target, kib, tmp_path):
     needs = [
         max(map(int, re.findall(r"\n  shared (\d+)", path.read_text()))) for path in (tmp_path / "out").glob("*.launch")
     ]
-    assert len(needs) == 128
+    assert len({path.name.split(".")[0] for path in (tmp_path / "out").glob("*.launch")}) == 128
     assert max(needs) <= kib * 1024
 
 

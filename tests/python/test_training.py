@@ -4,6 +4,7 @@ import inspect
 import math
 import random
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -12,11 +13,31 @@ from support import DEVICE, ROOT, SEEDS, ramp, randn, random_qkv, rows, run, sta
 from torch.utils.checkpoint import checkpoint
 
 import flashkiln
+from flashkiln import _library as c
 from flashkiln import attention, attention_backward, flash_attn_func, flash_attn_varlen_func
 
 
+def prefer_backward(tag, monkeypatch):
+    """Autograd leaves the backward's variant to the runtime, which would not fuse such small problems."""
+    call_for = flashkiln._backward.call_for
+
+    def forced(q, k, v, options):
+        try:
+            return call_for(q, k, v, options._replace(variant=tag))
+        except NotImplementedError:
+            return call_for(q, k, v, options)
+
+    monkeypatch.setattr(flashkiln._backward, "call_for", forced)
+
+
+@pytest.fixture(params=["swept", "fused"])
+def each_backward(request, monkeypatch):
+    prefer_backward(request.param, monkeypatch)
+
+
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_random_shapes_and_features(seed):
+def test_random_shapes_and_features(seed, monkeypatch):
+    prefer_backward("fused" if seed % 2 else "swept", monkeypatch)
     draw = random.Random(seed)
     torch.manual_seed(seed)
     batch, kv_heads, dim = draw.randint(1, 3), draw.randint(1, 2), draw.choice([16, 40, 64, 96, 128, 192, 256])
@@ -115,6 +136,7 @@ def test_windows_are_not_off_by_one():
     assert rows(attention(*ramp(16, 16), window=(-2, 4)))[10] == 14
 
 
+@pytest.mark.usefixtures("each_backward")
 def test_one_visible_key_among_hidden_nans():
     q, k, v = ramp(1, 512)
     for x in (k, v):
@@ -128,6 +150,7 @@ def test_one_visible_key_among_hidden_nans():
     assert rows(d_v) == [float(key == 200) for key in range(512)]
 
 
+@pytest.mark.usefixtures("each_backward")
 def test_empty_rows_get_no_gradient_and_give_none():
     q, k, v = random_qkv(200, 30)
     whole = gradients_of(lambda *x: attention(*x, causal=True), q, k, v)
@@ -138,6 +161,7 @@ def test_empty_rows_get_no_gradient_and_give_none():
 
 
 @pytest.mark.parametrize("dim", [128, 256])
+@pytest.mark.usefixtures("each_backward")
 def test_sequences_of_length_zero(dim):
     q, k, v = (x[0] for x in random_qkv(5, 9, dim=dim))
     q_starts, kv_starts = starts_of(0, 3, 0, 2), starts_of(4, 0, 0, 5)
@@ -148,6 +172,7 @@ def test_sequences_of_length_zero(dim):
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 5), (1, 0, 5), (1, 5, 0)])
+@pytest.mark.usefixtures("each_backward")
 def test_empty_shapes_have_zero_gradients(shape):
     batch, q_len, kv_len = shape
     assert not any(
@@ -155,6 +180,7 @@ def test_empty_shapes_have_zero_gradients(shape):
     )
 
 
+@pytest.mark.usefixtures("each_backward")
 def test_rows_past_the_last_sequence_are_zero_and_a_neighbours_nan_stays_its_own():
     q, k, v = (x[0] for x in random_qkv(10, 10, dim=128))
     for x in (q, k, v):
@@ -170,6 +196,7 @@ def test_starts_that_make_no_sense_touch_nothing_outside():
     assert (around[[0, -1]] == 7).all()
 
 
+@pytest.mark.usefixtures("each_backward")
 def test_an_infinite_gradient_stays_visible():
     q, k, v = random_qkv(16, 16, dtype=torch.float16)
     d_out = torch.ones_like(q)
@@ -178,6 +205,7 @@ def test_an_infinite_gradient_stays_visible():
 
 
 @pytest.mark.parametrize("size", [229376, 196608])
+@pytest.mark.usefixtures("each_backward")
 def test_huge_scores_have_finite_gradients(size):
     q, k, v = random_qkv(1, 1, dim=128)
     _, d_q, d_k, d_v = gradients_of(attention, q.fill_(size), k.fill_(size), v.fill_(3))
@@ -187,6 +215,7 @@ def test_huge_scores_have_finite_gradients(size):
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "out", "d_out"])
+@pytest.mark.usefixtures("each_backward")
 def test_packed_offsets_beyond_32_bits(name):
     tensors = {key: randn(130, 1, 128) for key in ("q", "k", "v", "d_out")}
     starts = starts_of(128, 2)
@@ -220,15 +249,42 @@ def test_the_backward_gives_the_same_bits_every_time(dim, features):
     on_gpu = DEVICE == "cuda"
     inputs = random_qkv(*(2048, 2048, 1, 8, 2) if on_gpu else (200, 200, 1, 2, 1), dim)
     first, other_stream = (
-        gradients_of(lambda *x: attention(*x, **features), *inputs),
+        gradients_of(lambda *x: attention(*x, deterministic=True, **features), *inputs),
         torch.cuda.Stream() if on_gpu else None,
     )
     for _ in range(50 if on_gpu else 2):
         with torch.cuda.stream(other_stream):
             inputs[0].sin()
-        assert all(map(torch.equal, gradients_of(lambda *x: attention(*x, **features), *inputs), first))
+        assert all(map(torch.equal, gradients_of(lambda *x: attention(*x, deterministic=True, **features), *inputs), first))
 
 
+def test_long_rows_are_fused_unless_that_is_ruled_out():
+    sizes = {"batch": 1, "heads": 16, "kv_heads": 16, "q_len": 16384, "kv_len": 16384, "head_dim": 128}
+
+    def variant(**fields):
+        return c.Plan(c.Problem(pass_=c.BACKWARD, dtype=c.BF16, mask=c.MASK_CAUSAL, **sizes | fields)).variant
+
+    assert variant().endswith("-fused")
+    for fields in ({"deterministic": 1}, {"batch_invariant": 1}, {"workspace_limit": 1 << 22}, {"kv_len": 100}):
+        assert "fused" not in variant(**fields)
+
+
+@pytest.mark.parametrize("way", ["attention", "flash_attn_func", "torch"])
+def test_a_request_for_determinism_reaches_the_plan(way, monkeypatch):
+    inputs = random_qkv(8, 8)
+    call_for = flashkiln._backward.call_for
+    monkeypatch.setattr(flashkiln._backward, "call_for", lambda *x: call_for(*x[:3], x[3]._replace(variant="fused")))
+    gradients_of(attention, *inputs)
+    function = attention if way == "torch" else partial(getattr(flashkiln, way), deterministic=True)
+    torch.use_deterministic_algorithms(way == "torch")
+    try:
+        with pytest.raises(NotImplementedError, match="a fused backward adds to dQ in any order"):
+            gradients_of(function, *inputs)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.usefixtures("each_backward")
 def test_parts_of_the_keys_add_their_gradients_into_fp32():
     q, k, v = random_qkv(100, 300, heads=2, kv_heads=1)
     d_out = randn(*q.shape)
