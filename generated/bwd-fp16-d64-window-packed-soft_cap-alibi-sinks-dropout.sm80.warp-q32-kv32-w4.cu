@@ -165,9 +165,7 @@ class Walker {
     const OwnStatistics<Sweep, Scores> rows(args, work, warp_row);
     NO_UNROLL
     for (int member = 0; member < Sweep::members(args); member++) {
-      const int head = Sweep::walked_head(work, member);
-      const auto qk = walked(args.walked_qk, work, head);
-      const Walk<decltype(qk)> walk = {work, qk, walked(args.walked_vo, work, head), path, own, rows, member, head};
+      const Walk walk = {work, path, own, rows, member, Sweep::walked_head(work, member)};
       fetch_vo(walk, 0);
       if (Sweep::ADDS_Q) fetch_qk(walk, 0);
       NO_UNROLL
@@ -184,14 +182,13 @@ class Walker {
   using Scores = typename QkAtom::Scores;
   using DScores = typename QkAtom::Weights;
 
+  // Found anew for each block, so that it holds no registers between them.
   DEVICE auto walked(const Strided<u16>& tensor, const Work& work, int head) const {
     return Source(tensor, Sweep::walked_span(args, work), head);
   }
 
-  template <class Rows>
   struct Walk {
     const Work& work;
-    Rows qk, vo;
     Path<Sweep> path;
     Blocks own;  // that this warp's rows see
     const OwnStatistics<Sweep, Scores>& rows;
@@ -214,15 +211,13 @@ class Walker {
     loader.fetch({tensor, Sweep::own_span(args, work), Sweep::own_head(work)}, work.row);
   }
 
-  template <class AnyWalk>
-  DEVICE void fetch_vo(const AnyWalk& walk, int block) {
-    vo_loader.fetch(walk.vo, walk.path.column(block), block < walk.work.blocks);
+  DEVICE void fetch_vo(const Walk& walk, int block) {
+    vo_loader.fetch(walked(args.walked_vo, walk.work, walk.head), walk.path.column(block), block < walk.work.blocks);
     if (EAGER) vo_loader.finish();
   }
 
-  template <class AnyWalk>
-  DEVICE void fetch_qk(const AnyWalk& walk, int block) {
-    qk_loader.fetch(walk.qk, walk.path.column(block), block < walk.work.blocks);
+  DEVICE void fetch_qk(const Walk& walk, int block) {
+    qk_loader.fetch(walked(args.walked_qk, walk.work, walk.head), walk.path.column(block), block < walk.work.blocks);
     if (EAGER) qk_loader.finish();
     if (!Sweep::OF_KEYS || thread_index() >= BLOCK) return;
     const StatisticSource source(args, walk.work.sequence.queries(args), walk.head);
@@ -243,8 +238,7 @@ class Walker {
   }
 
   // Makes S, and from it P for dV, and dS.
-  template <class AnyWalk>
-  DEVICE void differentiate(const AnyWalk& walk, int block, const Scores& d_weights, DScores& d_scores) {
+  DEVICE void differentiate(const Walk& walk, int block, const Scores& d_weights, DScores& d_scores) {
     const Place<Scores, Sweep::OF_KEYS> place(walk.work.row + first_row, walk.path.column(block), walk.member);
     Gradient<Sweep, Scores> gradient(args, walk.work, place, walk.rows, shared.statistics);
     Scores scores;
@@ -257,8 +251,7 @@ class Walker {
   }
 
   // A warp that sees nothing of the block still loads its share.
-  template <class AnyWalk>
-  DEVICE void step(const AnyWalk& walk, int block) {
+  DEVICE void step(const Walk& walk, int block) {
     const bool sees = walk.own.has(block);
     Scores d_weights;
     DScores d_scores;
