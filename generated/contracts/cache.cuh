@@ -28,10 +28,13 @@ struct CachedKeys {
   // A key is found in two steps, so that many can wait for the table together. The first does not branch; a wanted
   // index must be below args.kv_len.
   DEVICE static Slot look_up(const Arguments& args, int b, int index, bool wanted) {
-    const u64 wide = static_cast<u32>(index), reciprocal = args.page_reciprocal;  // of the page's size, times 2^62
-    const u32 column = (wide * (reciprocal >> 32) + (wide * static_cast<u32>(reciprocal) >> 32)) >> 30;
-    const int page = load_global_if(args.page_table + b * args.page_table_pitch + column, wanted && args.page_table, b);
+    const u32 column = column_of(args, index);
+    const int page = load_global_if(entry(args, b, column), wanted && args.page_table, b);
     return {page, wanted ? static_cast<int>(index - column * args.page_size) : -1};
+  }
+
+  DEVICE static void foresee(const Arguments& args, int b, int index) {
+    if (args.page_table && index < args.kv_len) prefetch(entry(args, b, column_of(args, index)));
   }
 
   DEVICE static bool is_paged(const Arguments& args) { return args.page_table; }
@@ -43,5 +46,15 @@ struct CachedKeys {
     const bool wanted = found.token >= 0, exists = static_cast<u32>(found.page) < args.pages;
     report(args, BAD_PAGE, wanted && !exists);
     return wanted && exists ? found : Slot{Slot::UNREAD, 0};
+  }
+
+ private:
+  DEVICE static u32 column_of(const Arguments& args, int index) {
+    const u64 wide = static_cast<u32>(index), reciprocal = args.page_reciprocal;  // of the page's size, times 2^62
+    return (wide * (reciprocal >> 32) + (wide * static_cast<u32>(reciprocal) >> 32)) >> 30;
+  }
+
+  DEVICE static const int* entry(const Arguments& args, int b, u32 column) {
+    return args.page_table + b * args.page_table_pitch + column;
   }
 };

@@ -134,7 +134,8 @@ static fk_status compare_keys(comparison* c, const fk_sequence* s, int64_t kv_he
 static fk_status compare_heads(comparison* c) {
   const fk_problem* p = c->problem;
   const bool backward = p->pass == FK_PASS_BACKWARD;
-  const double budget = backward ? MOST_PRODUCTS / 3 : MOST_PRODUCTS, sequences = p->packed ? (double)p->batch : 1;
+  const double budget = MOST_PRODUCTS / (backward ? 3 : 1) / (c->trial->setup.is_brief ? 10 : 1);
+  const double sequences = p->packed ? (double)p->batch : 1;
   const double head_products = (double)(p->q_len + 1) * (double)(p->kv_len + 1) *
                                (double)(p->head_dim + p->v_head_dim) / sequences / (p->cached ? 1 : sequences);
   const sample heads = sample_of(p->batch * p->heads, fmax(budget / head_products, (double)MOST_HEADS));

@@ -11,6 +11,7 @@ typedef struct fk_trial_setup {
   fk_input_kind kind;
   double scale_factor;  // times the default scale
   bool scattered;       // heads before tokens, with gaps after each row, head and sequence
+  bool is_brief;        // a tenth as many rows are compared with the reference
 } fk_trial_setup;
 
 // A [batch, token, head, channel] tensor, between guards.

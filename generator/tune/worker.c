@@ -63,7 +63,9 @@ static fk_status check(server* s, const char* name, bool quick) {
   for (const fk_case* c = fk_cases; c < fk_cases + fk_case_count; c++) {
     if (!fk_case_applies(c, descriptor) || (quick && !(c->flags & FK_CASE_QUICK))) continue;
     fk_accuracy accuracy;
-    const fk_status status = fk_case_run(c, s->runtime, &s->device, descriptor, &accuracy);
+    fk_case tried = *c;
+    tried.flags |= quick ? FK_CASE_BRIEF : 0;
+    const fk_status status = fk_case_run(&tried, s->runtime, &s->device, descriptor, &accuracy);
     if (status) return FK_FAIL(status, "case '%s': %s", c->name, fk_last_error());
   }
   return FK_OK;

@@ -10,6 +10,7 @@ struct UnpagedKeys {
   DEVICE static Slot checked(const Arguments& /*args*/, const Slot& found) {
     return {found.token >= 0 ? found.page : Slot::UNREAD, found.token};
   }
+  DEVICE static void foresee(const Arguments& /*args*/, int /*page*/, int /*index*/) {}
   DEVICE static bool is_paged(const Arguments& /*args*/) {
     return false;
   }

@@ -27,6 +27,8 @@ DEVICE Chunk load_global(const void* from) {
   return c;
 }
 
+DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
+
 DEVICE int load_global_if(const int* from, bool reads, int otherwise) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.s32 %0, [%1]; }"
                : "+r"(otherwise)

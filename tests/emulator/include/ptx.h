@@ -208,6 +208,7 @@ inline Chunk load_global(const void* from) {
   return chunk;
 }
 
+inline void prefetch(const void* /*at*/) {}
 inline int load_global_if(const int* from, bool reads, int otherwise) { return reads ? *from : otherwise; }
 inline float load_global_if(const float* from, bool reads) { return reads ? *from : 0.f; }
 
