@@ -1,17 +1,19 @@
 """Compare `flashkiln tune` with the defaults, the shipped table and an exhaustive search.
 
-The shapes are outside the scoreboard. Each search starts with an empty cache, and the four choices are then timed
-together, by the scoreboard's method. With FLASHKILN_TARGET=sm_80 it covers the warp family.
+The shapes are outside the scoreboard. The cache starts empty, so each kind's first search compiles. The four
+choices are then timed together, by the scoreboard's method. With FLASHKILN_TARGET=sm_80 it covers the warp family.
 """
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
 import statistics
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -20,9 +22,7 @@ from cases import Case, make_inputs
 from contenders import Attention
 from timing import RESTED, measure, prepare_gpu
 
-import flashkiln
-
-COMMAND = Path(flashkiln.__file__).parents[2] / "bin" / "flashkiln"
+COMMAND = Path(__file__).resolve().parents[1] / "build" / "bin" / "flashkiln"
 CASES = [
     Case("forward", dtype, batch, q_len, kv_len, heads, kv_heads, dim, mask)
     for dtype, batch, q_len, kv_len, heads, kv_heads, dim, mask in (
@@ -49,25 +49,31 @@ def variant_from(pattern: str, case: Case, *arguments: str, **variables: str) ->
     return name
 
 
-def choose(case: Case) -> tuple[dict[str, str], float]:
-    """Return each way's variant, and the seconds that the usual search took."""
-    with tempfile.TemporaryDirectory() as folder:
-        apart = {"FLASHKILN_CACHE_DIR": folder, "XDG_DATA_HOME": folder, "FLASHKILN_TUNING": ""}
-        explain = partial(variant_from, r"(\S+) +chosen", case, "explain")
-        tune = partial(variant_from, r"(\S+) wins", case, "tune", "--fresh", f"--output={folder}/table.tsv")
-        start = time.monotonic()
-        choices = {"tuned": tune(**apart)}
-        seconds = time.monotonic() - start
-        choices["exhaustive"] = tune("--exhaustive", "--budget=600", **apart)
-        choices |= {"default": explain(FLASHKILN_TUNING="0"), "shipped": explain(**apart)}
-    return choices, seconds
+def untuned_choices(case: Case, apart: dict[str, str]) -> dict[str, str]:
+    explain = partial(variant_from, r"(\S+) +chosen", case, "explain")
+    return {"default": explain(**apart | {"FLASHKILN_TUNING": "0"}), "shipped": explain(**apart)}
 
 
-def main() -> None:
-    print(prepare_gpu())
+def tuned_choices(case: Case, apart: dict[str, str]) -> tuple[dict[str, str], float]:
+    """Also return the seconds that the usual search took."""
+    table = f"--output={apart['XDG_DATA_HOME']}/unread.tsv"
+    tune = partial(variant_from, r"(\S+) wins", case, "tune", "--fresh", table)
+    start = time.monotonic()
+    tuned = tune(**apart)
+    seconds = time.monotonic() - start
+    return {"tuned": tuned, "exhaustive": tune("--exhaustive", "--budget=600", **apart)}, seconds
+
+
+def compare(folder: str) -> None:
+    os.environ["FLASHKILN_CACHE_DIR"] = folder  # before the import, so that this process loads what `tune` compiled
+    flashkiln = importlib.import_module("flashkiln")
+    apart = {"XDG_DATA_HOME": folder, "FLASHKILN_TUNING": ""}
+    with ThreadPoolExecutor() as pool:
+        untuned = list(pool.map(partial(untuned_choices, apart=apart), CASES))
     rows = []
-    for case in CASES:
-        choices, seconds = choose(case)
+    for case, others in zip(CASES, untuned, strict=True):
+        choices, seconds = tuned_choices(case, apart)
+        choices |= others
         torch.manual_seed(0)
         attend = partial(flashkiln.attention, causal=case.mask == "causal", diagonal="top_left")
         contenders: dict[str, Attention] = {name: partial(attend, variant=name) for name in choices.values()}
@@ -89,4 +95,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    print(prepare_gpu())
+    with tempfile.TemporaryDirectory() as scratch:
+        compare(scratch)

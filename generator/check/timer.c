@@ -5,7 +5,7 @@
 
 #include "plan.h"
 
-enum { REST_MILLISECONDS = 25, TIMED_MILLISECONDS = 2, MOST_RUNS = 500 };
+enum { REST_MILLISECONDS = 16, TIMED_MILLISECONDS = 2, MOST_RUNS = 500 };
 
 typedef struct stopwatch {
   const fk_plan* plan;

@@ -32,7 +32,7 @@ static const flag flags[] = {
   {"--timeout", NULL, "SECONDS", "after which a candidate counts as hung (default: 20)", FK_FLAGS_TUNE, COUNT,
    AT(timeout)},
   {"--exhaustive", NULL, NULL, "time every candidate in every round", FK_FLAGS_TUNE, SWITCH, AT(exhaustive)},
-  {"--fresh", NULL, NULL, "measure again what earlier searches measured", FK_FLAGS_TUNE, SWITCH, AT(fresh)},
+  {"--fresh", NULL, NULL, "time again what earlier searches timed", FK_FLAGS_TUNE, SWITCH, AT(fresh)},
   {"--jobs", "-j", "N", "compile N variants at once (default: one on each core)", FK_FLAGS_COMPILER, COUNT, AT(jobs)},
   {"--nvcc", NULL, NULL, "compile with nvcc instead of NVRTC", FK_FLAGS_COMPILER, SWITCH, AT(nvcc)},
   {"--line-info", NULL, NULL, "keep line numbers, for Nsight", FK_FLAGS_COMPILER, SWITCH, AT(line_info)},

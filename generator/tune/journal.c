@@ -20,16 +20,22 @@ static void remember(fk_journal* journal, fk_text body) {
   fk_files_add(&journal->lines, key, body.at, (size_t)fk_text_length(body));
 }
 
+// It has no time and no failure, and stands however busy the GPU was.
+static bool is_passed_check(fk_text body) {
+  fk_text_until(&body, ' ');
+  return fk_text_is(fk_text_until(&body, ' '), "0") && body.at == body.end;
+}
+
 void fk_journal_open(fk_journal* journal, const char* path, bool fresh) {
   *journal = (fk_journal){0};
   fk_bytes bytes = {0};
-  if (!fresh && fk_file_read(path, FK_MAX_FILE_MIB, &bytes) == FK_OK) {
+  if (fk_file_read(path, FK_MAX_FILE_MIB, &bytes) == FK_OK) {
     for (fk_text text = {bytes.data, bytes.data + bytes.size}; text.at < text.end;) {
       fk_text body = fk_text_line(&text);
       const fk_text stated = fk_text_until(&body, ' ');
       char checksum[DIGITS + 1];
       spell(XXH64(body.at, (size_t)fk_text_length(body), 0), checksum);
-      if (fk_text_is(stated, checksum)) remember(journal, body);
+      if (fk_text_is(stated, checksum) && (!fresh || is_passed_check(body))) remember(journal, body);
     }
   }
   fk_bytes_free(&bytes);

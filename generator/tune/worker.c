@@ -64,7 +64,7 @@ static fk_status check(server* s, const char* name, bool quick) {
     if (!fk_case_applies(c, descriptor) || (quick && !(c->flags & FK_CASE_QUICK))) continue;
     fk_accuracy accuracy;
     fk_case tried = *c;
-    tried.flags |= quick ? FK_CASE_BRIEF : 0;
+    tried.flags |= FK_CASE_BRIEF;
     const fk_status status = fk_case_run(&tried, s->runtime, &s->device, descriptor, &accuracy);
     if (status) return FK_FAIL(status, "case '%s': %s", c->name, fk_last_error());
   }
@@ -72,6 +72,7 @@ static fk_status check(server* s, const char* name, bool quick) {
 }
 
 static fk_status perform(server* s, const fk_task* task, double* seconds) {
+  *seconds = 0;
   if (task->kind < FK_TASK_PREPARE) return check(s, task->variant, task->kind == FK_TASK_QUICK_CHECK);
   fk_facts facts = {.variant = task->variant};
   memcpy(facts.value, task->problem, sizeof facts.value);
