@@ -7,7 +7,12 @@ attention { target = "sm_120", dtype = "fp16", head_dim = { 64, 128 }, mask = "c
 attention { target = "sm_120", pass = "backward", dtype = "bf16", head_dim = { 64, 128 }, mask = "causal" }
 
 -- One bundle can hold many targets, and each GPU takes its own kernels. `--target` builds all of this file for one.
-attention { target = { "sm_100", "sm_103", "sm_110", "sm_121" }, dtype = "bf16", head_dim = { 64, 128 }, mask = "causal" }
+attention {
+  target = { "sm_100", "sm_103", "sm_110", "sm_121" },
+  dtype = "bf16",
+  head_dim = { 64, 128 },
+  mask = "causal",
+}
 
 -- TMA is a choice of loader. `flashkiln bench` on this spec shows which is faster on your card.
 attention { target = "sm_120", dtype = "bf16", head_dim = 128, mask = { "none", "causal" }, loader = "tma" }

@@ -1,5 +1,6 @@
--- The launches of a backward. A sweep sums the gradients of the rows that its CTAs own, which needs no atomics and little
--- workspace, and is deterministic; the price is that each makes S and dP again. A fused backward has no sweep for dQ.
+-- The launches of a backward. A sweep sums the gradients of the rows that its CTAs own, which needs no atomics and
+-- little workspace, and is deterministic; the price is that each makes S and dP again. A fused backward has no sweep
+-- for dQ.
 local cells = require "templates/cells"
 local targets = require "generator/lua/targets"
 local util = require "generator/lua/util"

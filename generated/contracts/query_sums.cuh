@@ -1,8 +1,9 @@
-// dQ in a fused backward: every tile of keys adds its part to FP32 sums in the workspace, and a last launch stores them.
+// dQ in a fused backward: every tile of keys adds its part to FP32 sums in the workspace, and a last launch stores
+// them.
 //
-// The sums lie as fragments do, so that a warp's atomics cover whole lines from any query on. Of each 16 channels a lane
-// has four values in a row, in runs of SUM_RUN. The layout is
-// [head, band of 8 queries through the whole batch, run, query, lane of four, SUM_RUN].
+// The sums lie as fragments do, so that a warp's atomics cover whole lines from any query on. Of each 16 channels a
+// lane has four values in a row, in runs of SUM_RUN. The layout is [head, band of 8 queries through the whole batch,
+// run, query, lane of four, SUM_RUN].
 #pragma once
 
 #include "fragment.cuh"
@@ -22,7 +23,9 @@ class QuerySums {
  public:
   template <class AnyArguments>
   DEVICE QuerySums(const AnyArguments& args, const Span& queries, int head)
-      : first(args.sums + head * args.head_sums + lane_index() % 4 * SUM_RUN), start(queries.batch * args.q_len + queries.start), count(queries.count) {}
+      : first(args.sums + head * args.head_sums + lane_index() % 4 * SUM_RUN),
+        start(queries.batch * args.q_len + queries.start),
+        count(queries.count) {}
 
   template <class Part>
   DEVICE void add(const Part& part, int first_query, int first_channel) const {

@@ -20,7 +20,8 @@ struct State {
     const float factor = fminf(unit * LOG2_E, LARGEST), own = total * fast_exp2((reference - most) * factor);
     reference = most, total = own;
     UNROLL
-    for (int i = 0; i < COUNT; i++) total += added[i] = others[i].total * fast_exp2((others[i].reference - most) * factor);
+    for (int i = 0; i < COUNT; i++)
+      total += added[i] = others[i].total * fast_exp2((others[i].reference - most) * factor);
     const float inverse = total == 0.f ? 0.f : fast_reciprocal(total);
     UNROLL
     for (int c = 0; c < CHANNELS; c++) {

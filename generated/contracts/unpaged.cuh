@@ -11,10 +11,6 @@ struct UnpagedKeys {
     return {found.token >= 0 ? found.page : Slot::UNREAD, found.token};
   }
   DEVICE static void foresee(const Arguments& /*args*/, int /*page*/, int /*index*/) {}
-  DEVICE static bool is_paged(const Arguments& /*args*/) {
-    return false;
-  }
-  DEVICE static bool begins_run(const Arguments& /*args*/, const Slot& /*slot*/, u32 /*keys*/) {
-    return true;
-  }
+  DEVICE static bool is_paged(const Arguments& /*args*/) { return false; }
+  DEVICE static bool begins_run(const Arguments& /*args*/, const Slot& /*slot*/, u32 /*keys*/) { return true; }
 };

@@ -34,8 +34,8 @@ struct Extent {
   DEVICE u32 all_rounds(const Arguments& args) const { return args.rank_heads * head_tiles * rounds; }
 };
 
-// Each cut through a tile costs a join, and memory is busy long before all CTAs are. So a share may grow to an even part
-// of the longest tile, or to whole ones.
+// Each cut through a tile costs a join, and memory is busy long before all CTAs are. So a share may grow to an even
+// part of the longest tile, or to whole ones.
 DEVICE u32 share_of(u32 total, u32 longest, u32 ranks) {
   const auto ceil_div = [](u32 a, u32 b) { return (a + b - 1) / b; };
   const u32 least = max(ceil_div(total, ranks), ceil_div(longest, MOST_PARTS));

@@ -23,7 +23,8 @@ class KeyLoad {
   }
 
   template <class Block>
-  DEVICE void into(const Arguments& args, const Work& work, Block& block, Barrier& full, const KeyTensor& tensor) const {
+  DEVICE void into(const Arguments& args, const Work& work, Block& block, Barrier& full,
+                   const KeyTensor& tensor) const {
     const u32 readable = READS_ALL_KEYS ? present_in_strip(args, work) : readable_in_strip(args, work);
     const bool has_strip = lane_index() < STRIPS, is_whole = readable == WHOLE;
     const Slot slot = KeyStore::checked(args, {found.page, is_whole ? found.token : -1});
@@ -73,7 +74,8 @@ class KeyLoad {
 
   // Each lane looks up one key in every 32. The warp does not wait for the copies; the barrier does.
   template <class Block>
-  DEVICE void copy(const Arguments& args, const Work& work, Block& block, Barrier& full, const Strided<u16>& rows) const {
+  DEVICE void copy(const Arguments& args, const Work& work, Block& block, Barrier& full,
+                   const Strided<u16>& rows) const {
     Slot slots[RUNS];
     UNROLL
     for (int i = 0; i < RUNS; i++) {

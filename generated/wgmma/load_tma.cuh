@@ -15,7 +15,8 @@ class KeyLoad {
       : keys(work.sequence.keys(args)), head(work.kv_head), first_key(first_key) {}
 
   template <class Block>
-  DEVICE void into(const Arguments& /*args*/, const Work& /*work*/, Block& block, Barrier& full, KeyTensor tensor) const {
+  DEVICE void into(const Arguments& /*args*/, const Work& /*work*/, Block& block, Barrier& full,
+                   KeyTensor tensor) const {
     block.load(full, tensor, first_key, head, keys);
   }
 

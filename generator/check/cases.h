@@ -22,7 +22,7 @@ enum {
   FK_CASE_LOOSE_PLAN = 16,  // planned for larger bounds than it runs with
   FK_CASE_FORWARD_ONLY = 64,
   FK_CASE_BRIEF = 128,  // compares fewer rows
-  FK_CASE_QUICK = 32,  // one of the few that the tuner tries on every candidate
+  FK_CASE_QUICK = 32,   // one of the few that the tuner tries on every candidate
 };
 
 extern const fk_case fk_cases[];

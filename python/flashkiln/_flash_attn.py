@@ -16,7 +16,9 @@ from ._features import as_batch, read_starts, with_cache, with_features
 from ._options import Cache, Options
 
 
-def options_for(window_size: tuple[int, int], causal: bool, scale: float | None, lse: bool, deterministic: bool = False) -> Options:
+def options_for(
+    window_size: tuple[int, int], causal: bool, scale: float | None, lse: bool, deterministic: bool = False
+) -> Options:
     left, right = window_size
     if left < -1 or right < -1:
         raise ValueError(f"flashkiln: window_size is {window_size}; each side must be -1, for no limit, or more")

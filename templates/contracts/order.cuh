@@ -1,7 +1,8 @@
 // The order in which CTAs take tiles.
 //
 // Heads are taken in sections whose walked tensors fit L2 together. Within a section the tiles that a causal mask makes
-// the longest go first: the last queries, or the first keys. The last section has enough tiles for all CTAs to end together.
+// the longest go first: the last queries, or the first keys. The last section has enough tiles for all CTAs to end
+// together.
 #pragma once
 
 #include "work.cuh"
@@ -11,7 +12,8 @@ DEVICE Work work_at(const Arguments& args, u32 index) {
   if (index >= args.tiles) return {};
   // Heads are counted through the whole batch.
   const bool is_last = index >= args.last_section * args.head_tiles;
-  const u32 first_head = is_last ? args.last_section : index / (args.section_heads * args.head_tiles) * args.section_heads;
+  const u32 first_head =
+      is_last ? args.last_section : index / (args.section_heads * args.head_tiles) * args.section_heads;
   const u32 heads = is_last ? args.batch_heads - first_head : min(args.section_heads, args.last_section - first_head);
   const u32 place = index - first_head * args.head_tiles;
   const u32 batch_head = first_head + place % heads, head = batch_head % args.heads;

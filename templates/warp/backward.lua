@@ -56,7 +56,8 @@ return function(forward)
     local scores = sweep.block * ((sweep.gives_qk and 2 or 1) + (sweep.gives_v and atom.weight_words or 0))
     local waiting = v.loader == "registers" and not is_eager(v) and waiting_registers(v, sweep.block) or 0
     local fragments = math.ceil(warp_rows * (channels + scores + atom.operand_words) / 32)
-    return fragments + waiting + feature_registers(v) + BOOKKEEPING_REGISTERS + (sweep.adds_q and -12 or sweep.of_keys and 8 or 0)
+    local extra = sweep.adds_q and -12 or sweep.of_keys and 8 or 0 -- a fused step loads only while S and dP are dead
+    return fragments + waiting + feature_registers(v) + BOOKKEEPING_REGISTERS + extra
   end
 
   -- More rows read less shared memory for each product, but must leave room for eight warps on an SM.

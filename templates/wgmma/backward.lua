@@ -29,7 +29,8 @@ end
 
 -- The sums; S or dP; and P or dS, packed. S and dP are both held, unless the P that is packed for dV serves dS too.
 local function registers(v, sweep)
-  local quarters = 3 + (sweep.gives_qk and (not sweep.gives_v or v.soft_cap or v.dropout) and 2 or 0)
+  local holds_both = sweep.gives_qk and (not sweep.gives_v or v.soft_cap or v.dropout)
+  local quarters = holds_both and 5 or 3
   return sweep.channels // 2 + sweep.block * quarters // 4 + BOOKKEEPING_REGISTERS
 end
 

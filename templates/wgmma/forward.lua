@@ -68,8 +68,9 @@ end
 -- Tilings that between them serve every length well, the most general first.
 function family.default(v)
   local widest = math.max(v.head_dim, v.v_head_dim)
+  -- Three consumers have no registers to spare, except for a cache alone beside blocks of 64.
   local is_only_cached = v.cached and feature_registers(v) == 10 and widest > 96 and widest <= 128
-  if feature_registers(v) >= 10 and not is_only_cached then -- three consumers have none to spare
+  if feature_registers(v) >= 10 and not is_only_cached then
     local is_tight = feature_registers(v) >= 30
     local tile_kv = widest <= 96 and 128 or widest <= 128 and (is_tight and 96 or 128) or is_tight and 48 or 64
     tile_kv = feature_registers(v) < 50 and tile_kv or widest <= 128 and 64 or 32

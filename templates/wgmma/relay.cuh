@@ -1,5 +1,5 @@
-// The fused backward's relay: consumers hand each block's dS to one more warpgroup, which makes dQ = dS K over the whole
-// tile of keys and adds it to the sums. Its products fill the gaps between the consumers'.
+// The fused backward's relay: consumers hand each block's dS to one more warpgroup, which makes dQ = dS K over the
+// whole tile of keys and adds it to the sums. Its products fill the gaps between the consumers'.
 #pragma once
 
 #include "../contracts/query_sums.cuh"

@@ -255,7 +255,9 @@ def test_the_backward_gives_the_same_bits_every_time(dim, features):
     for _ in range(50 if on_gpu else 2):
         with torch.cuda.stream(other_stream):
             inputs[0].sin()
-        assert all(map(torch.equal, gradients_of(lambda *x: attention(*x, deterministic=True, **features), *inputs), first))
+        assert all(
+            map(torch.equal, gradients_of(lambda *x: attention(*x, deterministic=True, **features), *inputs), first)
+        )
 
 
 def test_long_rows_are_fused_unless_that_is_ruled_out():
