@@ -9,8 +9,8 @@
 //   K, V      Q, dO     K Q', V dO'           dK += dS Q,  dV += P dO
 //
 // Warpgroup 0 moves data, and each later one is a Consumer of 64 rows. A consumer issues a block's S and dP with
-// the last sum of the block before, and finds P and dS beside the others' products. Two sums leave no registers for S and
-// dP at once, so there dP comes late, with dV.
+// the last sum of the block before, and finds P and dS beside the others' products. Two sums leave no registers for
+// S and dP at once, so there dP comes late, with dV.
 //
 // This one is fused: it has only the sweep of keys, and the last warpgroup makes dQ from the same dS.
 #include "contracts/span.cuh"

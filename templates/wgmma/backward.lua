@@ -27,7 +27,7 @@ local function register_limit(v)
   return threads(v).consumer_registers or 255
 end
 
--- The sums; S or dP; and P or dS, packed. S and dP are both held, unless the P that is packed for dV serves dS too.
+-- The sums; S or dP; and P or dS, packed. S and dP are both held, unless dV's packed P serves dS too.
 local function registers(v, sweep)
   local holds_both = sweep.gives_qk and (not sweep.gives_v or v.soft_cap or v.dropout)
   local quarters = holds_both and 5 or 3
