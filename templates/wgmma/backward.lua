@@ -35,7 +35,8 @@ local function registers(v, sweep)
 end
 
 local function shared_bytes(v, sweep, stages, own_stages)
-  local own = tile_bytes(16 * v.warps, v.head_dim) + tile_bytes(sweep.gives_qk and 16 * v.warps or v.warps // 4, v.v_head_dim)
+  local own_vo_rows = sweep.gives_qk and 16 * v.warps or v.warps // 4
+  local own = tile_bytes(16 * v.warps, v.head_dim) + tile_bytes(own_vo_rows, v.v_head_dim)
   local walked = tile_bytes(sweep.block, v.head_dim) + tile_bytes(sweep.block, v.v_head_dim) + 12 * sweep.block
   local relayed = sweep.adds_q and 2 * tile_bytes(v.tile_kv, sweep.block) + 32 or 0
   return own_stages * own + stages * walked + relayed + shape.barrier_bytes(v)
