@@ -80,6 +80,7 @@ local STRING, TABLE = safe_string(), safe_table()
 local string_methods = getmetatable ""
 
 local function environment(functions)
+  local libraries = { math = math, string = STRING, table = TABLE }
   local globals = {
     assert = assert,
     error = error,
@@ -89,9 +90,6 @@ local function environment(functions)
     tonumber = tonumber,
     tostring = tostring,
     type = type,
-    math = util.merge(math),
-    string = util.merge(STRING),
-    table = util.merge(TABLE),
     pcall = function(...)
       return after_pcall(pcall(...))
     end,
@@ -99,6 +97,9 @@ local function environment(functions)
   -- Reading an undefined name would give nil, and silently drop a field such as `mask = causal`.
   return setmetatable({}, {
     __index = function(_, name)
+      if libraries[name] and not globals[name] then
+        globals[name] = util.merge(libraries[name]) -- its own copy
+      end
       local known = globals[name] or type(name) == "string" and functions[string.lower(name)]
       return known or error(("'%s' is not defined; text needs quotes"):format(name), 2)
     end,

@@ -19,7 +19,7 @@ local function named(given)
   local capability, same_capability = tonumber(letters:match "^s?m?(%d+)$" or ""), nil
   local names = names_of(targets.all)
   for _, target in ipairs(targets.all) do
-    if util.squeeze(target.name) == util.squeeze(spelling) then
+    if target.squeezed_name == util.squeeze(spelling) then
       return target
     end
   end
@@ -46,8 +46,9 @@ local function add(fields)
     base = base or fields.fail("base", refusal)
   end
   local target, kept = record.complete(fields, base), {}
+  target.squeezed_name = util.squeeze(target.name)
   for _, known in ipairs(targets.all) do
-    kept[#kept + 1] = util.squeeze(known.name) ~= util.squeeze(target.name) and known or nil
+    kept[#kept + 1] = known.squeezed_name ~= target.squeezed_name and known or nil
   end
   local at = #kept + 1
   while at > 1 and kept[at - 1].capability > target.capability do

@@ -1,17 +1,20 @@
 -- Table and string helpers. Nothing here depends on the order of `next`, so output is reproducible.
 local util = {}
 
-function util.sorted_keys(map)
-  local keys = {}
-  for key in next, map do
-    keys[#keys + 1] = key
+local function precedes(a, b)
+  if type(a) ~= type(b) then
+    return type(a) < type(b)
   end
-  table.sort(keys, function(a, b)
-    if type(a) ~= type(b) then
-      return type(a) < type(b)
-    end
-    return (type(a) == "string" or type(a) == "number") and a < b
-  end)
+  return (type(a) == "string" or type(a) == "number") and a < b
+end
+
+function util.sorted_keys(map)
+  local keys, are_names = {}, true
+  for key in next, map do
+    keys[#keys + 1], are_names = key, are_names and type(key) == "string"
+  end
+  -- A sort in C is far quicker, but a spec's limits cannot interrupt it, so it takes only short lists.
+  table.sort(keys, not (are_names and #keys <= 32) and precedes or nil)
   return keys
 end
 
