@@ -60,9 +60,14 @@ return function(forward)
     return fragments + waiting + feature_registers(v) + BOOKKEEPING_REGISTERS + extra
   end
 
+  -- The rows that a warp may own, the fewest first.
+  local function row_choices(v)
+    return v.dq == "fused" and { v.tile_kv // v.warps } or forward.atom(v).warp_rows
+  end
+
   -- More rows read less shared memory for each product, but must leave room for eight warps on an SM.
   local function warp_rows_of(v, sweep)
-    local choices = v.dq == "fused" and { v.tile_kv // v.warps } or forward.atom(v).warp_rows
+    local choices = row_choices(v)
     for i = #choices, 2, -1 do
       local bytes = shared_bytes(v, sweep, choices[i])
       local is_small = bytes <= v.target.shared_bytes and 8 * (bytes + 1024) <= v.warps * v.target.sm_shared_bytes
@@ -74,7 +79,7 @@ return function(forward)
   end
 
   local function sweeps_of(v)
-    local least_rows = v.dq == "fused" and v.tile_kv // v.warps or forward.atom(v).warp_rows[1]
+    local least_rows = row_choices(v)[1]
     local list = sweeps.list(v, function(sweep)
       local is_even = sweep.block % forward.atom(v).kv_step == 0 and sweep.block <= 32 * v.warps
       return registers(v, sweep, least_rows) <= 255 and is_even

@@ -99,8 +99,7 @@ end
 -- The widest blocks that fit; the features take registers of their own.
 local function swept_tiling(v)
   local widest, is_lean = math.max(v.head_dim, v.v_head_dim), feature_registers(v) < 10
-  local tile_q = 32
-  local tile_kv = tile_q
+  local tile_q, tile_kv = 32, 32
   if widest <= 64 then
     tile_q, tile_kv = is_lean and 128 or 64, is_lean and 128 or 96
   elseif widest <= 128 then
