@@ -13,7 +13,7 @@ const fk_case fk_cases[] = {
   {"many tiles",          2,    3, 1,  450,  450, FK_INPUT_random,   1, TOP,       0, FK_CASE_TWO_SMS | FK_CASE_SCATTERED},
   {"short tiles",        11,    4, 2,   70,    9, FK_INPUT_random,   1, TOP,       0, FK_CASE_TWO_SMS | FK_CASE_QUICK},
   {"one query",           2,    2, 2,    1, 1100, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_SCATTERED},
-  {"few queries",         3,    6, 2,    3,  400, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_QUICK},
+  {"few queries",         5,    6, 2,    3,  700, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_QUICK},
   {"many heads",          3,   16, 8,    1, 5000, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_GPU_ONLY},
   {"no keys",             2,    2, 1,    5,    0, FK_INPUT_random,   1, TOP,       0, FK_CASE_SCATTERED},
   {"no queries",          1,    1, 1,    0,    4, FK_INPUT_random,   1, TOP,       0, 0},
