@@ -22,9 +22,10 @@ class KeyLoad {
     found = look_up(args, work, key, lane_index() < STRIPS && work.sequence.keys(args).has(key));
   }
 
-  template <class Block>
-  DEVICE void into(const Arguments& args, const Work& work, Block& block, Barrier& full,
-                   const KeyTensor& tensor) const {
+  // All lookups come before await_buffer().
+  template <class Block, class Await>
+  DEVICE void into(const Arguments& args, const Work& work, Block& block, Barrier& full, const KeyTensor& tensor,
+                   Await await_buffer) const {
     const u32 readable = READS_ALL_KEYS ? present_in_strip(args, work) : readable_in_strip(args, work);
     const bool has_strip = lane_index() < STRIPS, is_whole = readable == WHOLE;
     const Slot slot = KeyStore::checked(args, {found.page, is_whole ? found.token : -1});
@@ -33,18 +34,20 @@ class KeyLoad {
     const int head = uniform(work.kv_head);
     if (!any_lane(has_strip && !begins_run(ROWS - STRIP * lane_index()))) {
       const Slot first = strip(0);
+      await_buffer();
       if (elect_lane()) full.arrive_expecting(sizeof(block)), block.load_rows(full, tensor.blocks, 0, first, head);
     } else if (!any_lane(has_strip && readable && !begins_run(STRIP))) {
       // The page of a strip that is not to be read lies outside the tensor, so TMA gives zeros.
       Slot firsts[STRIPS];
       UNROLL
       for (int i = 0; i < STRIPS; i++) firsts[i] = strip(i);
+      await_buffer();
       if (!elect_lane()) return;
       full.arrive_expecting(sizeof(block));
       UNROLL
       for (int i = 0; i < STRIPS; i++) block.load_rows(full, tensor.strips, STRIP * i, firsts[i], head);
     } else {
-      copy(args, work, block, full, tensor.rows);
+      copy(args, work, block, full, tensor.rows, await_buffer);
     }
   }
 
@@ -73,18 +76,22 @@ class KeyLoad {
   }
 
   // Each lane looks up one key in every 32. The warp does not wait for the copies; the barrier does.
-  template <class Block>
-  DEVICE void copy(const Arguments& args, const Work& work, Block& block, Barrier& full,
-                   const Strided<u16>& rows) const {
+  template <class Block, class Await>
+  DEVICE void copy(const Arguments& args, const Work& work, Block& block, Barrier& full, const Strided<u16>& rows,
+                   Await await_buffer) const {
     Slot slots[RUNS];
     UNROLL
     for (int i = 0; i < RUNS; i++) {
       const int row = 32 * i + lane_index();
       slots[i] = look_up(args, work, first_key + row, row < ROWS && may_read(args, work, first_key + row));
     }
+    u64 addresses[RUNS];
     UNROLL
     for (int i = 0; i < RUNS; i++)
-      copy_run(block, i, reinterpret_cast<u64>(row_at(rows, KeyStore::checked(args, slots[i]), work.kv_head)));
+      addresses[i] = reinterpret_cast<u64>(row_at(rows, KeyStore::checked(args, slots[i]), work.kv_head));
+    await_buffer();
+    UNROLL
+    for (int i = 0; i < RUNS; i++) copy_run(block, i, addresses[i]);
     full.expect_copies();
     sync_warp();
     full.arrive(lane_index() == 0);
