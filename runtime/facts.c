@@ -8,7 +8,9 @@
 
 // Indexed by the public enums. An empty name is a gap.
 static const char* const passes[] = {"forward", "backward", "decode", "append", "merge", "prepare_mask", NULL};
-static const char* const dtypes[] = {"", "fp16", "bf16", "fp32", NULL};
+#define DTYPES "fp16", "bf16", "fp32", "e4m3", "e5m2", "mxfp8", "nvfp4", "int8", NULL
+static const char* const dtypes[] = {"", DTYPES};
+static const char* const other_dtypes[] = {"same", DTYPES};
 static const char* const masks[] = {"none", "causal", "window", "custom", "custom_causal", NULL};
 static const char* const diagonals[] = {"top_left", "bottom_right", NULL};
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device.h"
+#include "dtypes.h"
 #include "text.h"
 
 // X(field, kind, names of its values). A variant serves a problem that sets an OPTION or a SWITCH only if its
@@ -38,7 +39,11 @@
   X(tree, SWITCH, NULL)                 \
   X(bias, SWITCH, NULL)                 \
   X(fp32_bias, SWITCH, NULL)            \
-  X(mask_block, OPTION, NULL)
+  X(mask_block, OPTION, NULL)           \
+  X(k_dtype, OPTION, other_dtypes)      \
+  X(v_dtype, OPTION, other_dtypes)      \
+  X(precision, OPTION, other_dtypes)    \
+  X(v_precision, OPTION, other_dtypes)
 
 // The scale and the soft cap are an FP32's bits, and dropout is its chance times 2^32.
 // clang-format off
@@ -47,10 +52,11 @@
   X(d_sinks) X(kv_lengths) X(kv_added) X(left_pads) X(page_table) X(page_table_stride) X(page_size) X(pages)        \
   X(errors) X(valid_keys) X(valid_keys_stride) X(positions) X(positions_stride) X(tree) X(tree_stride) X(mask)      \
   X(mask_bytes) X(mask_batch) X(mask_heads) X(slots) X(new_positions) X(rotary_cos) X(rotary_sin) X(rotary_dtype)   \
-  X(rotary_len) X(rotary_dim) X(rotary_interleaved)
+  X(rotary_len) X(rotary_dim) X(rotary_interleaved) X(tiled_scales)
 #define FK_TENSORS(X)                                                                                               \
   X(q) X(k) X(v) X(o) X(lse) X(slopes) X(d_o) X(d_lse) X(d_q) X(d_k) X(d_v) X(bias) X(d_bias) X(mask_source)        \
-  X(new_k) X(new_v) X(rotated_q) X(other_o) X(other_lse)
+  X(new_k) X(new_v) X(rotated_q) X(other_o) X(other_lse) X(q_descale) X(k_descale) X(v_descale) X(q_scales)     \
+  X(k_scales) X(v_scales)
 
 enum {
 #define X(field, kind, names) FK_FACT_##field,

@@ -15,8 +15,21 @@ static fk_problem helper_problem(const fk_problem* p) {
   }
   kept.dtype = p->dtype, kept.head_dim = p->head_dim, kept.v_head_dim = p->v_head_dim, kept.packed = p->packed;
   if (p->pass == FK_PASS_MERGE) kept.out_dtype = p->out_dtype;
-  if (p->pass == FK_PASS_APPEND) kept.cached = 1, kept.kv_heads = p->kv_heads, kept.kv_len = p->kv_len;
+  if (p->pass != FK_PASS_APPEND) return kept;
+  kept.cached = 1, kept.kv_heads = p->kv_heads, kept.kv_len = p->kv_len;
+  kept.k_dtype = p->k_dtype, kept.v_dtype = p->v_dtype;
   return kept;
+}
+
+// So that one problem has one spelling, a dtype that repeats its default becomes 0.
+static void settle_dtypes(fk_problem* p) {
+  const int64_t v_precision = fk_v_precision(p), v_dtype = fk_v_dtype(p);
+  if (p->k_dtype == p->dtype) p->k_dtype = 0;
+  if (p->precision == p->dtype) p->precision = 0;
+  p->v_dtype = p->v_precision = 0;
+  if (v_dtype != fk_v_dtype(p)) p->v_dtype = v_dtype;
+  if (v_precision != fk_v_precision(p)) p->v_precision = v_precision;
+  if (!p->out_dtype) p->out_dtype = !fk_is_narrow(p->dtype) ? p->dtype : fk_is_narrow(v_dtype) ? FK_DTYPE_BF16 : v_dtype;
 }
 
 static fk_status check_diagonal(fk_problem* p) {
@@ -39,7 +52,7 @@ fk_status fk_problem_read(const fk_problem* given, fk_problem* problem) {
   FK_TRY(fk_read_sized("problem", given, least, problem, sizeof *problem));
   if (fk_is_helper(problem->pass)) *problem = helper_problem(problem);
   if (problem->pass != FK_PASS_PREPARE_MASK) problem->mask_block = 0;
-  if (!problem->out_dtype) problem->out_dtype = problem->dtype;
+  settle_dtypes(problem);
   if (!problem->v_head_dim) problem->v_head_dim = problem->head_dim;
   if (!problem->kv_heads) problem->kv_heads = problem->heads;
 #define X(field, kind, names) FK_TRY(fk_value_check(FK_FACT_##field, &problem->field));
@@ -89,6 +102,11 @@ const char* fk_problem_text(const fk_facts* facts, char text[FK_PROBLEM_TEXT_BYT
                                 p.out_dtype != p.dtype && p.out_dtype == FK_DTYPE_FP32 ? "to fp32" : NULL};
   for (size_t i = 0; i < FK_COUNT(extras); i++) {
     if (extras[i]) snprintf(text + strlen(text), FK_PROBLEM_TEXT_BYTES - strlen(text), ", %s", extras[i]);
+  }
+  for (int fact = FK_FACT_k_dtype; fact <= FK_FACT_v_precision; fact++) {
+    if (!facts->value[fact]) continue;
+    snprintf(text + strlen(text), FK_PROBLEM_TEXT_BYTES - strlen(text), ", %s %s", fk_fact_name(fact),
+             fk_value_name(fact, facts->value[fact]));
   }
   return text;
 }

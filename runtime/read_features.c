@@ -93,5 +93,6 @@ fk_status fk_read_features(const fk_args* args, int64_t* slots) {
   FK_TRY(read_batch(args, slots));
   FK_TRY(read_masks(args, slots, has_scores));
   FK_TRY(read_bias(args, slots, has_scores));
+  FK_TRY(fk_read_scales(args, slots));
   return read_scoring(args, slots);
 }

@@ -26,7 +26,9 @@ static fk_status read_append(const fk_args* args, int64_t* slots) {
   FK_TRY(fk_read_optional(slots, FK_FACT_args_new_positions, args->new_positions, sizeof(int32_t)));
   FK_TRY(fk_read_cache(args, slots));
   FK_TRY(read_rotary(args, slots));
-  fk_shape rows = fk_query_shape(slots, sizeof(uint16_t));
+  FK_TRY(fk_read_scales(args, slots));
+  const int64_t k_dtype = fk_given_or(slots[FK_FACT_k_dtype], slots[FK_FACT_dtype]);
+  fk_shape rows = fk_query_shape(slots, fk_item_bytes(slots[FK_FACT_dtype]));
   if (args->rotated_q.data) {
     FK_TRY(TENSOR(q, rows, FK_READ));
     FK_TRY(TENSOR(rotated_q, rows, FK_WRITTEN));
@@ -35,8 +37,8 @@ static fk_status read_append(const fk_args* args, int64_t* slots) {
   rows.heads = slots[FK_FACT_kv_heads];
   FK_TRY(TENSOR(new_k, rows, FK_READ));
   FK_TRY(TENSOR(new_v, rows, FK_READ));
-  FK_TRY(TENSOR(k, fk_key_shape(slots, sizeof(uint16_t)), FK_WRITTEN));
-  return TENSOR(v, fk_key_shape(slots, sizeof(uint16_t)), FK_WRITTEN);
+  FK_TRY(TENSOR(k, fk_key_shape(slots, fk_item_bytes(k_dtype)), FK_WRITTEN));
+  return TENSOR(v, fk_key_shape(slots, fk_item_bytes(fk_given_or(slots[FK_FACT_v_dtype], k_dtype))), FK_WRITTEN);
 }
 
 static fk_status read_merge(const fk_args* args, int64_t* slots) {

@@ -34,10 +34,9 @@ static inline int64_t fk_float_bits(double value) {
   return narrow.bits;
 }
 
-static inline size_t fk_item_bytes(int64_t dtype) { return dtype == FK_DTYPE_FP32 ? 4 : 2; }
-
 // ---- The parts of fk_args, once the run's lengths are read. K and V depend on the cache.
 
 fk_status fk_read_cache(const fk_args* args, int64_t* slots);
 fk_status fk_read_features(const fk_args* args, int64_t* slots);  // of attention, with the cache
+fk_status fk_read_scales(const fk_args* args, int64_t* slots);    // and descales, of attention or appending
 fk_status fk_read_helper(const fk_args* args, int64_t* slots);    // all that a helper pass takes

@@ -14,6 +14,7 @@ static int64_t few_queries(const fk_facts* facts) {
 bool fk_may_decode(const fk_facts* facts) {
   const int64_t* fact = facts->value;
   if (fact[FK_FACT_pass] != FK_PASS_FORWARD || facts->variant) return false;
+  if (fact[FK_FACT_precision] || fact[FK_FACT_v_precision] || fact[FK_FACT_dtype] == FK_DTYPE_INT8) return false;
   // Without a cache the route depends on what is loaded, which a batch-invariant result must not.
   return fact[FK_FACT_cached] || !(fact[FK_FACT_packed] || fact[FK_FACT_batch_invariant]);
 }

@@ -1,5 +1,6 @@
 #include "cases.h"
 
+#include "bound.h"
 #include "select.h"
 
 #define TOP FK_DIAGONAL_TOP_LEFT
@@ -61,6 +62,9 @@ bool fk_case_applies(const fk_case* c, const fk_descriptor* descriptor) {
   if (fk_is_helper(kind.pass)) return c->flags & FK_CASE_QUICK;
   // Gradients of such inputs overflow, or are lost to the rounding of the LSE; and dropout lifts values past the range.
   if ((c->flags & FK_CASE_FORWARD_ONLY) && (kind.pass != FK_PASS_FORWARD || kind.dropout)) return false;
+  // The bounds for quantising take the inputs to be standard normal, and some dtypes have no code for NaN.
+  if (fk_quantises(&kind) && c->kind != FK_INPUT_random && c->kind != FK_INPUT_ramp) return false;
+  if (fk_has_scales(kind.dtype) && c->kind == FK_INPUT_nan && kind.dtype != FK_DTYPE_MXFP8) return false;
   return !(c->flags & FK_CASE_MASKED_ONLY) || fk_has_diagonal(kind.mask);
 }
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "bound.h"
 #include "trial.h"
 
 #define WRONG(...) FK_FAIL(FK_DRIVER_FAILED, __VA_ARGS__)
@@ -25,6 +26,7 @@ typedef struct comparison {
   const fk_problem* problem;
   fk_head_copy copy;
   tally tallies[FK_TRIAL_TENSORS];
+  fk_accuracy bounded;  // in low precision, of the element of O that comes nearest to its bound
 } comparison;
 
 // `exact` and `plain` lack what the result started from. A row that sees nothing must be exactly that.
@@ -51,8 +53,8 @@ static fk_status compare_row(comparison* c, fk_trial_role role, row_place at, co
   return FK_OK;
 }
 
-// The scores are FP32 sums, so the LSE's error follows the size of their terms.
-static double lse_tolerance(const fk_head* head, int64_t query, double lse) {
+// The scores are sums, so their error follows the size of their terms.
+static double largest_terms(const fk_head* head, int64_t query) {
   const int64_t channels = head->problem->head_dim;
   const fk_range keys = fk_keys_seen(head->problem, head->q_len, head->kv_len, query);
   double terms = 0;
@@ -62,7 +64,15 @@ static double lse_tolerance(const fk_head* head, int64_t query, double lse) {
       sum += fabs((double)head->q[query * channels + i] * head->k[j * channels + i]);
     terms = fmax(terms, sum);
   }
-  return 2e-5 + 4e-6 * (fabs(lse) + fabs(head->scale) * terms);
+  return terms;
+}
+
+static void compare_with_bounds(comparison* c, row_place at, const double* exact, const double* bounds) {
+  const fk_trial_tensor* t = &c->trial->tensors[FK_O];
+  for (int64_t i = 0; i < t->channels; i++) {
+    const double error = fabs(fk_trial_get(t, fk_trial_index(t, at.batch, at.token, at.head) + (size_t)i) - exact[i]);
+    if (error * c->bounded.tolerance > c->bounded.error * bounds[i]) c->bounded = (fk_accuracy){error, bounds[i]};
+  }
 }
 
 static fk_status compare_query(comparison* c, const fk_sequence* s, int64_t head, int64_t query, double* exact,
@@ -77,8 +87,16 @@ static fk_status compare_query(comparison* c, const fk_sequence* s, int64_t head
   const fk_trial_tensor* lses = &c->trial->tensors[FK_LSE];
   const double exact_lse = fk_reference_row(h, false, query, c->copy.weights, exact);
   const double lse = fk_trial_get(lses, fk_trial_index(lses, at.batch, at.token, head));
-  fk_reference_row(h, true, query, c->copy.weights, plain);
-  const bool agrees = isfinite(exact_lse) ? fabs(lse - exact_lse) <= lse_tolerance(h, query, exact_lse)
+  const double score_bound = fk_score_bound(h, largest_terms(h, query));
+  if (fk_is_low_precision(c->problem)) {
+    const fk_input_kind kind = c->trial->setup.kind;
+    fk_output_bounds(h, query, c->copy.weights, exact, score_bound, kind != FK_INPUT_ramp && kind != FK_INPUT_extreme, plain);
+    compare_with_bounds(c, at, exact, plain);
+  } else {
+    fk_reference_row(h, true, query, c->copy.weights, plain);
+  }
+  const double lse_bound = 2e-5 + 4e-6 * fabs(exact_lse) + (fk_quantises(c->problem) ? 3 : 1) * score_bound;
+  const bool agrees = isfinite(exact_lse) ? fabs(lse - exact_lse) <= lse_bound
                                           : lse == exact_lse || (isnan(lse) && isnan(exact_lse));
   if (!agrees) return WRONG("at " ROW " the LSE is %.9g, not %.9g", at.batch, head, at.token, lse, exact_lse);
   return compare_row(c, FK_O, at, exact, plain);
@@ -161,7 +179,7 @@ static fk_status compare_sink(comparison* c) {
       exact -= term, terms += term * term;
     }
   }
-  const double plain = exact + fk_dtype_rounding((fk_dtype)c->problem->dtype, sqrt(terms));
+  const double plain = exact + fk_dtype_rounding(fk_half_dtype(c->problem), sqrt(terms));
   return compare_row(c, FK_D_SINKS, (row_place){0, head, 0}, &exact, &plain);
 }
 
@@ -181,7 +199,7 @@ static fk_status check_coverage(const fk_trial* trial, fk_trial_role role) {
   const fk_range used = of_keys ? (fk_range){first.kv_start, last.kv_start + last.kv_len}
                                 : (fk_range){first.q_start, last.q_start + last.q_len};
   int64_t written = 0;
-  for (size_t i = 0; i < t->buffer.bytes / fk_dtype_bytes(t->dtype); i++) written += is_written(t, i);
+  for (size_t i = 0; i < t->buffer.bytes / fk_item_bytes(t->dtype); i++) written += is_written(t, i);
   for (int64_t row = 0; row < t->batch * t->tokens * t->heads; row++) {
     const row_place at = {row / t->heads / t->tokens, row % t->heads, row / t->heads % t->tokens};
     const size_t start = fk_trial_index(t, at.batch, at.token, at.head);
@@ -196,10 +214,15 @@ static fk_status check_coverage(const fk_trial* trial, fk_trial_role role) {
 }
 
 static fk_status judge(const comparison* c, fk_trial_role role, fk_accuracy* worst) {
+  if (fk_is_low_precision(c->problem)) {
+    *worst = c->bounded;
+    if (worst->error <= worst->tolerance) return FK_OK;
+    return WRONG("O is off by %.3g, where what the kernel rounds allows %.3g", worst->error, worst->tolerance);
+  }
   const tally* t = &c->tallies[role];
   const int times = role == FK_O ? 2 : 3;
   const fk_accuracy own = {t->error,
-                           times * t->plain_error + fk_dtype_rounding((fk_dtype)c->problem->dtype, t->largest)};
+                           times * t->plain_error + fk_dtype_rounding(fk_half_dtype(c->problem), t->largest)};
   if (own.error * worst->tolerance >= worst->error * own.tolerance) *worst = own;
   if (own.error <= own.tolerance) return FK_OK;
   return WRONG("%s is off by %.3g; %d times a plain implementation's error, plus one rounding, is %.3g",
@@ -213,7 +236,7 @@ fk_status fk_trial_compare(const fk_trial* trial, fk_accuracy* accuracy) {
   }
   const uint32_t* errors = trial->arrays[FK_ERRORS].host;
   if (errors && *errors) return WRONG("the kernel reported range errors %u, but all was in range", *errors);
-  comparison c = {.trial = trial, .problem = &trial->setup.problem};
+  comparison c = {.trial = trial, .problem = &trial->setup.problem, .bounded = {0, 1}};
   fk_status status = compare_heads(&c);
   if (!status && trial->tensors[FK_D_SINKS].name) status = compare_sink(&c);
   fk_head_copy_free(&c.copy);

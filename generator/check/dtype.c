@@ -3,9 +3,20 @@
 #include <math.h>
 #include <string.h>
 
-static int fraction_bits(fk_dtype dtype) { return dtype == FK_DTYPE_FP16 ? 10 : 7; }
-static int exponent_bias(fk_dtype dtype) { return dtype == FK_DTYPE_FP16 ? 15 : 127; }
-static unsigned infinity_bits(fk_dtype dtype) { return 0x7fffU >> fraction_bits(dtype) << fraction_bits(dtype); }
+// clang-format off
+static const struct {
+  int fraction_bits, bias;
+  unsigned largest, infinity;  // codes; the second is 0 if there is none
+} layouts[] = {
+  [FK_DTYPE_FP16] = {10, 15, 0x7bff, 0x7c00}, [FK_DTYPE_BF16] = {7, 127, 0x7f7f, 0x7f80},
+  [FK_DTYPE_E4M3] = {3, 7, 0x7e, 0},          [FK_DTYPE_MXFP8] = {3, 7, 0x7e, 0},
+  [FK_DTYPE_E5M2] = {2, 15, 0x7b, 0x7c},      [FK_DTYPE_NVFP4] = {1, 1, 7, 0},
+};
+// clang-format on
+
+static int fraction_bits(fk_dtype dtype) { return layouts[dtype].fraction_bits; }
+static int exponent_bias(fk_dtype dtype) { return layouts[dtype].bias; }
+static unsigned sign_bit(fk_dtype dtype) { return 1U << (fk_dtype_bits(dtype) - 1); }
 
 // For the exponent of a normal double. The reference rounds every score, and ldexp is several times slower.
 static double power_of_two(int exponent) {
@@ -22,29 +33,32 @@ static int exponent_of(fk_dtype dtype, double size) {
 }
 
 uint16_t fk_dtype_encode(fk_dtype dtype, double value) {
-  const unsigned sign = signbit(value) ? 0x8000 : 0;
-  if (isnan(value)) return 0x7fff;
-  if (fabs(value) >= 0x1p128) return (uint16_t)(sign | infinity_bits(dtype));
+  if (isnan(value)) return dtype == FK_DTYPE_NVFP4 || dtype == FK_DTYPE_INT8 ? 0 : (uint16_t)(sign_bit(dtype) - 1);
+  if (dtype == FK_DTYPE_INT8) return (uint16_t)lrint(fmax(-127, fmin(value, 127))) & 0xff;
+  const unsigned sign = signbit(value) ? sign_bit(dtype) : 0;
+  const unsigned most = fk_is_narrow(dtype) ? layouts[dtype].largest : layouts[dtype].infinity;
+  if (fabs(value) >= 0x1p128) return (uint16_t)(sign | most);
   const int exponent = exponent_of(dtype, fabs(value));
   const unsigned steps = (unsigned)nearbyint(fabs(value) * power_of_two(fraction_bits(dtype) - exponent));
   // The leading bit of `steps` adds the last 1 to the exponent field, and a carry out of it adds another.
   const unsigned bits = ((unsigned)(exponent + exponent_bias(dtype) - 1) << fraction_bits(dtype)) + steps;
-  return (uint16_t)(sign | (bits < infinity_bits(dtype) ? bits : infinity_bits(dtype)));
+  return (uint16_t)(sign | (bits < most ? bits : most));
 }
 
 double fk_dtype_decode(fk_dtype dtype, uint16_t bits) {
-  const unsigned magnitude = bits & 0x7fffU, one = 1U << fraction_bits(dtype);
+  if (dtype == FK_DTYPE_INT8) return (int8_t)bits;
+  const unsigned magnitude = bits & (sign_bit(dtype) - 1), one = 1U << fraction_bits(dtype);
   const int field = (int)(magnitude / one);
-  double size = magnitude == infinity_bits(dtype) ? INFINITY : NAN;
-  if (magnitude < infinity_bits(dtype)) {
+  double size = magnitude == layouts[dtype].infinity ? INFINITY : NAN;
+  if (magnitude <= layouts[dtype].largest) {
     const double step = power_of_two((field ? field : 1) - exponent_bias(dtype) - fraction_bits(dtype));
     size = (magnitude % one + (field ? one : 0)) * step;
   }
-  return bits & 0x8000 ? -size : size;
+  return bits & sign_bit(dtype) ? -size : size;
 }
 
 double fk_dtype_rounding(fk_dtype dtype, double size) {
   return fmax(size, power_of_two(1 - exponent_bias(dtype))) * power_of_two(-1 - fraction_bits(dtype));
 }
 
-double fk_dtype_largest(fk_dtype dtype) { return fk_dtype_decode(dtype, (uint16_t)(infinity_bits(dtype) - 1)); }
+double fk_dtype_largest(fk_dtype dtype) { return dtype == FK_DTYPE_INT8 ? 127 : fk_dtype_decode(dtype, (uint16_t)layouts[dtype].largest); }

@@ -1,9 +1,9 @@
-// The 16-bit dtypes on the host.
+// The dtypes of 16 bits and fewer on the host. A block-scaled one stands for its codes alone.
 #pragma once
 
-#include "flashkiln.h"
+#include "dtypes.h"
 
-// Rounds to nearest even.
+// Rounds to nearest even. The narrow dtypes clamp to their finite range, and those with no NaN give 0 for it.
 uint16_t fk_dtype_encode(fk_dtype dtype, double value);
 double fk_dtype_decode(fk_dtype dtype, uint16_t bits);
 
@@ -16,4 +16,8 @@ double fk_dtype_rounding(fk_dtype dtype, double size);
 
 double fk_dtype_largest(fk_dtype dtype);
 
-static inline size_t fk_dtype_bytes(fk_dtype dtype) { return dtype == FK_DTYPE_FP32 ? 4 : 2; }
+// The 16-bit dtype of a problem's O and bias, and of what its kernels unpack.
+static inline fk_dtype fk_half_dtype(const fk_problem* p) {
+  const int64_t given = !fk_is_narrow(p->dtype) ? p->dtype : !fk_is_narrow(fk_v_dtype(p)) ? fk_v_dtype(p) : p->out_dtype;
+  return given == FK_DTYPE_FP16 ? FK_DTYPE_FP16 : FK_DTYPE_BF16;
+}

@@ -7,17 +7,18 @@
 
 static const double MOST_PRODUCTS = 5e7;  // that the forward may spend on giving a backward its O and LSE
 
-// K and V have a row for each key, and the other tensors one for each query.
 static size_t row_index(const fk_trial* trial, fk_trial_role role, const fk_sequence* s, int64_t token, int64_t head) {
-  return role == FK_K || role == FK_V ? fk_trial_key_index(trial, role, s, token, head)
-                                      : fk_trial_index(&trial->tensors[role], s->q_entry, s->q_start + token, head);
+  const fk_trial_slot slot = fk_trial_slot_of(trial, role, s, token);
+  return fk_trial_index(&trial->tensors[role], slot.entry, slot.token, head);
 }
 
 static void decode_rows(const fk_trial* trial, fk_trial_role role, const fk_sequence* s, int64_t head, float* to) {
   const fk_trial_tensor* t = &trial->tensors[role];
   for (int64_t token = 0; token < (role == FK_K || role == FK_V ? s->kv_len : s->q_len); token++) {
     const size_t first = row_index(trial, role, s, token, head);
-    for (size_t c = 0; c < (size_t)t->channels; c++) *to++ = (float)fk_trial_get(t, first + c);
+    for (int64_t c = 0; c < t->channels; c++) {
+      *to++ = (float)(fk_trial_get(t, first + (size_t)c) * fk_trial_factor(trial, role, s, token, head, c));
+    }
   }
 }
 
@@ -85,21 +86,24 @@ static void draw_rows(fk_trial* trial, fk_trial_role role, fk_inputs* inputs, co
   // Drawing is slow, so past its first rows a long random tensor repeats runs of their values, from random places.
   enum { POOL = 1 << 14 };
   uint16_t pool[POOL];
-  size_t pooled = 0;
+  size_t pooled = 0;  // in 16-bit words
   const bool may_repeat = inputs->kind == FK_INPUT_random && t->dtype != FK_DTYPE_FP32 &&
                           t->batch * t->tokens * t->heads * t->channels > 256 * POOL;
   for (int64_t row = tokens.begin * t->heads; row < tokens.end * t->heads; row++) {
     const int64_t token = row / t->heads;
     if ((role == FK_K || role == FK_V) && !fk_key_is_used(&trial->setup.problem, s, token)) continue;
     const size_t first = row_index(trial, role, s, token, row % t->heads);
-    uint16_t* const values = (uint16_t*)t->buffer.host + first;
-    const size_t count = (size_t)t->channels;
+    const size_t bits = (size_t)fk_dtype_bits(t->dtype), count = (size_t)t->channels * bits / 16;
+    uint16_t* const values = (uint16_t*)t->buffer.host + first * bits / 16;
+    if (fk_is_narrow(t->dtype)) fk_trial_set_scales(trial, role, s, token, row % t->heads);
     if (may_repeat && pooled + count > POOL) {
       memcpy(values, pool + fk_split_mix(role, (uint64_t)row) % (pooled - count), count * sizeof *values);
       continue;
     }
-    for (int64_t c = 0; c < t->channels; c++)
-      fk_trial_set(t, first + (size_t)c, fk_input_draw(inputs, drawn, token, c));
+    for (int64_t c = 0; c < t->channels; c++) {
+      const double factor = fk_trial_factor(trial, role, s, token, row % t->heads, c);
+      fk_trial_set(t, first + (size_t)c, fk_input_draw(inputs, drawn, token, c) / factor);
+    }
     if (may_repeat) memcpy(pool + pooled, values, count * sizeof *values), pooled += count;
   }
 }
@@ -117,7 +121,7 @@ static void set_bias(fk_trial_tensor* t) {
 static void draw_sequence(fk_trial* trial, const fk_sequence* s) {
   const fk_problem* p = &trial->setup.problem;
   fk_trial_tensor* t = trial->tensors;
-  fk_inputs inputs = {trial->setup.kind, (fk_dtype)p->dtype, p->head_dim, s->kv_len, (uint64_t)s->index << 48, 0};
+  fk_inputs inputs = {trial->setup.kind, fk_half_dtype(p), p->head_dim, s->kv_len, (uint64_t)s->index << 48, 0};
   const fk_range queries = {0, s->q_len};
   const fk_range keys = {fk_keys_seen(p, s->q_len, s->kv_len, 0).begin,
                          s->q_len ? fk_keys_seen(p, s->q_len, s->kv_len, s->q_len - 1).end : 0};
@@ -156,6 +160,7 @@ fk_status fk_trial_fill(fk_trial* trial) {
   fk_trial_tensor* sinks = &trial->tensors[FK_SINKS];
   for (int64_t head = 0; p->sinks && head < p->heads; head++)
     fk_trial_set(sinks, fk_trial_index(sinks, 0, 0, head), (double)(3 - head % 4));
+  fk_trial_set_descales(trial);
   set_bias(&trial->tensors[FK_BIAS]);
 
   const double scores = (double)p->q_len * (double)p->kv_len * (p->packed ? 1 / (double)p->batch : (double)p->batch);

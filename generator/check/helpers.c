@@ -23,7 +23,7 @@ static double found(const bench* b, int buffer, fk_dtype dtype, int64_t index) {
 }
 
 static fk_status fill(bench* b, int buffer, fk_dtype dtype, int64_t count, void** pointer) {
-  FK_TRY(fk_mirror_allocate(b->problem->device, &b->buffers[buffer], (size_t)count * fk_dtype_bytes(dtype), 0));
+  FK_TRY(fk_mirror_allocate(b->problem->device, &b->buffers[buffer], (size_t)count * fk_item_bytes(dtype), 0));
   fk_trial_tensor tensor = {.buffer = b->buffers[buffer], .dtype = dtype};
   for (int64_t i = 0; i < count; i++) fk_trial_set(&tensor, (size_t)i, given(buffer, i));
   *pointer = b->buffers[buffer].device;

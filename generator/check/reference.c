@@ -59,7 +59,7 @@ static double dropout_gain(const fk_head* head, int64_t query, int64_t key) {
 }
 
 static double stored(const fk_head* head, bool plain, double value) {
-  return plain ? fk_dtype_round((fk_dtype)head->problem->dtype, value) : value;
+  return plain ? fk_dtype_round(fk_half_dtype(head->problem), value) : value;
 }
 
 static double dot(const float* a, const float* b, int64_t channels) {
@@ -101,9 +101,9 @@ double fk_reference_row(const fk_head* head, bool plain, int64_t query, double* 
 
   for (int64_t c = 0; c < p->v_head_dim; c++) o[c] = 0;
   for (int64_t j = keys.begin; j < keys.end; j++) {
-    if (!is_visible(head, query, j)) continue;
-    const double weight = stored(head, plain, weights[j] / sum) * dropout_gain(head, query, j);
-    add_multiple(o, weight, head->v + j * p->v_head_dim, p->v_head_dim);
+    const bool visible = is_visible(head, query, j);
+    weights[j] = visible ? stored(head, plain, weights[j] / sum) * dropout_gain(head, query, j) : 0;
+    if (visible) add_multiple(o, weights[j], head->v + j * p->v_head_dim, p->v_head_dim);
   }
   for (int64_t c = 0; c < p->v_head_dim; c++) o[c] = stored(head, plain, o[c]);
   return maximum + log(sum);

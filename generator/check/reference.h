@@ -28,7 +28,7 @@ typedef struct fk_head {
 // Each computes in FP64 if `plain` is false. If it is true, they round to the dtype wherever a plain implementation
 // would store a tensor; that error sets the tolerance.
 
-// Writes O[v_head_dim] and returns the LSE. `weights` is scratch for one double a key.
+// Writes O[v_head_dim] and the weights of the keys within fk_keys_seen, and returns the LSE.
 double fk_reference_row(const fk_head* head, bool plain, int64_t query, double* weights, double* o);
 
 // Each adds this head's part: to dQ[head_dim], or to dK[head_dim] and dV[v_head_dim].

@@ -14,26 +14,31 @@ size_t fk_trial_index(const fk_trial_tensor* tensor, int64_t batch, int64_t toke
                   head * layout->head_stride);
 }
 
-size_t fk_trial_key_index(const fk_trial* trial, fk_trial_role role, const fk_sequence* s, int64_t key, int64_t head) {
+fk_trial_slot fk_trial_slot_of(const fk_trial* trial, fk_trial_role role, const fk_sequence* s, int64_t token) {
+  if (role != FK_K && role != FK_V) return (fk_trial_slot){s->q_entry, s->q_start + token};
   const fk_args* args = &trial->args;
-  const int64_t index = s->kv_start + key;
-  if (!args->page_table) return fk_trial_index(&trial->tensors[role], s->kv_entry, index, head);
+  const int64_t index = s->kv_start + token;
+  if (!args->page_table) return (fk_trial_slot){s->kv_entry, index};
   const int32_t* table = trial->arrays[FK_PAGE_TABLE].host;
-  const int64_t page = table[s->index * args->page_table_stride + index / args->page_size];
-  return fk_trial_index(&trial->tensors[role], page, index % args->page_size, head);
+  return (fk_trial_slot){table[s->index * args->page_table_stride + index / args->page_size], index % args->page_size};
 }
 
 double fk_trial_get(const fk_trial_tensor* tensor, size_t index) {
-  if (tensor->dtype == FK_DTYPE_FP32) return ((const float*)tensor->buffer.host)[index];
-  return fk_dtype_decode(tensor->dtype, ((const uint16_t*)tensor->buffer.host)[index]);
+  const uint8_t* bytes = tensor->buffer.host;
+  const int bits = fk_dtype_bits(tensor->dtype);
+  if (bits == 32) return ((const float*)tensor->buffer.host)[index];
+  if (bits == 4) return fk_dtype_decode(tensor->dtype, bytes[index / 2] >> index % 2 * 4 & 15);
+  return fk_dtype_decode(tensor->dtype, bits == 8 ? bytes[index] : ((const uint16_t*)tensor->buffer.host)[index]);
 }
 
 void fk_trial_set(fk_trial_tensor* tensor, size_t index, double value) {
-  if (tensor->dtype == FK_DTYPE_FP32) {
-    ((float*)tensor->buffer.host)[index] = (float)value;
-  } else {
-    ((uint16_t*)tensor->buffer.host)[index] = fk_dtype_encode(tensor->dtype, value);
-  }
+  uint8_t* bytes = tensor->buffer.host;
+  const int bits = fk_dtype_bits(tensor->dtype);
+  const unsigned code = bits < 32 ? fk_dtype_encode(tensor->dtype, value) : 0;
+  if (bits == 32) ((float*)tensor->buffer.host)[index] = (float)value;
+  if (bits == 16) ((uint16_t*)tensor->buffer.host)[index] = (uint16_t)code;
+  if (bits == 8) bytes[index] = (uint8_t)code;
+  if (bits == 4) bytes[index / 2] = (uint8_t)((bytes[index / 2] & 0xf0U >> index % 2 * 4) | code << index % 2 * 4);
 }
 
 static fk_status allocate_tensor(const fk_trial* trial, fk_trial_tensor* t) {
@@ -44,14 +49,15 @@ static fk_status allocate_tensor(const fk_trial* trial, fk_trial_tensor* t) {
   t->layout = t->channels == 1 ? (fk_tensor){NULL, t->tokens * row, 1, t->tokens}
                                : (fk_tensor){NULL, t->tokens * row, row, t->channels};
   if (trial->setup.scattered && t != &trial->tensors[FK_SINKS] && t != &trial->tensors[FK_D_SINKS]) {
-    t->layout.token_stride = t->channels + 8;
+    const int64_t gap = fk_is_narrow(t->dtype) ? 32 : 8;
+    t->layout.token_stride = t->channels + gap;
     t->layout.head_stride = (t->tokens + 1) * t->layout.token_stride;
-    t->layout.batch_stride = t->heads * t->layout.head_stride + 24;
+    t->layout.batch_stride = t->heads * t->layout.head_stride + 3 * gap;
   }
-  const size_t element_bytes = fk_dtype_bytes(t->dtype);
+  const size_t bits = (size_t)fk_dtype_bits(t->dtype);
   FK_TRY(fk_mirror_allocate(trial->setup.problem.device, &t->buffer,
-                            (fk_trial_index(t, t->batch, 0, 0) + GUARD_ELEMENTS) * element_bytes, POISON));
-  t->layout.data = (char*)t->buffer.device + GUARD_ELEMENTS * element_bytes;
+                            (fk_trial_index(t, t->batch, 0, 0) + GUARD_ELEMENTS) * bits / 8, POISON));
+  t->layout.data = (char*)t->buffer.device + GUARD_ELEMENTS * bits / 8;
   return FK_OK;
 }
 
@@ -59,12 +65,12 @@ static void shape_tensors(fk_trial* trial) {
   const fk_problem* p = &trial->setup.problem;
   const int64_t batch = p->packed ? 1 : p->batch;
   const bool backward = p->pass == FK_PASS_BACKWARD;
-  const fk_dtype in = (fk_dtype)p->dtype, out = (fk_dtype)p->out_dtype;
+  const fk_dtype in = fk_half_dtype(p), out = (fk_dtype)p->out_dtype;
   fk_trial_tensor* t = trial->tensors;
 #define SHAPE(role, name, ...) t[role] = (fk_trial_tensor){name, {0}, {0}, __VA_ARGS__}
-  SHAPE(FK_Q, "Q", batch, p->q_len, p->heads, p->head_dim, in);
-  SHAPE(FK_K, "K", trial->args.pages, trial->args.page_size, p->kv_heads, p->head_dim, in);
-  SHAPE(FK_V, "V", trial->args.pages, trial->args.page_size, p->kv_heads, p->v_head_dim, in);
+  SHAPE(FK_Q, "Q", batch, p->q_len, p->heads, p->head_dim, (fk_dtype)p->dtype);
+  SHAPE(FK_K, "K", trial->args.pages, trial->args.page_size, p->kv_heads, p->head_dim, (fk_dtype)fk_k_dtype(p));
+  SHAPE(FK_V, "V", trial->args.pages, trial->args.page_size, p->kv_heads, p->v_head_dim, (fk_dtype)fk_v_dtype(p));
   SHAPE(FK_O, "O", batch, p->q_len, p->heads, p->v_head_dim, backward ? in : out);
   SHAPE(FK_LSE, "the LSE", batch, p->q_len, p->heads, 1, FK_DTYPE_FP32);
   if (p->alibi) SHAPE(FK_SLOPES, "the slopes", p->batch, 1, p->heads, 1, FK_DTYPE_FP32);
@@ -100,6 +106,7 @@ fk_status fk_trial_create(const fk_trial_setup* setup, fk_trial* trial) {
                     .page_size = p->kv_len};
   FK_TRY(fk_trial_add_arrays(trial));
   shape_tensors(trial);
+  fk_trial_shape_scales(trial);
   fk_trial_tensor* t = trial->tensors;
   for (int role = 0; role < FK_TRIAL_TENSORS; role++) {
     if (t[role].name) FK_TRY(allocate_tensor(trial, &t[role]));
@@ -109,6 +116,8 @@ fk_status fk_trial_create(const fk_trial_setup* setup, fk_trial* trial) {
   args->d_o = t[FK_D_O].layout, args->d_lse = t[FK_D_LSE].layout;
   args->d_q = t[FK_D_Q].layout, args->d_k = t[FK_D_K].layout, args->d_v = t[FK_D_V].layout;
   args->slopes = t[FK_SLOPES].layout, args->sinks = t[FK_SINKS].layout.data, args->d_sinks = t[FK_D_SINKS].layout.data;
+  args->q_descale = t[FK_Q_DESCALE].layout, args->k_descale = t[FK_K_DESCALE].layout, args->v_descale = t[FK_V_DESCALE].layout;
+  args->q_scales = t[FK_Q_SCALES].layout, args->k_scales = t[FK_K_SCALES].layout, args->v_scales = t[FK_V_SCALES].layout;
   args->bias = t[FK_BIAS].layout, args->bias.batch_stride = 0;
   if (t[FK_BIAS].heads == 1) args->bias.head_stride = 0;
   FK_TRY(fk_trial_fill(trial));

@@ -26,6 +26,7 @@ typedef struct fk_trial_tensor {
 // clang-format off
 typedef enum fk_trial_role {
   FK_Q, FK_K, FK_V, FK_SLOPES, FK_SINKS, FK_BIAS, FK_D_O, FK_D_LSE,
+  FK_Q_DESCALE, FK_K_DESCALE, FK_V_DESCALE, FK_Q_SCALES, FK_K_SCALES, FK_V_SCALES,
   FK_O, FK_LSE,  // the forward's results
   FK_D_Q, FK_D_K, FK_D_V, FK_D_SINKS,  // the backward's
   FK_TRIAL_TENSORS,
@@ -80,10 +81,22 @@ fk_status fk_prepare_on_host(const fk_problem* problem, fk_mirror* mask);
 
 // Where a row's first element lies in the tensor's buffer, in elements.
 size_t fk_trial_index(const fk_trial_tensor* tensor, int64_t batch, int64_t token, int64_t head);
-size_t fk_trial_key_index(const fk_trial* trial, fk_trial_role role, const fk_sequence* sequence, int64_t key,
-                          int64_t head);
 double fk_trial_get(const fk_trial_tensor* tensor, size_t index);
 void fk_trial_set(fk_trial_tensor* tensor, size_t index, double value);
+
+// Narrow Q, K and V. The factor is what a code must be multiplied by: 1 in a 16-bit tensor.
+void fk_trial_shape_scales(fk_trial* trial);
+void fk_trial_set_descales(fk_trial* trial);
+void fk_trial_set_scales(fk_trial* trial, fk_trial_role role, const fk_sequence* sequence, int64_t token, int64_t head);
+double fk_trial_factor(const fk_trial* trial, fk_trial_role role, const fk_sequence* sequence, int64_t token, int64_t head,
+                       int64_t channel);
+
+// Where a token of Q, K or V lies: an entry of the tensor's batch axis, and a token of that.
+typedef struct fk_trial_slot {
+  int64_t entry, token;
+} fk_trial_slot;
+
+fk_trial_slot fk_trial_slot_of(const fk_trial* trial, fk_trial_role role, const fk_sequence* sequence, int64_t token);
 
 // One head's tensors as the reference takes them, in memory that is reused from head to head.
 typedef struct fk_head_copy {

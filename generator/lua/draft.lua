@@ -2,6 +2,8 @@
 local targets = require "generator/lua/targets"
 local util = require "generator/lua/util"
 
+local SPECIFIC = { "wgmma", "block_scale" } -- what an architecture with a suffix adds, and no later one need have
+
 local TEXT = [[
 -- A target record, drafted by `flashkiln draft`. What it leaves out comes from its base.
 return {
@@ -41,9 +43,7 @@ return function(device)
   local is_known = base.capability == device.capability
   local features = {}
   for _, feature in ipairs(base.features) do
-    -- What an architecture with a suffix adds, no other has.
-    local is_specific = base.architecture:match "%l$" and not util.contains(nearest(math.huge).features, feature)
-    features[#features + 1] = (is_known or not is_specific) and ('"%s"'):format(feature) or nil
+    features[#features + 1] = (is_known or not util.contains(SPECIFIC, feature)) and ('"%s"'):format(feature) or nil
   end
   local toolkits = is_known and base.toolkits or { device.cuda, device.cuda }
   return TEXT:format(

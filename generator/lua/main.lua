@@ -2,6 +2,7 @@
 -- nothing can be generated. A raised error means bad input.
 local VariantSet = require "generator/lua/variant_set"
 local emit = require "generator/lua/emit"
+local formats = require "generator/lua/formats"
 local problem = require "generator/lua/problem"
 local targets = require "generator/lua/targets"
 local variant = require "generator/lua/variant"
@@ -43,7 +44,7 @@ local function add_facts(set, facts, target)
   if not target then
     given.target, refusal = targets.for_capability(capability or host.native_capability())
   end
-  for _, field in ipairs { "pass", "dtype", "out_dtype", "head_dim", "v_head_dim", "mask" } do
+  for _, field in ipairs { "pass", "dtype", "out_dtype", "head_dim", "v_head_dim", "mask", table.unpack(formats.OPTIONS) } do
     given[field] = facts[field]
   end
   for _, feature in ipairs(problem.FEATURES) do

@@ -1,6 +1,6 @@
--- A variant's problem fields: target, pass, dtype, out_dtype, head_dim, v_head_dim, mask and the features. Which go
+-- A variant's problem fields: target, pass, the dtypes, head_dim, v_head_dim, mask and the features. Which go
 -- together, what follows from them, and how a name spells them.
-local dtypes = require "specs/dtypes"
+local formats = require "generator/lua/formats"
 local passes = require "templates/passes"
 local util = require "generator/lua/util"
 
@@ -34,7 +34,7 @@ function problem.name(p)
   for _, feature in ipairs(problem.FEATURES) do
     parts[#parts + 1] = p[feature] and feature or nil
   end
-  parts[#parts + 1] = p.out_dtype ~= p.dtype.name and p.out_dtype or nil
+  formats.add_words(p, parts)
   return table.concat(parts, "-") .. "." .. target
 end
 
@@ -55,7 +55,7 @@ function problem.read_name(text)
   end
   for word in (extras or ""):gmatch "[^-]+" do
     p[word] = util.contains(problem.FEATURES, word) or p[word]
-    p.out_dtype = word == "fp32" and word or p.out_dtype
+    formats.read_word(p, word)
   end
   return p.pass and p.head_dim and util.contains(problem.MASKS, mask) and p or nil
 end
@@ -65,8 +65,9 @@ function problem.complete(given)
   if passes[given.pass].is_helper then
     return { pass = given.pass, target = given.target, dtype = false }
   end
-  local p = util.merge(given, { dtype = dtypes[given.dtype] or { name = given.dtype } })
-  p.v_head_dim, p.out_dtype = p.v_head_dim or p.head_dim, p.out_dtype or given.dtype
+  local p = util.merge(given)
+  formats.complete(p)
+  p.v_head_dim = p.v_head_dim or p.head_dim
   for _, feature in ipairs(problem.FEATURES) do
     p[feature] = p[feature] or false
   end
@@ -101,10 +102,9 @@ end
 
 -- Returns why no kernel can serve it, or nothing.
 function problem.check(p)
-  if not dtypes[p.dtype.name] then
-    return ("dtype '%s' is not supported yet"):format(p.dtype.name)
-  elseif p.out_dtype ~= p.dtype.name and p.out_dtype ~= "fp32" then
-    return ("out_dtype is %s; it must be %s or fp32"):format(p.out_dtype, p.dtype.name)
+  local refusal = formats.check(p)
+  if refusal then
+    return refusal
   end
   for field, widest in util.sorted_pairs(passes[p.pass].widest) do
     if p[field] % 8 ~= 0 or p[field] > widest then

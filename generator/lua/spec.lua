@@ -1,4 +1,5 @@
 -- Runs a spec in a sandbox, and expands its `attention` blocks into variants.
+local formats = require "generator/lua/formats"
 local passes = require "templates/passes"
 local problem = require "generator/lua/problem"
 local sandbox = require "generator/lua/sandbox"
@@ -51,11 +52,7 @@ end
 local FIELDS = {
   { name = "target", read = read_target, required = always },
   { name = "pass", read = one_of("pass", problem.PASSES), default = "forward" },
-  {
-    name = "dtype",
-    read = one_of("dtype", { "fp16", "bf16", "e4m3", "e5m2", "mxfp8", "nvfp4", "int8" }),
-    required = needs_kind,
-  },
+  { name = "dtype", read = one_of("dtype", formats.NAMES), required = needs_kind },
   { name = "out_dtype", read = one_of("out_dtype", { "fp16", "bf16", "fp32" }) },
   { name = "head_dim", read = count "head_dim", required = needs_kind },
   { name = "v_head_dim", read = count "v_head_dim" },
@@ -71,6 +68,9 @@ local FIELDS = {
   { name = "softmax", read = one_of("softmax", variant.SOFTMAXES) },
   { name = "dq", read = one_of("dq", variant.DQS) },
 }
+for _, option in ipairs(formats.OPTIONS) do
+  FIELDS[#FIELDS + 1] = { name = option, read = one_of(option, formats.NAMES) }
+end
 for _, feature in ipairs(problem.FEATURES) do
   FIELDS[#FIELDS + 1] = { name = feature, read = switch(feature) }
 end

@@ -12,7 +12,8 @@ from ._features import as_batch, with_cache, with_features, with_masks
 from ._kernels import forced_variant, window_sides
 from ._library import DIAGONALS
 from ._masks import PreparedMask
-from ._options import Cache, Extras, Options
+from ._narrow import Precision, with_channels_paired, with_narrow
+from ._options import Cache, Extras, Options, half_dtype
 
 
 class Features(TypedDict, total=False):
@@ -38,6 +39,14 @@ class Features(TypedDict, total=False):
     valid_keys: Tensor | None
     positions: Tensor | None
     tree: Tensor | None
+    precision: Precision
+    q_descale: Tensor | float | None
+    k_descale: Tensor | float | None
+    v_descale: Tensor | float | None
+    q_scales: Tensor | None
+    k_scales: Tensor | None
+    v_scales: Tensor | None
+    tiled_scales: bool
     deterministic: bool
     batch_invariant: bool
     spare_sms: int
@@ -49,7 +58,9 @@ class Features(TypedDict, total=False):
 
 _KEYWORDS = frozenset(Features.__annotations__)
 _MASK_KEYWORDS = frozenset({"mask", "bias", "valid_keys", "positions", "tree"})
-_PLAIN_KEYWORDS = _KEYWORDS - _MASK_KEYWORDS - {"q_starts", "kv_starts", "kv_lengths", "left_pads", "page_table"}
+_NARROW_KEYWORDS = frozenset(name for name in _KEYWORDS if name.endswith(("precision", "descale", "scales")))
+_PLAIN_KEYWORDS = _KEYWORDS - _MASK_KEYWORDS - _NARROW_KEYWORDS
+_PLAIN_KEYWORDS -= {"q_starts", "kv_starts", "kv_lengths", "left_pads", "page_table"}
 _PLAIN_KEYWORDS -= {"soft_cap", "alibi_slopes", "sinks", "dropout", "dropout_seed"}
 
 
@@ -83,6 +94,10 @@ def _read_extras(inputs: list[Tensor], given: Features, options: Options) -> tup
     if cache is not None:
         options, extras = with_cache(q, k, options, extras, cache)
     masks: dict[str, Any] = {name: value for name, value in given.items() if name in _MASK_KEYWORDS}
+    narrow: dict[str, Any] = {name: value for name, value in given.items() if name in _NARROW_KEYWORDS}
+    if narrow:
+        inputs = [q, k, with_channels_paired(inputs[2], k.size(1))]
+        options, extras = with_narrow(inputs, options, extras, **narrow)
     return inputs, *(with_masks(q, k, options, extras, **masks) if masks else (options, extras))
 
 
@@ -93,13 +108,15 @@ def _read(inputs: list[Tensor], given: Features, lse: bool) -> tuple[list[Tensor
     diagonal, out_dtype = given.get("diagonal", "bottom_right"), given.get("out_dtype")
     if diagonal not in DIAGONALS:
         raise ValueError(f"flashkiln: diagonal is {diagonal!r}; it must be 'top_left' or 'bottom_right'")
-    if out_dtype not in (None, inputs[0].dtype, torch.float32):
-        raise NotImplementedError(f"flashkiln: out_dtype is {out_dtype}; it must be the inputs' or torch.float32")
     left, right = window_sides(given.get("causal", False), given.get("window"))
     variant = forced_variant(given.get("variant"), given.get("tile"), given.get("warps"))
     offset = operator.index(given.get("causal_offset", 0))
     wide, modes = out_dtype == torch.float32, (bool(given.get("batch_invariant")), given.get("spare_sms", 0))
     options = Options(False, diagonal, left, right, given.get("scale"), lse, offset, variant, wide, *modes)
+    if out_dtype is not None and not wide:
+        options = options._replace(half=out_dtype if out_dtype.itemsize == 2 else None)
+        if out_dtype != half_dtype(inputs[0].dtype, inputs[2].dtype, options) or not out_dtype.is_floating_point:
+            raise NotImplementedError(f"flashkiln: out_dtype is {out_dtype}; it must be the inputs' or torch.float32")
     if given.get("deterministic"):
         options = options.with_on(deterministic=True)
     return (inputs, options, None) if given.keys() <= _PLAIN_KEYWORDS else _read_extras(inputs, given, options)
@@ -140,7 +157,7 @@ def attention(
     default. A row that sees no key gives 0, and an LSE of -inf.
 
     Args:
-        q, k, v: FP16 or BF16. The heads of k and v must divide those of q; v may have another head size.
+        q, k, v: FP16 or BF16, or narrow. The heads of k and v must divide those of q; v may have another head size.
         return_lse: also return each row's log-sum-exp, as FP32 [batch, head, token]. It has a gradient too.
         out: where to write the result. It must not overlap the inputs.
         causal: a query sees no key after p.
@@ -162,10 +179,13 @@ def attention(
         positions: integers [batch, key], by which a window and ALiBi measure. A query has that of key p.
         tree: booleans [batch, query, query], or `pack_bits` of them as int64 [batch, query]. Of the queries' own keys,
             each sees only these. Sequences of over 64 queries ignore it.
+        precision: quantise 16-bit inputs to "int8", "e4m3", "e5m2", "mxfp8" or "nvfp4"; or a pair, for q k' and p v.
+        q_descale, k_descale, v_descale: factors of narrow inputs, that broadcast to [batch, KV head].
+        q_scales, k_scales, v_scales, tiled_scales: the scales of MXFP8, NVFP4 and INT8 inputs; see docs/precision.md.
         deterministic: the gradients have the same bits on every run, as O always has.
         batch_invariant: a sequence's result has the same bits whatever else is in the batch.
         spare_sms: SMs to leave to other work.
-        out_dtype: torch.float32 for a result that is not rounded.
+        out_dtype: torch.float32 for a result that is not rounded. Narrow inputs give BF16, or FP16 if asked.
         variant: the kernel to use, by its name or by tags such as "warp" or "s3-classic".
         tile, warps: force a kernel with this tile of (queries, keys), or this many warps.
     """

@@ -147,6 +147,8 @@ def attend(
         learns = learns or any(x is not None and x.requires_grad for x in (extras.sinks, extras.bias))
     if not (learns and torch.is_grad_enabled()):
         return forward(q, k, v, options, extras, out)
+    if options.precision or k.itemsize == 1 or v.itemsize == 1:
+        raise NotImplementedError("flashkiln: low precision has no gradient; call it under torch.no_grad()")
     if out is not None:
         raise ValueError("flashkiln: out cannot be used with inputs that require gradients")
     extras = extras or Extras()

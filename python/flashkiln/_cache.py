@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from . import _library as c
-from ._call import address, cache_fields
+from ._call import address, cache_fields, scales_fields
 from ._features import as_batch, integers, read_cache, read_starts
 from ._helpers import adjacent, check_devices, helper_plan, rows_of, run_helper
 from ._kernels import ordinal_of
-from ._options import DTYPES, Cache, dtype_code
+from ._narrow import read_descale
+from ._options import DTYPES, Cache, Scales, stored_dtype
 from ._state import take_errors
 
 _ERRORS = ("length", "page", "position")  # the bits of fk_range_error
@@ -29,13 +30,15 @@ def _check_tokens(caches: tuple[Tensor, Tensor], new: tuple[Tensor, Tensor] | No
     if k_cache.shape[:3] != v_cache.shape[:3] or v_cache.dim() != 4 or any(x.stride(3) != 1 for x in caches):
         shapes = f"{tuple(k_cache.shape)} and {tuple(v_cache.shape)}"
         raise ValueError(f"flashkiln: the caches are {shapes}; they must differ only in channels, which are adjacent")
-    tokens = (new[0] if new else q if q is not None else k_cache).shape[:2]
+    lead = new[0] if new else q if q is not None else k_cache
+    tokens = lead.shape[:2]
     wanted = [(x, name, (*tokens, *cache.shape[2:])) for x, name, cache in zip(new or (), "kv", caches, strict=False)]
     wanted += [] if q is None else [(q, "q", (*tokens, *q.shape[2:3], k_cache.size(3)))]
-    for x, name, shape in [*wanted, (v_cache, "v_cache", tuple(v_cache.shape))]:
-        if (x.shape, x.dtype) != (shape, k_cache.dtype):
+    dtype = next((cache.dtype for cache in caches if cache.itemsize > 1), lead.dtype)  # FP8 takes any
+    for x, name, shape in wanted + [(cache, "a cache", tuple(cache.shape)) for cache in caches if cache.itemsize > 1]:
+        if (x.shape, x.dtype) != (shape, dtype):
             given = f"{tuple(x.shape)}, {x.dtype}"
-            raise ValueError(f"flashkiln: {name} is {given}; for this cache it must be {shape}, {k_cache.dtype}")
+            raise ValueError(f"flashkiln: {name} is {given}; for this cache it must be {shape}, {dtype}")
 
 
 def _rotary_fields(rotary: Rotary) -> dict[str, int]:
@@ -57,6 +60,7 @@ def append(
     q_starts: Tensor | None = None,
     slots: Tensor | None = None,
     positions: Tensor | None = None,
+    scales: Scales | None = None,
 ) -> Tensor | None:
     """On 4 axes. Writes the new k and v, if there are any, and returns q rotated."""
     k_cache, v_cache = caches
@@ -80,7 +84,9 @@ def append(
     plan = helper_plan(
         device,
         pass_=c.APPEND,
-        dtype=dtype_code(k_cache.dtype),
+        dtype=stored_dtype(lead.dtype),
+        k_dtype=stored_dtype(k_cache.dtype),
+        v_dtype=stored_dtype(v_cache.dtype),
         head_dim=k_cache.size(3),
         v_head_dim=v_cache.size(3),
         heads=kv_heads if turned is None else turned.size(2),
@@ -91,6 +97,7 @@ def append(
     tensors = {"k": k_cache, "v": v_cache, "new_k": k, "new_v": v, "q": turned, "rotated_q": rotated}
     fields: dict[str, object] = {name: rows_of(x) for name, x in tensors.items()}
     fields |= {"q_starts": address(q_starts), "slots": address(slots), "new_positions": address(positions)}
+    fields["scales"] = scales_fields(scales or Scales())
     if rotary and cos is not None and sin is not None:
         fields |= _rotary_fields(Rotary(cos, sin, rotary[2]))
     run_helper(plan, device, serving=c.Serving(**cache_fields(cache, k_cache, batch)), **fields, **sizes)
@@ -111,6 +118,8 @@ def append_to_cache(
     rotary: Rotary | None = None,
     positions: Tensor | None = None,
     q: Tensor | None = None,
+    k_descale: Tensor | float | None = None,
+    v_descale: Tensor | float | None = None,
 ) -> Tensor | None:
     """Write new tokens to the end of each sequence, in place. The cache's arguments are those of `attention`.
 
@@ -121,12 +130,15 @@ def append_to_cache(
         rotary: turns k, and q, in FP32.
         positions: for each token, its row of the rotary tables. The default is its index in the sequence.
         q: the same tokens' queries, which are returned rotated.
+        k_descale, v_descale: of an FP8 cache. New tokens are divided by them, and clamped to its range.
     """
     packed = q_starts is not None
     k, v, *queries = as_batch(k, v, *[] if q is None else [q]) if packed else [k, v, *([] if q is None else [q])]
     cache = Cache(kv_lengths, page_table=page_table)
     places = {"q_starts": q_starts, "slots": slots, "positions": positions}
-    rotated = append((k_cache, v_cache), cache, (k, v), queries[0] if queries else None, rotary, **places)
+    shape = kv_lengths.numel(), k_cache.size(-2)
+    scales = Scales(None, read_descale("k_descale", k_descale, shape, k), read_descale("v_descale", v_descale, shape, k))
+    rotated = append((k_cache, v_cache), cache, (k, v), queries[0] if queries else None, rotary, **places, scales=scales)
     return rotated.squeeze(0) if packed and rotated is not None else rotated
 
 

@@ -7,13 +7,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from . import _library as c
-from ._options import Cache, Extras, Options, axes, dtype_code, problem_for
+from ._options import Cache, Extras, Options, Scales, axes, channel_steps, half_dtype, problem_for, stored_dtype
 from ._state import current_stream, errors_address, state_for
 
 MAX_PREPARED = 4096
 _run, _pack_args, _ARGS_BYTES = c.library.fk_run, c.ARGS.pack, c.ARGS.size
 NO_STRIDES = c.STRIDES.pack(0, 0, 0)
 _NO_GRADIENTS = bytes(c.GRADIENTS.size)
+_NO_HELPERS = bytes(c.HelperArgs.scales.offset - c.HelperArgs.mask_source.offset)
 
 
 def pack_strides(strides: tuple[int, ...], options: Options) -> bytes:
@@ -43,6 +44,20 @@ def cache_fields(cache: Cache, k: Tensor, batch: int) -> dict[str, int]:
     return fields | {"pages": k.size(0), "page_size": k.size(1), "errors": errors_address(k.device)}
 
 
+def scales_fields(scales: Scales) -> c.Scales:
+    fields = c.Scales(tiled_scales=scales.tiled)
+    for name, x in zip(Scales._fields, scales[:6], strict=False):
+        if x is not None:
+            strides = x.stride()[:3] if x.dim() > 2 else (x.stride(0), 0, x.stride(1))
+            setattr(fields, name, c.CTensor(x.data_ptr(), *strides))
+    return fields
+
+
+def _per_item(x: Tensor) -> int:
+    """Channels in one of the tensor's elements."""
+    return 2 if stored_dtype(x.dtype) == c.NVFP4 else 1
+
+
 def _scores_tensor(x: Tensor) -> c.CTensor:
     """Of a [batch, head, query, key] tensor, whose axes of 1 broadcast."""
     batch, head, query = (0 if size == 1 else stride for size, stride in zip(x.shape[:3], x.stride(), strict=False))
@@ -55,13 +70,12 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
             raise ValueError(f"flashkiln: {name} has shape {tuple(x.shape)}; it must have 4 axes")
         if x.device.type != c.DEVICE_TYPE or x.device != q.device:
             raise ValueError(f"flashkiln: {name} is on {x.device}; q, k and v must be on one {c.DEVICE_TYPE} device")
-        if x.dtype != q.dtype:
+        if x.dtype != q.dtype and min(x.itemsize, q.itemsize) > 1:
             raise ValueError(f"flashkiln: {name} is {x.dtype}, but q is {q.dtype}")
-    dtype_code(q.dtype)
     if (
         k.shape[:3] != v.shape[:3]
         or (q.shape[0] != k.shape[0] and options.capacity is None)
-        or q.shape[3] != k.shape[3]
+        or q.shape[3] * _per_item(q) != k.shape[3] * _per_item(k)
     ):
         shapes = f"q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}"
         raise ValueError(f"flashkiln: {shapes} must agree in batch, q and k in head size, k and v in length and heads")
@@ -76,27 +90,29 @@ class Call:
         _check_inputs(q, k, v, options)
         batch, q_len, heads, head_dim = axes(q.shape, options)
         _, kv_len, kv_heads, v_head_dim = axes(v.shape, options)
+        head_dim, v_head_dim, dtypes = head_dim * _per_item(q), v_head_dim * _per_item(v), (q.dtype, k.dtype, v.dtype)
         kv_len = kv_len if options.capacity is None else options.capacity
         self.options = options
         self.scale = 1 / math.sqrt(head_dim or 1) if options.scale is None else float(options.scale)
         self.ordinal = q.device.index or 0
         self.out_shape, self.lse_shape = (*q.shape[:3], v_head_dim), (batch, heads, q_len)
         self.out_strides = strides_like(q, v_head_dim, options)
-        self.out_dtype = torch.float32 if options.wide else q.dtype
+        self.out_dtype = torch.float32 if options.wide else half_dtype(q.dtype, v.dtype, options)
+        self.keeps_dtype = self.out_dtype == q.dtype
+        self.steps = (1, 1) if any(options.scaled) else channel_steps(dtypes, options)  # scales cannot be padded
 
         self.plan = None
-        if any(x.stride(3) != 1 and x.numel() for x in (q, k, v)) or any(
-            n % 8 or not n for n in (head_dim, v_head_dim)
-        ):
+        needs_padding = any(n % step or not n for n, step in zip((head_dim, v_head_dim), self.steps, strict=True))
+        if needs_padding or any(x.stride(3) != 1 and x.numel() for x in (q, k, v)):
             return
         self.sequences = sequences = batch if options.sequences is None else options.sequences
         sizes = {"head_dim": head_dim, "v_head_dim": v_head_dim, "batch": sequences, "q_len": q_len, "kv_len": kv_len}
         sizes |= {"heads": heads or 1, "kv_heads": kv_heads if heads else 1}
-        self.plan = c.Plan(problem_for(q.dtype, options, device=self.ordinal, **sizes))
+        self.plan = c.Plan(problem_for(dtypes, options, device=self.ordinal, **sizes))
         lengths = (sequences, q_len, kv_len) if heads else (0, 0, 0)
         self.lengths_and_scale = c.LENGTHS_AND_SCALE.pack(*lengths, self.scale)
-        self.strides = [pack_strides(s, options) for s in (q.stride(), k.stride(), v.stride(), self.out_strides)]
-        self.strides.append(c.STRIDES.pack(heads * q_len, 1, q_len))
+        self.strides = [pack_strides(tuple(n * _per_item(x) for n in x.stride()), options) for x in (q, k, v)]
+        self.strides += [pack_strides(self.out_strides, options), c.STRIDES.pack(heads * q_len, 1, q_len)]
 
     def pack_tail(self, k: Tensor, extras: Extras, gradients: bytes = b"", d_bias: Tensor | None = None) -> bytes:
         """What follows the LSE in fk_args, as far as it is needed."""
@@ -121,7 +137,8 @@ class Call:
         if extras.cells is not None:
             data, serving.mask_batch, serving.mask_heads = extras.cells
             serving.mask, serving.mask_bytes = data.data_ptr(), data.numel()
-        return features + (gradients or _NO_GRADIENTS) + bytes(serving)
+        scales = b"" if extras.scales is None else _NO_HELPERS + bytes(scales_fields(extras.scales))
+        return features + (gradients or _NO_GRADIENTS) + bytes(serving) + scales
 
     def launch(
         self, plan: c.Plan, q: Tensor, k: Tensor, v: Tensor, out: Tensor, o_strides: bytes, lse: int, tail: bytes
@@ -172,15 +189,16 @@ def check_like(name: str, x: Tensor, shape: tuple[int, ...], dtype: torch.dtype,
         raise ValueError(f"flashkiln: {name} is {given}; it must be {tuple(shape)}, {dtype}, {device}")
 
 
-def is_plain(x: Tensor) -> bool:
-    return x.is_contiguous() and x.data_ptr() % 16 == 0 and x.size(3) % 8 == 0 and x.size(3) > 0
+def is_plain(x: Tensor, step: int = 8) -> bool:
+    return x.is_contiguous() and x.data_ptr() % 16 == 0 and x.size(3) % step == 0 and x.size(3) > 0
 
 
-def plain_copy(x: Tensor) -> Tensor:
-    """Contiguous and aligned, with zeros up to a multiple of 8 channels."""
-    if is_plain(x):
+def plain_copy(x: Tensor, step: int = 8) -> Tensor:
+    """Contiguous and aligned, with zeros up to a multiple of `step` channels."""
+    if is_plain(x, step):
         return x
-    return pad(x, (0, -x.size(3) % 8 if x.size(3) else 8)).clone(memory_format=torch.contiguous_format)
+    padded = pad(x.view(torch.uint8) if x.itemsize == 1 else x, (0, -x.size(3) % step if x.size(3) else step))
+    return padded.clone(memory_format=torch.contiguous_format).view(x.dtype)
 
 
 def cropped(x: Tensor, channels: int) -> Tensor:

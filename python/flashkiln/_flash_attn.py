@@ -6,14 +6,31 @@ dropout mask). As in flash_attn, a row that sees no key has an LSE of +inf, and 
 """
 
 import math
-from typing import Any
+from typing import Any, TypedDict
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ._backward import attend
 from ._dropout_mask import signed_weights
 from ._features import as_batch, read_starts, with_cache, with_features
-from ._options import Cache, Options
+from ._narrow import Precision, with_narrow
+from ._options import Cache, Extras, Options
+
+
+class Narrow(TypedDict, total=False):
+    """Keywords that flash_attn lacks, as `attention` takes them."""
+
+    q_descale: Tensor | float | None
+    k_descale: Tensor | float | None
+    v_descale: Tensor | float | None
+    precision: Precision
+
+
+def narrowed(inputs: list[Tensor], options: Options, extras: Extras, narrow: Any) -> tuple[Options, Extras]:
+    if unknown := narrow and narrow.keys() - Narrow.__annotations__.keys():
+        raise TypeError(f"flashkiln: unknown keyword {min(unknown)!r}")
+    return with_narrow(inputs, options, extras, **narrow) if narrow else (options, extras)
 
 
 def options_for(
@@ -40,11 +57,12 @@ def _attend(
     slopes: Tensor | None,
     starts: tuple[Tensor, Tensor] | None = None,
     longest: tuple[int, int] | None = None,
+    narrow: Narrow | None = None,
 ) -> Any:
     q, k, v = inputs if starts is None else as_batch(*inputs)
     slopes = None if slopes is None else slopes.detach()
     options, extras = with_features(q, options, starts=starts, soft_cap=softcap, slopes=slopes, dropout=dropout_p)
-    out, lse = attend(q, k, v, options, extras)
+    out, lse = attend(q, k, v, *narrowed([q, k, v], options, extras, narrow))
     out = out if starts is None else out.squeeze(0)
     if not options.lse:
         return out
@@ -61,13 +79,14 @@ def _attend_paged(
     slopes: Tensor | None,
     q_starts: Tensor,
     cache: Cache,
+    narrow: Narrow,
 ) -> Any:
     if dropout_p and options.lse:
         raise NotImplementedError("flashkiln: the dropout mask cannot be returned with a block_table")
     (q,), k, v = as_batch(inputs[0]), *inputs[1:]
     slopes = None if slopes is None else slopes.detach()
     features = with_features(q, options, starts=(q_starts, None), soft_cap=softcap, slopes=slopes, dropout=dropout_p)
-    out, lse = attend(q, k, v, *with_cache(q, k, *features, cache))
+    out, lse = attend(q, k, v, *narrowed([q, k, v], *with_cache(q, k, *features, cache), narrow))
     return (out.squeeze(0), reported_lse(lse).squeeze(0), q.new_empty(0)) if options.lse else out.squeeze(0)
 
 
@@ -91,11 +110,12 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    **narrow: Unpack[Narrow],
 ) -> Any:
     """Attention on a batch of equally long sequences."""
     options = options_for(window_size, causal, softmax_scale, return_attn_probs, deterministic)
-    if dropout_p or softcap or alibi_slopes is not None or return_attn_probs:
-        return _attend([q, k, v], options, dropout_p, softcap, alibi_slopes)
+    if dropout_p or softcap or alibi_slopes is not None or return_attn_probs or narrow:
+        return _attend([q, k, v], options, dropout_p, softcap, alibi_slopes, narrow=narrow)
     return attend(q, k, v, options)[0]
 
 
@@ -149,6 +169,7 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
+    **narrow: Unpack[Narrow],
 ) -> Any:
     """Attention on sequences that lie end to end. The maximum lengths only size the dropout mask.
 
@@ -158,9 +179,9 @@ def flash_attn_varlen_func(
     if block_table is not None:
         lengths = read_starts("the keys' starts", cu_seqlens_k, cu_seqlens_q, q).diff()
         cache = Cache(lengths, page_table=block_table)
-        return _attend_paged([q, k, v], options, dropout_p, softcap, alibi_slopes, cu_seqlens_q, cache)
+        return _attend_paged([q, k, v], options, dropout_p, softcap, alibi_slopes, cu_seqlens_q, cache, narrow)
     packing = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
-    return _attend([q, k, v], options, dropout_p, softcap, alibi_slopes, *packing)
+    return _attend([q, k, v], options, dropout_p, softcap, alibi_slopes, *packing, narrow)
 
 
 def flash_attn_varlen_qkvpacked_func(

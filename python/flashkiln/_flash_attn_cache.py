@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ._cache import Rotary, append
 from ._features import capacity_of, integers, with_cache, with_features
-from ._flash_attn import options_for, reported_lse
+from ._flash_attn import Narrow, narrowed, options_for, reported_lse
 from ._forward import forward
-from ._options import Cache
+from ._options import Cache, Scales
 
 
 def _cache_after(lengths: int | Tensor | None, count: int, cache: Cache, k_cache: Tensor) -> Cache:
@@ -30,13 +31,14 @@ def _append_and_rotate(
     cache: Cache,
     rotary: Rotary | None,
     steps: bool,
+    scales: Scales | None,
 ) -> Tensor:
     """`cache` counts the new keys. The first query has the first one's position, and so have all unless `steps`."""
     count = new[0].size(1)
     if rotary is None or (q.size(1) == count and (steps or count == 1)):
-        rotated = append(caches, cache, new, None if rotary is None else q, rotary)
+        rotated = append(caches, cache, new, None if rotary is None else q, rotary, scales=scales)
     else:
-        append(caches, cache, new, None, rotary)
+        append(caches, cache, new, None, rotary, scales=scales)
         first = torch.zeros(len(q), dtype=torch.int32, device=q.device) if cache.lengths is None else cache.lengths
         positions = first[:, None] + (cache.added - count) + torch.arange(q.size(1), device=q.device) * steps
         rotated = append(caches, cache, None, q, rotary, positions=positions)
@@ -63,11 +65,13 @@ def flash_attn_with_kvcache(
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
+    **narrow: Unpack[Narrow],
 ) -> Any:
     """Write k and v into the caches after cache_seqlens keys, and attend to all. Returns the output, or (output, LSE).
 
     Pages may have any size. num_splits=1 is batch-invariant; otherwise the device splits the keys as their lengths
-    suggest. Lengths are never read on the host, so one that is out of range shows only in `cache_errors`.
+    suggest. Lengths are never read on the host, so one that is out of range shows only in `cache_errors`. The caches
+    may be FP8, with k_descale and v_descale.
     """
     if (k is None) != (v is None) or (rotary_cos is None) != (rotary_sin is None):
         raise ValueError("flashkiln: k and v must be given together, and so must rotary_cos and rotary_sin")
@@ -87,12 +91,12 @@ def flash_attn_with_kvcache(
     cache = _cache_after(
         cache_seqlens, 0 if k is None else k.size(1), Cache(None, 0, cache_leftpad, block_table), k_cache
     )
-    options, extras = with_cache(q, k_cache, options, extras, cache)
+    options, extras = narrowed([q, k_cache, v_cache], *with_cache(q, k_cache, options, extras, cache), narrow)
     if k is not None and v is not None:
         rotary = (
             None if rotary_cos is None or rotary_sin is None else Rotary(rotary_cos, rotary_sin, rotary_interleaved)
         )
         steps = options.left is not None or options.right is not None
-        q = _append_and_rotate(q, (k_cache, v_cache), (k, v), cache, rotary, steps)
+        q = _append_and_rotate(q, (k_cache, v_cache), (k, v), cache, rotary, steps, extras.scales)
     out, lse = forward(q, k_cache, v_cache, options, extras, None)
     return (out, reported_lse(lse)) if return_softmax_lse else out

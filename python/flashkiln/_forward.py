@@ -13,9 +13,9 @@ from ._options import Extras, Options
 def _on_copies(
     call: Call, inputs: tuple[Tensor, Tensor, Tensor], extras: Extras | None, out: Tensor | None
 ) -> tuple[Tensor, Any]:
-    q, k, v = map(plain_copy, inputs)
+    q, k, v = map(plain_copy, inputs, (call.steps[0], *call.steps))
     result, lse = forward(q, k, v, call.options._replace(scale=call.scale), extras, None)
-    result = cropped(result, inputs[2].size(3))
+    result = cropped(result, call.out_shape[3])
     return (result if out is None else out.copy_(result)), lse
 
 
@@ -31,15 +31,15 @@ def forward(
 
     if out is not None:
         result, o_strides = out, pack_strides(out.stride(), options)
-    elif options.wide:
-        result, o_strides = q.new_empty_strided(call.out_shape, call.out_strides, dtype=torch.float32), call.strides[3]
+    elif not call.keeps_dtype:
+        result, o_strides = q.new_empty_strided(call.out_shape, call.out_strides, dtype=call.out_dtype), call.strides[3]
     else:  # naming the dtype would cost time
         result, o_strides = q.new_empty_strided(call.out_shape, call.out_strides), call.strides[3]
     lse = q.new_empty(call.lse_shape, dtype=torch.float32) if options.lse else None
     tail = b"" if extras is None else call.pack_tail(k, extras)
     status = call.launch(call.plan, q, k, v, result, o_strides, 0 if lse is None else lse.data_ptr(), tail)
     if status:
-        if status == c.UNSUPPORTED and not (out is None and all(map(is_plain, (q, k, v)))):
+        if status == c.UNSUPPORTED and not (out is None and all(map(is_plain, (q, k, v), (call.steps[0], *call.steps)))):
             return _on_copies(call, (q, k, v), extras, out)
         c.check(status)
     return result, lse

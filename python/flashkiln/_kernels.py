@@ -10,7 +10,8 @@ import torch
 
 from . import _library as c
 from ._call import forget_plans
-from ._options import Options, problem_for
+from ._narrow import Precision, read_precision
+from ._options import Options, channel_steps, problem_for
 
 
 def window_sides(causal: bool, window: tuple[int | None, int | None] | None) -> tuple[int | None, int | None]:
@@ -59,6 +60,10 @@ class Problem:
     holes: bool = False
     positions: bool = False
     tree: bool = False
+    k_dtype: torch.dtype | None = None
+    v_dtype: torch.dtype | None = None
+    scales: str = ""  # those of "qkv" that have block scales
+    precision: Precision = None
     merges: bool = False  # its results go to `merge_states`
     out_dtype: torch.dtype | None = None
     backward: bool = False  # this is the backward's kind; training needs a problem for each pass
@@ -88,17 +93,22 @@ def _to_c(problem: Problem) -> list[c.Problem]:
         sequences=0 if problem.packed else None,
         capacity=0 if problem.cached else None,
         backward=problem.backward,
+        precision=read_precision(problem.precision),
+        scaled=tuple(role in problem.scales for role in "qkv"),
+        half=torch.float16 if problem.out_dtype == torch.float16 else None,
     ).with_on(
         custom=problem.mask,
         bias=problem.bias is not None,
         fp32_bias=problem.bias not in (None, problem.dtype),
         **{name: getattr(problem, name) for name in ("alibi", "sinks", "holes", "positions", "tree")},
     )
-    head_dim, v_head_dim = (size + -size % 8 for size in (problem.head_dim, problem.v_head_dim or problem.head_dim))
+    dtypes = problem.dtype, problem.k_dtype or problem.dtype, problem.v_dtype or problem.k_dtype or problem.dtype
+    sizes = zip((problem.head_dim, problem.v_head_dim or problem.head_dim), channel_steps(dtypes, options), strict=True)
+    head_dim, v_head_dim = (size + -size % step for size, step in sizes)
     fields = {"size": ctypes.sizeof(c.Problem), "device": ordinal_of(problem.device), "heads": 1}
     helpers = {c.APPEND: problem.cached, c.MERGE: problem.merges, c.PREPARE_MASK: problem.mask}
     return [
-        problem_for(problem.dtype, options, head_dim=head_dim, v_head_dim=v_head_dim, **fields),
+        problem_for(dtypes, options, head_dim=head_dim, v_head_dim=v_head_dim, **fields),
         *(c.Problem(pass_=pass_, dtype=c.FP16, head_dim=1, **fields) for pass_, needed in helpers.items() if needed),
     ]
 

@@ -9,7 +9,7 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
 INVALID, UNSUPPORTED = 1, 2
-FP16, BF16, FP32 = 1, 2, 3
+FP16, BF16, FP32, E4M3, E5M2, MXFP8, NVFP4, INT8 = range(1, 9)
 FORWARD, BACKWARD, DECODE, APPEND, MERGE, PREPARE_MASK = range(6)
 MASK_NONE, MASK_CAUSAL, MASK_WINDOW, MASK_CUSTOM, MASK_CUSTOM_CAUSAL = range(5)
 DIAGONALS = {"top_left": 0, "bottom_right": 1}
@@ -18,7 +18,7 @@ DIAGONALS = {"top_left": 0, "bottom_right": 1}
 _PROBLEM_NUMBERS = """device pass_ dtype out_dtype head_dim v_head_dim heads kv_heads batch q_len kv_len
     mask diagonal causal_offset deterministic batch_invariant spare_sms workspace_limit
     window_left window_right packed soft_cap alibi sinks dropout accumulate
-    cached holes positions tree bias fp32_bias mask_block"""
+    cached holes positions tree bias fp32_bias mask_block k_dtype v_dtype precision v_precision"""
 
 
 class Problem(ctypes.Structure):
@@ -62,6 +62,12 @@ class Serving(ctypes.Structure):
     )
 
 
+class Scales(ctypes.Structure):
+    """The end of fk_args."""
+
+    _fields_ = (*_fields("", "q_descale k_descale v_descale q_scales k_scales v_scales"), *_fields("tiled_scales"))
+
+
 class HelperArgs(ctypes.Structure):
     """All of fk_args, with names for what the helper passes read."""
 
@@ -73,6 +79,7 @@ class HelperArgs(ctypes.Structure):
         *_fields("", "mask_source new_k new_v rotated_q"),
         *_fields("slots new_positions rotary_cos rotary_sin rotary_dtype rotary_len rotary_dim rotary_interleaved"),
         *_fields("", "other_o other_lse"),
+        ("scales", Scales),
     )
 
 

@@ -9,6 +9,11 @@ from . import _library as c
 
 _FAR = 2**61  # beyond every length
 DTYPES = {torch.float16: c.FP16, torch.bfloat16: c.BF16, torch.float32: c.FP32}
+BLOCKS = {c.MXFP8: 32, c.NVFP4: 16}  # the elements that share a byte of scale
+_STORED = {
+    **{torch.float16: c.FP16, torch.bfloat16: c.BF16, torch.float8_e4m3fn: c.E4M3, torch.float8_e5m2: c.E5M2},
+    **{torch.int8: c.INT8, torch.uint8: c.NVFP4, getattr(torch, "float4_e2m1fn_x2", torch.uint8): c.NVFP4},
+}
 
 
 class Options(NamedTuple):
@@ -32,6 +37,9 @@ class Options(NamedTuple):
     features: frozenset[str] = frozenset()  # the other switches of fk_problem that are on, and "custom"
     backward: bool = False
     accumulate: bool = False
+    precision: tuple[int, int] | None = None  # the fk_dtype to quantise Q and K to, and V; or 0
+    scaled: tuple[bool, ...] = (False, False, False)  # q, k and v have block scales
+    half: torch.dtype | None = None  # of the result, where the inputs do not say
 
     def with_on(self, **switches: bool) -> "Options":
         return self._replace(features=self.features | {name for name, is_on in switches.items() if is_on})
@@ -54,6 +62,18 @@ class Cells(NamedTuple):
     heads: int
 
 
+class Scales(NamedTuple):
+    """Descales are [batch, KV head], and scales [batch, token, head, ...]."""
+
+    q_descale: Tensor | None = None
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+    q_scales: Tensor | None = None
+    k_scales: Tensor | None = None
+    v_scales: Tensor | None = None
+    tiled: bool = False
+
+
 class Extras(NamedTuple):
     """The features' tensors, as the kernels read them."""
 
@@ -68,15 +88,30 @@ class Extras(NamedTuple):
     bias: Tensor | None = None  # [batch, head, query, key], of which the first three may be 1
     cache: Cache | None = None
     cells: Cells | None = None
+    scales: Scales | None = None
 
 
 TENSOR_EXTRAS = Extras._fields.index("cache")
 
 
-def dtype_code(dtype: torch.dtype) -> int:
-    if dtype not in (torch.float16, torch.bfloat16):
-        raise NotImplementedError(f"flashkiln: the dtype is {dtype}; it must be torch.float16 or torch.bfloat16")
-    return DTYPES[dtype]
+def stored_dtype(dtype: torch.dtype, has_scales: bool = False) -> int:
+    """The fk_dtype of a Q, K or V."""
+    if dtype not in _STORED:
+        known = "torch.float16 or torch.bfloat16, or for low precision float8_e4m3fn, float8_e5m2, float4_e2m1fn_x2 or int8"
+        raise NotImplementedError(f"flashkiln: the dtype is {dtype}; it must be {known}")
+    return c.MXFP8 if has_scales and _STORED[dtype] == c.E4M3 else _STORED[dtype]
+
+
+def half_dtype(q: torch.dtype, v: torch.dtype, options: Options) -> torch.dtype:
+    """The 16-bit dtype of the result and the bias."""
+    return q if q.itemsize == 2 else v if v.itemsize == 2 else options.half or torch.bfloat16
+
+
+def channel_steps(dtypes: tuple[torch.dtype, ...], options: Options) -> tuple[int, ...]:
+    """What the head size of Q and K, and that of V, must be a multiple of."""
+    stored = map(stored_dtype, dtypes[1:], options.scaled[1:])
+    multiplied = (max(pair) for pair in zip(stored, options.precision or (0, 0), strict=True))
+    return tuple(32 if dtype in BLOCKS else 16 if dtype >= c.E4M3 else 8 for dtype in multiplied)
 
 
 def axes(values: tuple[int, ...], options: Options) -> tuple[int, int, int, int]:
@@ -108,12 +143,18 @@ def _pass_of(options: Options) -> int:
     return c.DECODE if options.variant and {"dec", "decode"} & set(options.variant.split("-")) else c.FORWARD
 
 
-def problem_for(dtype: torch.dtype, options: Options, **fields: int) -> c.Problem:
+def problem_for(dtypes: tuple[torch.dtype, ...], options: Options, **fields: int) -> c.Problem:
+    q, k, v = map(stored_dtype, dtypes, options.scaled)
+    precision, v_precision = (part or q for part in options.precision or (0, 0))
     return c.Problem(
         variant=options.variant.encode() if options.variant else None,
         pass_=_pass_of(options),
-        dtype=dtype_code(dtype),
-        out_dtype=c.FP32 if options.wide else 0,
+        dtype=q,
+        k_dtype=k,
+        v_dtype=v,
+        precision=precision,
+        v_precision=v_precision,
+        out_dtype=c.FP32 if options.wide else DTYPES[half_dtype(dtypes[0], dtypes[2], options)],
         diagonal=c.DIAGONALS[options.diagonal],
         batch_invariant=options.batch_invariant,
         spare_sms=options.spare_sms,

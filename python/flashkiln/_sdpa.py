@@ -8,6 +8,7 @@ from torch import Tensor
 from ._backward import attend
 from ._features import with_features, with_masks
 from ._masks import PreparedMask
+from ._narrow import Precision, read_precision
 from ._options import Options
 
 Mask = Tensor | PreparedMask | None
@@ -73,12 +74,17 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    precision: Precision = None,
 ) -> Tensor:
     """Attention on [..., head, token, channel] tensors, with the causal diagonal at the top left.
 
-    attn_mask is boolean, or additive, or the result of `prepare_mask`. It may be given with is_causal.
+    attn_mask is boolean, or additive, or the result of `prepare_mask`. It may be given with is_causal. `precision`
+    is that of `attention`.
     """
     options = Options(True, "top_left", None, 0 if is_causal else None, scale)
+    if precision is not None:
+        options = options._replace(precision=read_precision(precision))
     q, k, v = query.shape, key.shape, value.shape
     if len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1]):
         if not (dropout_p or attn_mask is not None):

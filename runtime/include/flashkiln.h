@@ -51,7 +51,17 @@ typedef enum fk_pass {
   FK_PASS_PREPARE_MASK = 5 /* for the custom masks; the result is the run's workspace */
 } fk_pass;
 
-typedef enum fk_dtype { FK_DTYPE_FP16 = 1, FK_DTYPE_BF16 = 2, FK_DTYPE_FP32 = 3 } fk_dtype;
+typedef enum fk_dtype {
+  FK_DTYPE_FP16 = 1,
+  FK_DTYPE_BF16 = 2,
+  FK_DTYPE_FP32 = 3,
+  /* The narrow dtypes, for the forward and decode; see docs/precision.md. A value is code * scale * descale. */
+  FK_DTYPE_E4M3 = 4,
+  FK_DTYPE_E5M2 = 5,
+  FK_DTYPE_MXFP8 = 6, /* E4M3 codes, and a UE8M0 scale for every 32 */
+  FK_DTYPE_NVFP4 = 7, /* E2M1 codes, the even one in the low bits of a byte, and an E4M3 scale for every 16 */
+  FK_DTYPE_INT8 = 8   /* for Q and K, with FP32 scales */
+} fk_dtype;
 
 typedef enum fk_mask {
   FK_MASK_NONE = 0,
@@ -70,8 +80,8 @@ typedef struct fk_problem {
   const char* variant; /* to force: a variant's name, or tags such as "q128-kv64"; NULL selects */
   int64_t device;      /* the CUDA ordinal */
   int64_t pass;        /* an fk_pass */
-  int64_t dtype;       /* the fk_dtype of Q, K and V */
-  int64_t out_dtype;   /* of O, or in the backward of dQ, dK and dV: dtype or FK_DTYPE_FP32; 0 means dtype */
+  int64_t dtype;       /* the fk_dtype of Q, and by default of K and V */
+  int64_t out_dtype;   /* of O, or of the gradients; may be FP32. 0 means that of a 16-bit input, or else BF16 */
   int64_t head_dim;
   int64_t v_head_dim; /* 0 means head_dim */
   int64_t heads;
@@ -102,6 +112,11 @@ typedef struct fk_problem {
   int64_t bias;
   int64_t fp32_bias;  /* the bias is FP32, and not of the dtype */
   int64_t mask_block; /* in preparing a mask, the side of the square that one element stands for; 0 means 1 */
+  /* Low precision. Each is an fk_dtype. */
+  int64_t k_dtype;     /* 0 means dtype. 16-bit queries may have narrow keys */
+  int64_t v_dtype;     /* 0 means K's, or BF16 beside INT8 */
+  int64_t precision;   /* quantise 16-bit Q and K to this, in the workspace; 0 means not to */
+  int64_t v_precision; /* and V; 0 means precision, or not to beside INT8. dtype also means not to */
 } fk_problem;
 
 /* ---- The runtime: a set of variants. Threads may share it. */
@@ -234,11 +249,18 @@ typedef struct fk_args {
 
   /* Merging joins these, in the problem's dtype, to o and lse, in its out_dtype. Either dtype may be FP32. */
   fk_tensor other_o, other_lse;
+
+  /* Of narrow tensors: optional, FP32 [batch, KV head]. Appending divides by those of K and V. */
+  fk_tensor q_descale, k_descale, v_descale;
+  /* Of MXFP8 and NVFP4, bytes: [batch, token, head, channel / block] for Q and K, [batch, token / block, head, channel]
+   * for V. Of INT8, FP32: [batch, token, head] for Q, [batch, token / 64 * 4 + token % 8 / 2, head] for K. */
+  fk_tensor q_scales, k_scales, v_scales;
+  int64_t tiled_scales; /* a head's bytes lie in tiles of 128 rows by 4 blocks, and token_stride parts rows of tiles */
 } fk_args;
 
 /* Fills args, whose size must be set, with the plan's lengths, the scale 1 / sqrt(head_dim), and the strides of
  * contiguous [batch, token, head, channel] tensors, [batch, head, token] LSEs and [head] slopes. Pointers become NULL,
- * and the other features' strides 0. */
+ * and the other features' strides 0, those of scales too. */
 fk_status fk_default_args(const fk_plan* plan, fk_args* args);
 
 /* Launches on args->stream, and never allocates, compiles or waits. If it refuses the arguments, nothing ran. */

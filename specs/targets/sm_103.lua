@@ -3,7 +3,10 @@ return {
   gpus = "B300",
   aliases = { "B300", "GB300" },
   capability = 103,
-  features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "cp_async", "tma", "overlap", "vector_atomics" },
+  features = {
+    "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "int8", "fp8",
+    "cp_async", "tma", "overlap", "vector_atomics",
+  },
   toolkits = { 12, 13 },
   shared_bytes = 227 * 1024,
   sm_shared_bytes = 228 * 1024,

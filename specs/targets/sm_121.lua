@@ -3,7 +3,11 @@ return {
   gpus = "DGX Spark",
   aliases = { "DGX Spark", "GB10" },
   capability = 121,
-  features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "cp_async", "tma", "overlap", "vector_atomics" },
+  architecture = "sm_121a",
+  features = {
+    "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "int8", "fp8",
+    "cp_async", "tma", "overlap", "vector_atomics", "block_scale",
+  },
   toolkits = { 12, 13 },
   shared_bytes = 99 * 1024,
   sm_shared_bytes = 100 * 1024,

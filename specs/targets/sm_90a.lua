@@ -4,7 +4,10 @@ return {
   aliases = { "H100", "H200", "H800", "H20", "GH200" },
   capability = 90,
   architecture = "sm_90a",
-  features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "cp_async", "tma", "overlap", "vector_atomics", "wgmma" },
+  features = {
+    "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "int8", "fp8",
+    "cp_async", "tma", "overlap", "vector_atomics", "wgmma",
+  },
   toolkits = { 12, 13 },
   shared_bytes = 227 * 1024,
   sm_shared_bytes = 228 * 1024,

@@ -7,6 +7,14 @@ local function slices(v)
   return v.v_head_dim // v.slice_dim
 end
 
+-- A key's K and V in 16-bit words. Block scales take as many registers as their codes.
+local function row_words(v)
+  local function words(channels, format)
+    return format.is_narrow and not format.block and channels // 2 or channels
+  end
+  return words(v.head_dim, v.k_format) + words(v.v_head_dim, v.v_format)
+end
+
 local function partial_bytes(v)
   return 4 * v.tile_q * (v.v_head_dim + 6)
 end
@@ -61,7 +69,7 @@ return function(forward)
   -- The first that fits with this many rows. A warp's share of a block is about 8 KiB. Lone warps go eight to a CTA,
   -- since one large CTA on an SM leaves fewer results to join than several small ones.
   local function tiling_for(v, tile_q, given_kv)
-    local team, width, step = team_warps(v, tile_q), v.head_dim + v.v_head_dim, forward.atom(v).kv_step
+    local team, width, step = team_warps(v, tile_q), row_words(v), forward.atom(v).kv_step
     local longest = math.min(64, math.max(step, 4096 * math.min(team, 4) // width // step * step))
     local choice
     for warps = team == 1 and 8 or math.max(4, team), team, -team do
@@ -104,11 +112,11 @@ return function(forward)
 
   function family.derive(v)
     local atom, threads = forward.atom(v), 32 * v.warps
-    local block_bytes = 2 * v.tile_kv * (v.head_dim + v.v_head_dim) -- an SM reads about 14 a cycle
+    local block_bytes = 2 * v.tile_kv * row_words(v) -- an SM reads about 14 a cycle
     return {
       atom = { header = atom.header, type = atom.type "WARP_ROWS, TILE_KV, HEAD_DIM, SLICE_DIM" },
       element = atom.element,
-      headroom_log2 = v.dtype.precision_bits,
+      headroom_log2 = v.half.precision_bits,
       threads = threads,
       warp_rows = warp_rows(v),
       round = v.warps // team_warps(v, v.tile_q) * v.tile_kv,

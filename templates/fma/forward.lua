@@ -5,11 +5,11 @@ local util = require "generator/lua/util"
 local family = { name = "fma" }
 
 function family.atom(v)
-  local slow_dtype = v.dtype.name ~= "fp16" and util.contains(v.target.features, "m8n8k4")
+  local slow_dtype = v.half.name ~= "fp16" and util.contains(v.target.features, "m8n8k4")
     and not util.contains(v.target.features, "m16n8k16")
   return {
     header = "fma/atom_fma.cuh",
-    element = { header = "contracts/soft_dtypes.cuh", type = "Soft" .. v.dtype.cuda },
+    element = { header = "contracts/soft_dtypes.cuh", type = "Soft" .. v.half.cuda },
     needs = {},
     warp_rows = { 8, 16, 32 },
     kv_step = 16,
@@ -17,7 +17,7 @@ function family.atom(v)
     weight_words = 1,
     operand_words = 64,
     flops_per_cycle = 128,
-    notice = slow_dtype and ("%s has no tensor cores for %s; fp16 is faster"):format(v.target.name, v.dtype.name),
+    notice = slow_dtype and ("%s has no tensor cores for %s; fp16 is faster"):format(v.target.name, v.half.name),
     -- For each row: its scores and weights, its outputs, eight queries' channels, and the softmax's state.
     registers = function(tiled)
       local outputs = (tiled.slice_dim + 63) // 64 * 8

@@ -1,7 +1,8 @@
 -- The warp forward: mma.sync, from Volta on.
+local operands = require "templates/narrow/operands"
 local util = require "generator/lua/util"
 
-local family = { name = "warp" }
+local family = { name = "warp", has_narrow_products = true }
 
 local function has(v, feature)
   return util.contains(v.target.features, feature)
@@ -13,7 +14,25 @@ local function fragment_registers(v, v_head_dim)
 end
 
 local function query_registers(v)
-  return v.tile_q // v.warps * ((v.head_dim + 15) // 16) // 4
+  local columns = operands.narrow_products(v) and v.head_dim * v.k_format.bits // 16 or v.head_dim
+  return v.tile_q // v.warps * ((columns + 15) // 16) // 4
+end
+
+local function narrow_mma(v, a, b)
+  if b == "Int8" and not has(v, "m16n8k16") then
+    return "MmaM8N8K16"
+  end
+  return ("%s<%s, %s>"):format(b ~= "Int8" and has(v, "block_scale") and "UnitScaledMma" or "MmaM16N8K32", a, b)
+end
+
+-- The type of an atom whose products may be narrow. `plain(mma)` is that of an M16N8Atom.
+local function with_narrow_products(v, plain, wide_mma)
+  local of_scores, of_values = operands.narrow_products(v)
+  local scores = plain(of_scores and narrow_mma(v, v.k_format.cuda, v.k_format.cuda) or wide_mma)
+  scores = of_scores and v.k_format.block and ("ScaledAtom<KeyFormat, %s>"):format(scores) or scores
+  local laid = "LaidAtom<ValueFormat, WARP_ROWS / 16, %s>"
+  local values = of_values and laid:format(narrow_mma(v, "E4m3", "ValueFormat")) or plain(wide_mma)
+  return (of_scores or of_values) and ("SplitAtom<%s,\n                       %s>"):format(scores, values) or scores
 end
 
 local function m16n8(mma, needs)
@@ -32,7 +51,10 @@ local function m16n8(mma, needs)
     end,
     type = function(sizes, v, other_registers)
       local holds_queries = v and other_registers + query_registers(v) <= 240 or false
-      return ("M16N8Atom<%s, %s, /*HOLDS_QUERIES=*/%s>"):format(sizes, mma, holds_queries)
+      local function plain(instruction)
+        return ("M16N8Atom<%s, %s, /*HOLDS_QUERIES=*/%s>"):format(sizes, instruction, holds_queries)
+      end
+      return v and with_narrow_products(v, plain, mma) or plain(mma)
     end,
   }
 end
@@ -57,9 +79,9 @@ local VOLTA = {
 
 -- Only Ampere's instruction takes BF16.
 function family.atom(v)
-  local older = v.dtype.name == "fp16" and not has(v, "m16n8k16") and (has(v, "m16n8k8") and TURING or VOLTA)
-  local element = older and { header = "contracts/soft_dtypes.cuh", type = "Soft" .. v.dtype.cuda }
-    or { header = "ptx/math.cuh", type = v.dtype.cuda }
+  local older = v.half.name == "fp16" and not has(v, "m16n8k16") and (has(v, "m16n8k8") and TURING or VOLTA)
+  local element = older and { header = "contracts/soft_dtypes.cuh", type = "Soft" .. v.half.cuda }
+    or { header = "ptx/math.cuh", type = v.half.cuda }
   return util.merge(older or AMPERE, { element = element, flops_per_cycle = v.target.flops_per_cycle * 2 // 3 })
 end
 

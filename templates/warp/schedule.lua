@@ -6,24 +6,14 @@
 --   tilings(v)     { tile_q, tile_kv, warps } triples, the best first; the default is the first that suits the target
 local cells = require "templates/cells"
 local feature_registers = require "templates/feature_registers"
+local operands = require "templates/narrow/operands"
 local tile_bytes = require "templates/tile_bytes"
 local util = require "generator/lua/util"
 
 local BOOKKEEPING_REGISTERS = 32 -- the least that a thread needs beside its fragments
 local COMFORT_REGISTERS = 22 -- and what keeps it from spilling
+local NARROW_REGISTERS = 12 -- for scales, and a block's own product
 local ENOUGH_CANDIDATES = 24
-
-local function shared_bytes(v)
-  local q = tile_bytes(v.tile_q, math.max(v.head_dim, v.slice_dim))
-  local barriers = v.loader == "tma" and 24 or 0
-  return q + tile_bytes(v.tile_kv, v.head_dim) + tile_bytes(v.tile_kv, v.slice_dim) + barriers
-end
-
--- GPUs whose limit for a CTA is 1 KiB short of the SM's reserve that much for each CTA.
-local function ctas_by_memory(v)
-  local reserved = v.target.sm_shared_bytes - v.target.shared_bytes == 1024 and 1024 or 0
-  return v.target.sm_shared_bytes // (shared_bytes(v) + reserved)
-end
 
 local function default_loader(v)
   return util.contains(v.target.features, "cp_async") and "cp_async" or "registers"
@@ -33,33 +23,62 @@ return function(family)
   family.template, family.tags = "warp/forward", { "tile_q", "tile_kv", "warps" }
   family.default_loader = default_loader
 
+  local function narrow_products(v)
+    if family.has_narrow_products then
+      return operands.narrow_products(v)
+    end
+  end
+
+  local function shared_bytes(v)
+    local of_scores, of_values = narrow_products(v)
+    local columns = of_scores and v.head_dim * v.k_format.bits // 16 or v.head_dim
+    local q = tile_bytes(v.tile_q, math.max(columns, v.slice_dim))
+    local values = of_values and operands.laid_bytes(v) or tile_bytes(v.tile_kv, v.slice_dim)
+    return q + tile_bytes(v.tile_kv, columns) + values + (v.loader == "tma" and 24 or 0)
+  end
+
+  -- GPUs whose limit for a CTA is 1 KiB short of the SM's reserve that much for each CTA.
+  local function ctas_by_memory(v)
+    local reserved = v.target.sm_shared_bytes - v.target.shared_bytes == 1024 and 1024 or 0
+    return v.target.sm_shared_bytes // (shared_bytes(v) + reserved)
+  end
+
   local function registers(v)
+    local of_scores, of_values = narrow_products(v)
+    local unpacks = v.k_format.is_narrow and not of_scores or v.v_format.is_narrow and not of_values
     local waiting = tile_bytes(v.tile_kv, math.max(v.head_dim, v.slice_dim)) // (128 * v.warps)
     -- A waiting tile weighs double: its loads need addresses while the products are at their widest.
-    return family.atom(v).registers(v) + (v.loader == "registers" and 2 * waiting or 0) + BOOKKEEPING_REGISTERS
+    local loads = (v.loader == "registers" or unpacks) and 2 * waiting or 0
+    return family.atom(v).registers(v) + loads + (v.is_narrow and NARROW_REGISTERS or 0) + BOOKKEEPING_REGISTERS
+  end
+
+  local function kv_step(v)
+    return math.max(family.atom(v).kv_step, select(2, narrow_products(v)) and operands.value_step(v) or 0)
   end
 
   function family.needs(v)
     local needs, loader = { table.unpack(family.atom(v).needs) }, v.loader or default_loader(v)
     needs[#needs + 1] = loader ~= "registers" and loader or nil
-    return needs
+    return family.has_narrow_products and operands.add_needs(v, needs) or needs
   end
 
   function family.check(v)
     local atom = family.atom(v)
-    if v.stages ~= 1 then
+    if v.k_format.name == "int8" and not narrow_products(v) then
+      return ("%s has no tensor cores for int8 beside %s"):format(v.target.name, v.half.name)
+    elseif v.stages ~= 1 then
       return ("stages is %d; the %s family has 1"):format(v.stages, family.name)
     elseif not util.contains({ 1, 2, 4, 8 }, v.warps) then
       return ("warps is %d; it must be 1, 2, 4 or 8"):format(v.warps)
     elseif v.tile_q % v.warps ~= 0 or not util.contains(atom.warp_rows, v.tile_q // v.warps) then
       local rows = table.concat(atom.warp_rows, " or ")
       return ("tile.q is %d; each of %d warps must get %s queries"):format(v.tile_q, v.warps, rows)
-    elseif v.tile_kv % atom.kv_step ~= 0 or v.tile_kv > 256 then
-      return ("tile.kv is %d; it must be a multiple of %d, at most 256"):format(v.tile_kv, atom.kv_step)
+    elseif v.tile_kv % kv_step(v) ~= 0 or v.tile_kv > 256 then
+      return ("tile.kv is %d; it must be a multiple of %d, at most 256"):format(v.tile_kv, kv_step(v))
     elseif v.loader == "tma" and not atom.reads_tma_tiles then
       return ("loader 'tma' does not suit the %s family on %s"):format(family.name, v.target.name)
-    elseif v.loader == "tma" and (v.gathers or v.slice_dim < v.v_head_dim) then
-      return "loader 'tma' does not suit a cache, holes, a custom mask or a V head size over 256"
+    elseif v.loader == "tma" and (v.gathers or v.is_narrow or v.slice_dim < v.v_head_dim) then
+      return "loader 'tma' does not suit a cache, holes, a custom mask, narrow dtypes or a V head size over 256"
     end
     local tile = ("tile %dx%d"):format(v.tile_q, v.tile_kv)
     if shared_bytes(v) > v.target.shared_bytes then
@@ -142,10 +161,10 @@ return function(family)
     return {
       atom = {
         header = atom.header,
-        type = atom.type("WARP_ROWS, TILE_KV, HEAD_DIM, V_HEAD_DIM", v, roomy_registers),
+        type = atom.type("WARP_ROWS, TILE_KV, QK_COLUMNS, V_HEAD_DIM", v, roomy_registers),
       },
       element = atom.element,
-      headroom_log2 = v.dtype.precision_bits, -- it looks at every maximum, and gains nothing from more
+      headroom_log2 = v.half.precision_bits, -- it looks at every maximum, and gains nothing from more
       threads = threads,
       shared_bytes = shared_bytes(v),
       resident_ctas = math.max(1, math.min(by_registers, ctas_by_memory(v), 512 // threads)),

@@ -163,10 +163,14 @@ function family.derive(v)
   if v.dq == "fused" then
     widths[math.min(sums.sum_dim, 64)] = true
   end
+  local shapes = {}
+  for i, width in ipairs(util.sorted_keys(widths)) do
+    shapes[i] = { dtype = v.dtype, n = width }
+  end
   return util.merge(threads(v), sums, {
     sweeps = list,
     shared_bytes = most_bytes,
-    widths = util.sorted_keys(widths),
+    shapes = shapes,
     element_type = v.dtype.cuda,
   })
 end

@@ -1,6 +1,7 @@
 -- The wgmma forward: which tilings are possible, what follows from one, and which to take or to try.
 local cells = require "templates/cells"
 local feature_registers = require "templates/feature_registers"
+local operands = require "templates/narrow/operands"
 local shape = require "templates/wgmma/shape"
 local tile_bytes = require "templates/tile_bytes"
 local util = require "generator/lua/util"
@@ -10,13 +11,30 @@ local family = {
   template = "wgmma/forward",
   tags = { "tile_q", "tile_kv", "stages" }, -- the tuning fields that its variants' names always show
   needs = shape.needs,
+  has_narrow_products = true,
 }
 
 local BOOKKEEPING_REGISTERS = 16 -- the least that a consumer needs beside its fragments
 
+local function qk_columns(v)
+  return v.head_dim * v.k_format.bits // 16
+end
+
+-- The channels of one P V, and the registers that a consumer then needs for its fragments; values_fp8.cuh explains.
+local function product_registers(v)
+  if not v.v_format.is_narrow then
+    return v.v_head_dim, v.tile_kv * 3 // 4 + v.v_head_dim // 2
+  elseif v.v_head_dim <= 128 then
+    return v.v_head_dim, v.tile_kv * 5 // 8 + v.v_head_dim
+  end
+  local slice = v.v_head_dim // (v.v_head_dim % 32 == 0 and 4 or 2)
+  return slice, v.tile_kv // 8 + math.max(v.tile_kv // 2, slice) + v.v_head_dim // 2
+end
+
 local function shared_bytes(v, q_stages, o_stages)
-  local q = q_stages * tile_bytes(v.tile_q, v.head_dim)
-  local kv = v.stages * (tile_bytes(v.tile_kv, v.head_dim) + tile_bytes(v.tile_kv, v.v_head_dim))
+  local q = q_stages * tile_bytes(v.tile_q, qk_columns(v))
+  local values = v.v_format.is_narrow and operands.laid_bytes(v) or tile_bytes(v.tile_kv, v.v_head_dim)
+  local kv = v.stages * (tile_bytes(v.tile_kv, qk_columns(v)) + values)
   return q + kv + o_stages * tile_bytes(64, v.v_head_dim) + shape.barrier_bytes(v)
 end
 
@@ -32,6 +50,10 @@ end
 
 -- Returns why it leaves the problem to the next family, or nothing.
 function family.declines(v)
+  local unpacks = v.q_format ~= v.k_format or v.k_format.block or v.v_format.block
+  if v.is_narrow and (unpacks or v.gathers) then
+    return "family 'wgmma' takes narrow dtypes only as it multiplies them, and with no cache, holes or custom mask"
+  end
   return math.max(v.head_dim, v.v_head_dim) > 256 and "family 'wgmma' has head sizes of at most 256" or nil
 end
 
@@ -46,8 +68,8 @@ function family.check(v)
   if v.warps ~= v.tile_q // 16 then
     return ("warps is %d; it must be tile.q / 16 = %d"):format(v.warps, v.tile_q // 16)
   end
-  if v.tile_kv % 16 ~= 0 or v.tile_kv > 256 then
-    return ("tile.kv is %d; it must be a multiple of 16, at most 256"):format(v.tile_kv)
+  if v.tile_kv % operands.value_step(v) ~= 0 or v.tile_kv > 256 then
+    return ("tile.kv is %d; it must be a multiple of %d, at most 256"):format(v.tile_kv, operands.value_step(v))
   end
   if v.stages > 8 then
     return ("stages is %d; it must be at most 8"):format(v.stages)
@@ -57,7 +79,7 @@ function family.check(v)
     local message = "%s with %d stages needs %d bytes of shared memory; %s has %d"
     return message:format(tile, v.stages, shared_bytes(v, 1, 1), v.target.name, v.target.shared_bytes)
   end
-  local registers = v.tile_kv * 3 // 4 + v.v_head_dim // 2 + BOOKKEEPING_REGISTERS
+  local registers = select(2, product_registers(v)) + BOOKKEEPING_REGISTERS
   local limit = shape.registers(v, v.tile_q // 64).consumer or 255
   if registers > limit then
     return ("%s needs %d registers a thread; %d warps can have %d each"):format(tile, registers, v.warps, limit)
@@ -68,6 +90,10 @@ end
 -- Tilings that between them serve every length well, the most general first.
 function family.default(v)
   local widest = math.max(v.head_dim, v.v_head_dim)
+  if v.v_format.is_narrow then
+    local is_tight = feature_registers(v) >= (v.v_head_dim <= 64 and 50 or 10)
+    return { { tile_q = 128, tile_kv = is_tight and 64 or 128, stages = widest <= 128 and 3 or 2 } }
+  end
   -- Three consumers have no registers to spare, except for a cache alone beside blocks of 64.
   local is_only_cached = v.cached and feature_registers(v) == 10 and widest > 96 and widest <= 128
   if feature_registers(v) >= 10 and not is_only_cached then
@@ -124,7 +150,7 @@ end
 -- exponential units, and none can be quicker than its own products followed by its own softmax.
 local function block_cycles(v)
   local score_step = math.max(v.tile_kv // 2, v.tile_kv // 4 + 16)
-  local products = (v.head_dim + 15) // 16 * score_step + v.tile_kv * v.v_head_dim // 32
+  local products = (qk_columns(v) + 15) // 16 * score_step + v.tile_kv * v.v_head_dim * v.v_format.bits // 512
   local shared_units = math.max(products * 104 // 100, v.tile_kv * 52 // 10)
   local alone, in_company = products + 5 * v.tile_kv + 200, products + 8 * v.tile_kv + 200
   return { alone, math.max(in_company, 2 * shared_units), math.max(in_company, 3 * shared_units) }
@@ -134,11 +160,13 @@ end
 function family.derive(v)
   local consumers = v.tile_q // 64
   local q_stages, o_stages = buffers(v)
+  local scores, values = { dtype = v.k_format, n = v.tile_kv }, { dtype = v.v_format, n = (product_registers(v)) }
   return util.merge(shape.threads(v, consumers), {
     q_stages = q_stages,
     o_stages = o_stages,
     shared_bytes = shared_bytes(v, q_stages, o_stages),
-    widths = v.tile_kv == v.v_head_dim and { v.tile_kv } or { v.tile_kv, v.v_head_dim },
+    shapes = { scores, (scores.dtype ~= values.dtype or scores.n ~= values.n) and values or nil },
+    product_dim = values.n,
     block_cycles = block_cycles(v),
     tile_cycles = 1500,
   })

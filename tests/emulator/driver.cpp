@@ -90,7 +90,7 @@ bool add_device(const std::string& description) {
 }
 
 bool can_run(const Device& device, const std::string& target) {
-  return target == device.target ||
+  return target == device.target || target == device.target + "a" ||
          (target.rfind("compute_", 0) == 0 && std::stoi(target.substr(8)) <= device.capability);
 }
 

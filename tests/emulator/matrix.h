@@ -22,7 +22,7 @@ inline void unpack_a(const float* values, const u32* registers, int lane, int de
 }
 
 // One of a lane's four.
-inline float sum_of(const float (&sums)[16][8], int lane, int i) {
+inline float& sum_of(float (&sums)[16][8], int lane, int i) {
   return sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
 }
 

@@ -45,22 +45,35 @@ struct Copy {
   }
 };
 
+void begin_load(u32 to, u32 barrier, u32 bytes, const std::function<void()>& transfer) {
+  Cta* const cta = machine.thread->cta;
+  const auto complete = [=] {
+    transfer();
+    cta->pending_loads--;
+    barrier_complete_bytes(*cta, barrier, bytes);
+  };
+  cta->pending_loads++;
+  if (machine.launch.completion == Completion::EARLY) return complete();
+  memset(&cta->shared[to], POISON, bytes);
+  machine.pending_loads.emplace_back(complete);
+}
+
 }  // namespace
+
+void bulk_load(u32 to, u32 barrier, const void* from, u32 bytes) {
+  if ((reinterpret_cast<uintptr_t>(from) | bytes) % 16) fault("a bulk copy's address or size is no multiple of 16");
+  char* const shared = shared_bytes(*machine.thread->cta, to, bytes, 16);
+  begin_load(to, barrier, bytes, [=] { memcpy(shared, from, bytes); });
+}
 
 void tma_load(u32 to, u32 barrier, const void* map, Coordinates coordinates) {
   const Copy copy(to, map, coordinates);
-  const auto complete = [copy, barrier] {
+  begin_load(to, barrier, copy.bytes, [copy] {
     copy.each_chunk([](char* shared, const char* global, u64 inside) {
       memset(shared, 0, 16);
       memcpy(shared, global, inside);
     });
-    copy.cta->pending_loads--;
-    barrier_complete_bytes(*copy.cta, barrier, copy.bytes);
-  };
-  copy.cta->pending_loads++;
-  if (machine.launch.completion == Completion::EARLY) return complete();
-  memset(&copy.cta->shared[to], POISON, copy.bytes);
-  machine.pending_loads.emplace_back(complete);
+  });
 }
 
 void tma_store(u32 from, const void* map, Coordinates coordinates) {

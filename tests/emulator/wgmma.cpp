@@ -1,9 +1,10 @@
-// wgmma.mma_async m64nNk16: PTX ISA, "Asynchronous Warpgroup Level Matrix Multiply-Accumulate".
+// wgmma.mma_async m64nNk16 and m64nNk32: PTX ISA, "Asynchronous Warpgroup Level Matrix Multiply-Accumulate".
 // A warp's 16 rows depend on no other warp's registers, so each warp computes its own.
 #include <cstring>
 
 #include "machine.h"
 #include "matrix.h"
+#include "narrow.h"
 
 namespace emulator {
 
@@ -11,32 +12,43 @@ namespace {
 
 constexpr int K = 16, ROWS = 16;
 
-// A matrix descriptor. Only the swizzled layouts are known.
+// A matrix descriptor. With no swizzle, rows of 16 bytes lie in core matrices of 8; that is known only untransposed.
 class SharedMatrix {
  public:
   SharedMatrix(u64 descriptor, Dtype dtype, bool transposed)
       : start(field(descriptor, 0)),
         leading(field(descriptor, 16)),
         stride(field(descriptor, 32)),
-        width_log2(8 - (descriptor >> 62)),
+        width_log2(descriptor >> 62 ? 8 - (descriptor >> 62) : 4),
         width(1 << width_log2),
-        decoded(values_of(dtype)),
+        decoded(is_narrow(dtype) ? narrow_values(dtype) : values_of(dtype)),
         transposed(transposed) {
-    if (descriptor >> 62 == 0 || (descriptor >> 49 & 7))
+    if ((descriptor >> 62 == 0 && transposed) || (descriptor >> 49 & 7))
       fault("the matrix descriptor %llx is not emulated", descriptor);
   }
 
   // Reads the 8 adjacent elements that begin at (mn, k): along k, or along mn if the matrix is transposed.
   void read(u32 mn, u32 k, float (&values)[8]) const {
-    const u32 line = transposed ? k : mn, along = 2 * (transposed ? mn : k);
-    const u32 address =
-        start + line / 8 * stride + line % 8 * width + (along >> width_log2) * leading + (along & (width - 1));
     unsigned short bits[8];
-    memcpy(bits, shared_bytes(*machine.thread->cta, swizzled(address, width), 16, 16), 16);
+    memcpy(bits, transposed ? chunk(k, 2 * mn) : chunk(mn, 2 * k), 16);
     for (int i = 0; i < 8; i++) values[i] = decoded[bits[i]];
   }
 
+  // Reads all 32 bytes of a narrow matrix's line, to every `step`-th float.
+  void read_narrow(u32 mn, float* values, size_t step) const {
+    for (u32 first = 0; first < 32; first += 16) {
+      const char* const codes = chunk(mn, first);
+      for (u32 i = 0; i < 16; i++) values[(first + i) * step] = decoded[static_cast<unsigned char>(codes[i])];
+    }
+  }
+
  private:
+  const char* chunk(u32 line, u32 along) const {
+    const u32 address =
+        start + line / 8 * stride + line % 8 * width + (along >> width_log2) * leading + (along & (width - 1));
+    return shared_bytes(*machine.thread->cta, swizzled(address, width), 16, 16);
+  }
+
   static u32 field(u64 descriptor, int at) { return static_cast<u32>(descriptor >> at & 0x3fff) << 4; }
 
   u32 start, leading, stride, width_log2, width;
@@ -82,8 +94,30 @@ void read_b(const SharedMatrix& matrix, bool transposed, int n, float (&b)[K][8]
   }
 }
 
+void multiply_narrow(const Lanes& lanes) {
+  const Product& first = lanes[0];
+  const SharedMatrix matrix(first.b_descriptor, first.dtype, false);
+  NarrowA a;
+  NarrowB b;
+  for (int i = 0; i < (first.a_registers ? LANES : ROWS); i++) {
+    if (first.a_registers) {
+      unpack_narrow_a(Dtype::E4M3, lanes[i].a_registers, i, a);
+    } else {
+      SharedMatrix(first.a_descriptor, first.dtype, false).read_narrow(thread_index() / LANES % 4 * ROWS + i, a[i], 1);
+    }
+  }
+  for (int n = 0; n < first.n; n += 8) {
+    float sums[ROWS][8] = {};
+    for (int column = 0; column < 8; column++) matrix.read_narrow(n + column, &b[0][0] + column, 8);
+    for (int i = 0; first.adds && i < 4 * LANES; i++) sum_of(sums, i / 4, i % 4) = lanes[i / 4].d[n / 2 + i % 4];
+    add_narrow_16x8(first.dtype, a, b, sums);
+    for (int i = 0; i < 4 * LANES; i++) lanes[i / 4].d[n / 2 + i % 4] = sum_of(sums, i / 4, i % 4);
+  }
+}
+
 void multiply(const Lanes& lanes) {
   const Product& first = lanes[0];
+  if (is_narrow(first.dtype)) return multiply_narrow(lanes);
   const SharedMatrix matrix(first.b_descriptor, first.dtype, first.b_transposed);
   float a[ROWS][K], b[K][8], sums[ROWS][8];
   read_a(lanes, a);

@@ -8,10 +8,12 @@ namespace emulator {
 using u32 = unsigned;
 using u64 = unsigned long long;
 
-enum class Dtype { FP16, BF16 };
+enum class Dtype { FP16, BF16, E4M3, E5M2, E2M1, S8 };
 
 u32 encode(Dtype dtype, float value, bool clamp_to_finite);
 float decode(Dtype dtype, u32 bits);
+u32 encode_narrow(Dtype dtype, float value);
+float decode_narrow(Dtype dtype, u32 code);
 
 int thread_index();
 int cta_index();
@@ -29,6 +31,18 @@ void store_matrices(u32 row_address, const u32* registers, int count);
 void load_matrices(u32 row_address, u32* registers, bool transposed);
 void mma_m16n8(Dtype dtype, int depth, float* d, const u32* a, const u32* b);
 void mma_m8n8k4(float* d, const u32* a, const u32* b, bool b_by_rows);
+
+struct NarrowMma {
+  Dtype a_dtype, b_dtype;
+  float* d;
+  const u32 *a, *b;
+  bool is_scaled = false;
+  u32 a_scales = 0, b_scales = 0;
+  int byte = 0, b_lane = 0;
+};
+
+void mma_narrow(const NarrowMma& mma);
+void mma_m8n8k16(float* d, u32 a, u32 b);
 
 // 16 bytes at a time.
 void load_shared(u32 address, void* to);
@@ -54,11 +68,12 @@ struct Coordinates {
 
 void fence_shared_for_async();
 void tma_load(u32 to, u32 barrier, const void* map, Coordinates coordinates);
+void bulk_load(u32 to, u32 barrier, const void* from, u32 bytes);
 void tma_store(u32 from, const void* map, Coordinates coordinates);
 void tma_wait_stores();
 
 struct Product {
-  Dtype dtype;
+  Dtype dtype;  // but beside a narrow B, an A in registers is E4M3
   int n;
   float* d;
   const u32* a_registers;  // or null, and then a_descriptor counts

@@ -175,6 +175,10 @@ inline void tma_store(const void* from, const TensorMap& map, const int (&at)[5]
   emulator::tma_store(shared_address(from), &map, {{at[0], at[1], at[2], at[3], at[4]}, 5});
 }
 
+inline void bulk_load(void* to, Barrier& full, const void* from, u32 bytes) {
+  emulator::bulk_load(shared_address(to), shared_address(&full), from, bytes);
+}
+
 // ---- matrix.cuh
 
 template <class... Registers>
@@ -212,6 +216,8 @@ inline void prefetch(const void* /*at*/) {}
 inline int load_global_if(const int* from, bool reads, int otherwise) { return reads ? *from : otherwise; }
 inline float load_global_if(const float* from, bool reads) { return reads ? *from : 0.f; }
 
+inline u64 load_global_if(const u64* from, bool reads) { return reads ? *from : 0; }
+
 inline Chunk load_shared(const void* from) {
   Chunk chunk;
   emulator::load_shared(shared_address(from), &chunk);
@@ -225,6 +231,7 @@ inline void add_four_atomically(float* sums, float a, float b, float c, float d)
 inline void store_global(void* to, const Chunk& chunk) { emulator::copy_global(to, &chunk); }
 inline void store_global(float* to, float low, float high) { to[0] = low, to[1] = high; }
 inline void store_global(u16* to, u32 pair) { __builtin_memcpy(to, &pair, sizeof pair); }
+inline void store_global(u64* to, u64 bytes) { __builtin_memcpy(to, &bytes, sizeof bytes); }
 inline void store_shared(void* to, const Chunk& chunk) { emulator::store_shared(shared_address(to), &chunk); }
 inline void store_shared(void* to, u32 word) { __builtin_memcpy(to, &word, sizeof word); }
 inline void copy_async(void* to, const void* from, bool reads) {
@@ -241,6 +248,53 @@ struct MmaM16N8K16 {
 inline void mma_m16n8k8(float* d, const u32* a, u32 b) { emulator::mma_m16n8(emulator::Dtype::FP16, 8, d, a, &b); }
 inline void mma_m8n8k4_by_columns(float* d, const u32* a, const u32* b) { emulator::mma_m8n8k4(d, a, b, false); }
 inline void mma_m8n8k4_by_rows(float* d, const u32* a, const u32* b) { emulator::mma_m8n8k4(d, a, b, true); }
+
+// ---- narrow.cuh
+
+struct E4m3;
+struct E5m2;
+struct Mxfp8;
+struct Nvfp4;
+struct Int8;
+
+template <class Format>
+inline constexpr emulator::Dtype DTYPE_OF = Format::DTYPE;
+template <>
+inline constexpr emulator::Dtype DTYPE_OF<E4m3> = emulator::Dtype::E4M3;
+template <>
+inline constexpr emulator::Dtype DTYPE_OF<E5m2> = emulator::Dtype::E5M2;
+template <>
+inline constexpr emulator::Dtype DTYPE_OF<Mxfp8> = emulator::Dtype::E4M3;
+template <>
+inline constexpr emulator::Dtype DTYPE_OF<Nvfp4> = emulator::Dtype::E2M1;
+template <>
+inline constexpr emulator::Dtype DTYPE_OF<Int8> = emulator::Dtype::S8;
+
+template <class Format, int BITS = 8>
+u32 pack_four(float a, float b, float c, float d) {
+  const auto code = [](float x) { return emulator::encode_narrow(DTYPE_OF<Format>, x); };
+  return code(a) | code(b) << BITS | code(c) << 2 * BITS | code(d) << 3 * BITS;
+}
+
+inline u32 pack_four_e2m1(float a, float b, float c, float d) { return pack_four<Nvfp4, 4>(a, b, c, d); }
+
+inline u32 halves_from_e4m3(u16 codes) {
+  return Fp16::pack(emulator::decode_narrow(DTYPE_OF<E4m3>, codes & 0xff), emulator::decode_narrow(DTYPE_OF<E4m3>, codes >> 8));
+}
+
+template <class A, class B>
+struct MmaM16N8K32 {
+  static void add(float* d, const u32* a, const u32* b) { emulator::mma_narrow({DTYPE_OF<A>, DTYPE_OF<B>, d, a, b}); }
+};
+
+template <class A, class B>
+struct ScaledMma {
+  static void add(float* d, const u32* a, const u32* b, u32 a_scales, u32 b_scales, u16 byte, u16 b_lane) {
+    emulator::mma_narrow({DTYPE_OF<A>, DTYPE_OF<B>, d, a, b, true, a_scales, b_scales, byte, b_lane});
+  }
+};
+
+using emulator::mma_m8n8k16;
 
 // ---- wgmma.cuh, and the headers for each shape
 
@@ -270,19 +324,25 @@ struct Wgmma {
   static_assert(N % 8 == 0 && N >= 8 && N <= 256);
 
   static void set(float (&d)[N / 2], u64 a, u64 b) {
-    emulator::wgmma({Element::DTYPE, N, d, nullptr, a, b, false, false});
+    emulator::wgmma({DTYPE_OF<Element>, N, d, nullptr, a, b, false, false});
   }
   static void add(float (&d)[N / 2], u64 a, u64 b) {
-    emulator::wgmma({Element::DTYPE, N, d, nullptr, a, b, false, true});
+    emulator::wgmma({DTYPE_OF<Element>, N, d, nullptr, a, b, false, true});
   }
   static void from_registers(float (&d)[N / 2], const u32* a, u64 b, bool adds) {
-    emulator::wgmma({Element::DTYPE, N, d, a, 0, b, true, adds});
+    emulator::wgmma({DTYPE_OF<Element>, N, d, a, 0, b, true, adds});
+  }
+  static void set_from_e4m3(float (&d)[N / 2], const u32* a, u64 b) {
+    emulator::wgmma({DTYPE_OF<Element>, N, d, a, 0, b, false, false});
+  }
+  static void add_from_e4m3(float (&d)[N / 2], const u32* a, u64 b) {
+    emulator::wgmma({DTYPE_OF<Element>, N, d, a, 0, b, false, true});
   }
   static void set_transposed(float (&d)[N / 2], u64 a, u64 b) {
-    emulator::wgmma({Element::DTYPE, N, d, nullptr, a, b, true, false, true});
+    emulator::wgmma({DTYPE_OF<Element>, N, d, nullptr, a, b, true, false, true});
   }
   static void add_transposed(float (&d)[N / 2], u64 a, u64 b) {
-    emulator::wgmma({Element::DTYPE, N, d, nullptr, a, b, true, true, true});
+    emulator::wgmma({DTYPE_OF<Element>, N, d, nullptr, a, b, true, true, true});
   }
 };
 

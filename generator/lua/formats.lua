@@ -1,0 +1,103 @@
+-- A problem's dtypes: their defaults, which go together, and how a name spells them.
+--
+--   dtype, k_dtype, v_dtype        as the caller stores Q, K and V
+--   precision, v_precision         what the variant first quantises them to
+--   q_format, k_format, v_format   as the attention kernel then reads them
+--   half                           the 16-bit dtype of the rest: O, the bias, and what is unpacked
+local dtypes = require "specs/dtypes"
+
+local formats = {
+  NAMES = { "fp16", "bf16", "e4m3", "e5m2", "mxfp8", "nvfp4", "int8" },
+  OPTIONS = { "k_dtype", "v_dtype", "precision", "v_precision" }, -- false where they are the default
+}
+
+local PREFIXES = { k_dtype = "k_", v_dtype = "v_", precision = "qk_", v_precision = "pv_" }
+local WIDEST = 256
+
+local function record(name)
+  return dtypes[name] or { name = name, is_unknown = true }
+end
+
+-- Takes names, and leaves records in `dtype`, `half` and the formats.
+function formats.complete(p)
+  local function settle(option, usual)
+    p[option] = p[option] ~= "same" and p[option] ~= usual and p[option] or false
+    return p[option] or usual
+  end
+  local k = settle("k_dtype", p.dtype)
+  local v = settle("v_dtype", k == "int8" and "bf16" or k)
+  local qk = settle("precision", p.dtype)
+  local pv = settle("v_precision", p.precision and qk ~= "int8" and qk or p.dtype)
+  p.quantises = qk ~= p.dtype or pv ~= p.dtype
+  p.q_format, p.k_format, p.v_format = record(qk), record(p.quantises and qk or k), record(p.quantises and pv or v)
+  p.dtype = record(p.dtype)
+  local wide_input = not p.dtype.is_narrow and p.dtype.name or not record(v).is_narrow and v
+  p.usual_out_dtype = wide_input or "bf16"
+  p.out_dtype = p.out_dtype or p.usual_out_dtype
+  p.half = record(wide_input or p.out_dtype == "fp16" and "fp16" or "bf16")
+  p.is_narrow = p.k_format.is_narrow or p.v_format.is_narrow or false
+end
+
+local function check_pairs(p)
+  local q, k, v = p.q_format, p.k_format, p.v_format
+  if p.quantises and (p.dtype.is_narrow or p.k_dtype or p.v_dtype) then
+    return "precision needs Q, K and V in one 16-bit dtype"
+  elseif q ~= k and (q.is_narrow or not k.is_narrow or k.name == "int8") then
+    return ("k_dtype is %s, but dtype is %s; only 16-bit queries take other keys, in a narrow float"):format(k.name, q.name)
+  elseif not q.is_narrow and q ~= p.half then
+    return ("precision is %s; it must be a narrow dtype"):format(q.name)
+  elseif v.name == "int8" or not v.is_narrow and v ~= p.half then
+    local field = p.quantises and "v_precision" or "v_dtype"
+    return ("%s is %s; it must be %s or a narrow float"):format(field, v.name, p.half.name)
+  elseif p.out_dtype ~= p.half.name and p.out_dtype ~= "fp32" then
+    return ("out_dtype is %s; it must be %s or fp32"):format(p.out_dtype, p.half.name)
+  end
+end
+
+local function check_uses(p)
+  local narrow = p.k_format.is_narrow and p.k_format or p.v_format
+  local what = p.quantises and "precision" or ("dtype '%s'"):format(narrow.name)
+  local use = p.pass == "backward" and "the backward pass: low precision has no gradient"
+    or p.dropout and "dropout"
+    or (p.quantises or narrow.name == "int8") and (p.cached and "a cache" or p.pass == "decode" and "the decode pass")
+    or p.quantises and (p.holes and "holes" or p.is_custom and "a custom mask")
+  if use then
+    return ("%s is not supported with %s"):format(what, use)
+  end
+  for _, side in ipairs { { "head_dim", p.k_format }, { "v_head_dim", p.v_format } } do
+    local field, format = side[1], side[2]
+    local multiple = format.block and 32 or format.is_narrow and 16 or 8
+    if p[field] % multiple ~= 0 or p[field] > WIDEST then
+      return ("%s is %d; with %s it must be a multiple of %d, at most %d"):format(
+        field, p[field], format.is_narrow and format.name or narrow.name, multiple, WIDEST
+      )
+    end
+  end
+end
+
+-- Returns why no kernel can serve them, or nothing.
+function formats.check(p)
+  for _, format in ipairs { p.dtype, p.k_format, p.v_format } do
+    if format.is_unknown then
+      return ("dtype '%s' is not supported for Q, K or V"):format(format.name)
+    end
+  end
+  return check_pairs(p) or p.is_narrow and check_uses(p) or nil
+end
+
+function formats.add_words(p, words)
+  for _, option in ipairs(formats.OPTIONS) do
+    words[#words + 1] = p[option] and PREFIXES[option] .. p[option] or nil
+  end
+  words[#words + 1] = p.out_dtype ~= p.usual_out_dtype and p.out_dtype or nil
+end
+
+function formats.read_word(p, word)
+  local prefix, name = word:match "^(%l*_?)(.*)$"
+  for _, option in ipairs(formats.OPTIONS) do
+    p[option] = prefix == PREFIXES[option] and name or p[option]
+  end
+  p.out_dtype = (word == "fp32" or word == "fp16") and word or p.out_dtype
+end
+
+return formats

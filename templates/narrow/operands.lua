@@ -1,0 +1,100 @@
+-- How Q, K and V reach the products. A narrow tensor is multiplied as it is where the GPU has the instruction, V once it
+-- is laid out; and else it is unpacked to 16 bits in the kernel.
+local util = require "generator/lua/util"
+
+local operands = {}
+
+local function multiplies(v, format)
+  return v.pass == "forward" and format.is_narrow and util.contains(v.target.features, format.instruction) or false
+end
+
+-- Whether Q K' and P V are narrow, in a family that can have such products.
+function operands.narrow_products(v)
+  local of_scores = v.q_format == v.k_format and not v.cached and multiplies(v, v.k_format)
+  return of_scores, not v.gathers and multiplies(v, v.v_format)
+end
+
+-- Adds the features that those products need.
+function operands.add_needs(v, needs)
+  local of_scores, of_values = operands.narrow_products(v)
+  needs[#needs + 1] = (of_scores or v.k_format.name == "int8") and v.k_format.instruction or nil
+  needs[#needs + 1] = of_values and v.v_format.instruction or nil
+  return needs
+end
+
+-- Of a narrow P V: the keys in one step, and the size of a LaidBlock.
+function operands.value_step(v)
+  return 256 // v.v_format.bits
+end
+
+function operands.laid_bytes(v)
+  local scale_words = v.v_format.block and (v.tile_kv // v.v_format.block + 3) // 4 or 0
+  return v.v_head_dim * (v.tile_kv * v.v_format.bits // 8 + 4 * scale_words)
+end
+
+-- A tensor in the workspace, [batch, head, row, item]. In `rows`, "@" stands for the plan's sizes or the run's.
+local function scratch(name, bits, items, heads, rows)
+  return { name = name, bits = bits, items = items, heads = heads, rows = rows }
+end
+
+local function key_blocks(v, block)
+  return ("(@kv_len / %d + %s)"):format(block, v.packed and "@batch" or 1)
+end
+
+local function add_quantised(v, tensor, format, made)
+  local heads, rows = tensor == "q" and "heads" or "kv_heads", tensor == "q" and "@q_len" or "@kv_len"
+  local channels, scales = tensor == "v" and v.v_head_dim or v.head_dim, tensor .. "_scales"
+  made[#made + 1] = scratch(tensor, format.bits, channels, heads, rows)
+  if format.name == "int8" then
+    made[#made + 1] = scratch(scales, 32, 1, heads, tensor == "q" and rows or "4 * " .. key_blocks(v, 64))
+  elseif format.block and tensor == "v" then
+    made[#made + 1] = scratch(scales, 8, channels, heads, key_blocks(v, format.block))
+  elseif format.block then
+    made[#made + 1] = scratch(scales, 8, channels // format.block, heads, rows)
+  end
+  if format.name ~= "int8" and format.name ~= "mxfp8" then
+    made[#made + 1] = util.merge(scratch(tensor .. "_descale", 32, 1, "kv_heads", "1"), { of_sequences = true })
+  end
+end
+
+local function scratch_tensors(v, found)
+  local made = {}
+  for _, tensor in ipairs(v.quantises and { "q", "k", "v" } or {}) do
+    if v[tensor .. "_format"].is_narrow then
+      add_quantised(v, tensor, v[tensor .. "_format"], made)
+    end
+  end
+  if v.quantises then
+    made[#made + 1] = scratch("lse_offsets", 32, found.centres_keys and 1 or 0, "heads", "@q_len")
+    made[#made + 1] = scratch("first_products", 32, found.smooths_queries and 1 or 0, "heads", "@q_len")
+    made[#made + 1] = scratch("mean_products", 32, found.smooths_queries and 1 or 0, "8 * heads", "@kv_len")
+  end
+  if found.lays_out then
+    made[#made + 1] = scratch("laid", 16, operands.laid_bytes(v) // 2, "kv_heads", key_blocks(v, v.tile_kv))
+  end
+  return made
+end
+
+-- The values that the templates take.
+function operands.derive(v)
+  local found = { narrow_scores = false, lays_out = false, sources = {}, bits = {}, unpacks = {} }
+  if not v.dtype then
+    return found
+  elseif v.family.has_narrow_products then
+    found.narrow_scores, found.lays_out = operands.narrow_products(v)
+  end
+  for tensor, is_multiplied in next, { q = found.narrow_scores, k = found.narrow_scores, v = found.lays_out } do
+    local format = v[tensor .. "_format"]
+    found.bits[tensor], found.unpacks[tensor] = format.bits, format.is_narrow and not is_multiplied or false
+  end
+  found.qk_columns = found.narrow_scores and v.head_dim * v.k_format.bits // 16 or v.head_dim
+  found.centres_keys = v.quantises and v.k_format.is_narrow and not v.soft_cap or false -- a cap sees the shift
+  found.smooths_queries = v.quantises and v.k_format.name == "nvfp4"
+  found.scratch_tensors = scratch_tensors(v, found)
+  for _, tensor in ipairs(found.scratch_tensors) do
+    found.sources[tensor.name] = "made." .. tensor.name
+  end
+  return found
+end
+
+return operands

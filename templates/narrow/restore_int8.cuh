@@ -1,0 +1,44 @@
+// Restore: INT8's sums are integers, and lack the scales of their query and of their key's group.
+#pragma once
+
+#include "../contracts/work.cuh"
+#include "../ptx/memory.cuh"
+#include "scales.cuh"
+
+template <class Where>
+class Restore {
+  using Scores = typename Where::Scores;
+
+ public:
+  DEVICE Restore(const Arguments& args, const Work& work, const Where& place) {
+    const Span queries = work.sequence.queries(args), keys = work.sequence.keys(args);
+    const float *const of_queries = args.q_scales.first_row(queries, work.head),
+                       *const of_keys = args.k_scales.row(keys.batch, 0, work.kv_head);
+    UNROLL
+    for (int r = 0; r < Scores::ROWS; r++) {
+      q_scale[r] = load_global_if(of_queries + place.rows[r] * args.q_scales.token_stride, queries.has(place.rows[r]));
+    }
+    UNROLL
+    for (int i = 0; i < Scores::WIDTH / 2; i++) {
+      if (first_of_group(i) != i) continue;
+      const int key = place.key(i), group = int8_group_of_key(keys, work.sequence.batch, key);
+      k_scale[i] = load_global_if(of_keys + group * args.k_scales.token_stride, keys.has(key));
+    }
+  }
+
+  DEVICE void apply(Scores& scores) const {
+    UNROLL
+    for (int i = 0; i < Scores::COUNT; i++) {
+      const float scale = q_scale[Scores::row_of(i)] * k_scale[first_of_group(i)];
+      scores.value[i] = static_cast<float>(static_cast<int>(bits_from_float(scores.value[i]))) * scale;
+    }
+  }
+
+ private:
+  // Only blocks that begin where groups do have one scale for each lane and 64 keys.
+  static constexpr bool IS_ALIGNED = TILE_KV % 64 == 0 && (!Mask::HAS_LOWER || ALIGNS_BLOCKS);
+
+  float q_scale[Scores::ROWS], k_scale[Scores::WIDTH / 2];
+
+  DEVICE static constexpr int first_of_group(int i) { return i % (Scores::WIDTH / 2) & (IS_ALIGNED ? ~31 : ~2); }
+};
