@@ -16,13 +16,12 @@ import struct
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 COMMAND = Path(os.environ.get("FLASHKILN_TEST_BUILD", ROOT / "build"), "bin", "flashkiln")
 KINDS = {
-    "matrix": "HMMA|HGMMA",
+    "matrix": "[HIQO]G?MMA",
     "shared": "LDS|LDSM|STS",
     "global": "LDG|LDGSTS|UTMALDG",
     "shuffle": "SHFL",
@@ -83,28 +82,30 @@ def resident_warps(target: str, warps: int, registers: int, shared_bytes: int) -
     return warps * min(65536 // (32 * warps * -(-registers // 8) * 8), sm_shared_bytes // shared_bytes)
 
 
-def report(target: str, head_dim: int, folder: Path) -> str:
+def report(target: str, dtype: str, head_dim: int, folder: Path) -> str:
     spec, bundle, cubin = folder / "spec.lua", folder / "kernel.fkb", folder / "kernel.cubin"
-    spec.write_text(f'attention {{ target = "{target}", dtype = "fp16", head_dim = {head_dim} }}')
+    spec.write_text(f'attention {{ target = "{target}", dtype = "{dtype}", head_dim = {head_dim} }}')
     listed = flashkiln("build", spec, "-o", bundle, FLASHKILN_EMULATE="").splitlines()[1]
     name, registers, shared_bytes = listed.split()[:3]
     cubin.write_bytes(first_cubin(bundle.read_bytes()))
     path = steady_path(disassemble(cubin))
     counts = [sum(bool(re.fullmatch(kind, op.split(".")[0])) for op in path) for kind in KINDS.values()]
-    products = Counter(".".join(op.split(".")[:2]) for op in path if "MMA" in op) or Counter(["FFMA"])
+    products = sorted({".".join(op.split(".")[:2]) for op in path if "MMA" in op}) or ["FFMA"]
 
     emulated = flashkiln("check", spec, "--case", "tails", FLASHKILN_EMULATE=target, FLASHKILN_EMULATE_BANKS="1")
-    conflicts, wavefronts = re.findall(r"(\d+) bank conflicts in (\d+)", emulated)[0]
+    launches = re.findall(r"(\d+) bank conflicts in (\d+)", emulated)
+    conflicts, wavefronts = max(launches, key=lambda counts: int(counts[1]))
     tiling = name.split(".")[-1]
     warps = re.search(r"-w(\d+)", tiling)
     resident = resident_warps(target, int(warps[1]), int(registers), int(shared_bytes)) if warps else "one CTA"
-    cells = target, head_dim, tiling, products.most_common(1)[0][0], *counts, len(path) - sum(counts)
+    cells = target, head_dim, tiling, ", ".join(products), *counts, len(path) - sum(counts)
     return " | ".join(map(str, ("", *cells, f"{conflicts} in {wavefronts}", registers, resident, ""))).strip()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("targets", nargs="+")
+    parser.add_argument("--dtype", default="fp16")
     parser.add_argument("--head-dim", type=int, nargs="+", default=[64, 128, 256])
     args = parser.parse_args()
     columns = "Target", "Head size", "Tiling", "Product", *KINDS, "other", "Bank conflicts", "Registers", "Warps an SM"
@@ -112,7 +113,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for target in args.targets:
             for head_dim in args.head_dim:
-                print(report(target, head_dim, Path(folder)), flush=True)
+                print(report(target, args.dtype, head_dim, Path(folder)), flush=True)
 
 
 if __name__ == "__main__":

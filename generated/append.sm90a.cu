@@ -4,6 +4,8 @@
 // Writes new tokens' keys and values into a cache, and turns keys and queries by the rotary embedding, in FP32.
 // A CTA takes one token at a time, and a thread a pair of channels. Any head size and alignment will do.
 #include "contracts/span.cuh"
+[[maybe_unused]] constexpr bool HAS_FP8 = true, HAS_BLOCK_SCALE = false;
+#include "narrow/formats.cuh"
 #include "helpers/any_dtype.cuh"
 
 constexpr int THREADS = 256;
@@ -35,7 +37,11 @@ struct Arguments {
   int rotary_len;
   u32 rotary_dim;
   int rotary_interleaved;
+  Strided<float> k_descale;
+  Strided<float> v_descale;
   int dtype;
+  int k_dtype;
+  int v_dtype;
   u32 head_dim;
   u32 v_head_dim;
   u32 heads;
@@ -52,13 +58,14 @@ struct Arguments {
 // Where a new token goes, and its row of the rotary tables or else -1.
 struct Target {
   Slot slot = {Slot::UNREAD, 0};
-  int position = -1;
+  int position = -1, sequence = 0;
 
   DEVICE Target(const Arguments& args, i64 index) {
     const int token = static_cast<int>(index % args.q_len);
     const auto has_begun = [&](u32 b) { return args.q_starts[b] <= token; };
     const u32 b = args.q_starts ? last_sequence(args.batch, has_begun) : static_cast<u32>(index / args.q_len);
     const Span tokens = args.q_starts ? packed_span(args.q_starts, b, args.q_len) : Span{0, 0, args.q_len};
+    sequence = static_cast<int>(b);
     if (!tokens.has(token - tokens.start) || (args.slots && args.slots[index] < 0)) return;
     const i64 key = CachedKeys::length(args, b) - tokens.count + (token - tokens.start);
     if (args.new_k.data) slot = args.slots ? given_slot(args, args.slots[index]) : own_slot(args, b, key);
@@ -85,36 +92,38 @@ struct Target {
   }
 };
 
-// One token's rows of a tensor.
+// One token's rows of a tensor, whose strides count elements of its own dtype.
 struct Heads {
-  u16* first;
-  i64 stride;
+  void* data;
+  int dtype;
+  i64 first, stride;
 
-  DEVICE Heads(const Strided<u16>& tensor, i64 batch, i64 token)
-      : first(tensor.row(batch, token, 0)), stride(tensor.head_stride) {}
+  DEVICE Heads(const Strided<u16>& tensor, int dtype, i64 batch, i64 token)
+      : data(tensor.data), dtype(dtype), first(batch * tensor.batch_stride + token * tensor.token_stride), stride(tensor.head_stride) {}
+
+  DEVICE float load(u32 head, u32 channel) const { return load_element(data, dtype, first + head * stride + channel); }
+  DEVICE void store(u32 head, u32 channel, float x) const { store_element(data, dtype, first + head * stride + channel, x); }
 };
 
-// Turns the rows on the way, unless the position is -1. A thread has both of its pair, so `to` may be `from`.
-DEVICE void move(const Arguments& args, const Heads& from, const Heads& to, u32 heads, u32 channels, int position) {
+// Turns the rows on the way, unless the position is -1. A thread has both of its pair, so `to` may be `from`. What
+// changes its dtype is divided by the descale.
+DEVICE void move(const Arguments& args, const Heads& from, const Heads& to, u32 heads, u32 channels, int position,
+                 const Strided<float>& descales, int sequence) {
   const u32 pairs = (channels + 1) / 2, turning = position < 0 ? 0 : args.rotary_dim / 2;
   NO_UNROLL
   for (u32 item = thread_index(); item < heads * pairs; item += THREADS) {
-    const u32 pair = item % pairs;
-    const u16* const in = from.first + item / pairs * from.stride;
-    u16* const out = to.first + item / pairs * to.stride;
-    if (pair >= turning) {
-      const u32 second = min(2 * pair + 1, channels - 1);
-      const u16 x = in[2 * pair], y = in[second];
-      out[2 * pair] = x, out[second] = y;
-      continue;
+    const u32 head = item / pairs, pair = item % pairs;
+    const bool is_split = pair < turning && !args.rotary_interleaved;
+    const u32 first = is_split ? pair : 2 * pair, second = is_split ? pair + turning : min(first + 1, channels - 1);
+    float x = from.load(head, first), y = from.load(head, second);
+    if (pair < turning) {
+      const float cos = load_element(args.rotary_cos, args.rotary_dtype, i64{position} * turning + pair);
+      const float sin = load_element(args.rotary_sin, args.rotary_dtype, i64{position} * turning + pair);
+      const float turned_x = x * cos - y * sin;
+      y = x * sin + y * cos, x = turned_x;
     }
-    const u32 first = args.rotary_interleaved ? 2 * pair : pair;
-    const u32 second = first + (args.rotary_interleaved ? 1 : turning);
-    const float x = load_element(in, args.dtype, first), y = load_element(in, args.dtype, second);
-    const float cos = load_element(args.rotary_cos, args.rotary_dtype, i64{position} * turning + pair);
-    const float sin = load_element(args.rotary_sin, args.rotary_dtype, i64{position} * turning + pair);
-    store_element(out, args.dtype, first, x * cos - y * sin);
-    store_element(out, args.dtype, second, x * sin + y * cos);
+    const float descale = descales.data && from.dtype != to.dtype ? *descales.row(sequence, 0, head) : 1.f;
+    to.store(head, first, x / descale), to.store(head, second, y / descale);
   }
 }
 
@@ -125,12 +134,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) append_sm90a(const Argumen
     const Target target(args, index);
     const i64 batch = index / args.q_len, token = index % args.q_len;
     if (args.rotated_q.data) {
-      move(args, {args.q, batch, token}, {args.rotated_q, batch, token}, args.heads, args.head_dim, target.position);
+      const Heads q(args.q, args.dtype, batch, token), rotated(args.rotated_q, args.dtype, batch, token);
+      move(args, q, rotated, args.heads, args.head_dim, target.position, {}, 0);
     }
     const Slot slot = target.slot;
     if (slot.page == Slot::UNREAD) continue;
-    const Heads k(args.k, slot.page, slot.token), v(args.v, slot.page, slot.token);
-    move(args, {args.new_k, batch, token}, k, args.kv_heads, args.head_dim, target.position);
-    move(args, {args.new_v, batch, token}, v, args.kv_heads, args.v_head_dim, -1);
+    const Heads k(args.k, args.k_dtype, slot.page, slot.token), v(args.v, args.v_dtype, slot.page, slot.token);
+    const Heads new_k(args.new_k, args.dtype, batch, token), new_v(args.new_v, args.dtype, batch, token);
+    move(args, new_k, k, args.kv_heads, args.head_dim, target.position, args.k_descale, target.sequence);
+    move(args, new_v, v, args.kv_heads, args.v_head_dim, -1, args.v_descale, target.sequence);
   }
 }

@@ -10,7 +10,10 @@ overlaps 1
 match device.capability = 90
 match pass = append
 accept cached
-require dtype, dtype != fp32, "it must be fp16 or bf16"
+require dtype, dtype != fp32 and dtype <= e5m2, "it must be fp16, bf16, e4m3 or e5m2"
+require k_dtype, k_dtype == same or within(k_dtype, e4m3, e5m2), "appending needs the dtype, e4m3 or e5m2"
+require v_dtype, v_dtype == same or v_dtype == dtype or within(v_dtype, e4m3, e5m2), "appending needs the dtype, e4m3 or e5m2"
+let cache_dtype = select(k_dtype, k_dtype, dtype)
 let longest = max(max(q_len, kv_len), max(batch, heads * (head_dim + v_head_dim)))
 require longest, longest < 2147483648, "each size, and a token's channels, must be below 2^31"
 
@@ -61,7 +64,17 @@ step append_sm90a
   int rotary_len = args.rotary_len
   u32 rotary_dim = args.rotary_dim
   int rotary_interleaved = args.rotary_interleaved
+  float* k_descale = args.k_descale.data
+  i64 k_descale_batch_stride = args.k_descale.batch_stride
+  i64 k_descale_token_stride = args.k_descale.token_stride
+  i64 k_descale_head_stride = args.k_descale.head_stride
+  float* v_descale = args.v_descale.data
+  i64 v_descale_batch_stride = args.v_descale.batch_stride
+  i64 v_descale_token_stride = args.v_descale.token_stride
+  i64 v_descale_head_stride = args.v_descale.head_stride
   int dtype = dtype
+  int k_dtype = cache_dtype
+  int v_dtype = select(v_dtype, v_dtype, cache_dtype)
   u32 head_dim = head_dim
   u32 v_head_dim = v_head_dim
   u32 heads = heads

@@ -14,6 +14,7 @@
 //
 // This one is fused: it has only the sweep of keys, and the last warpgroup makes dQ from the same dS.
 #include "contracts/span.cuh"
+#include "ptx/math.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma_bf16_n64.cuh"
 #include "ptx/wgmma_bf16_n128.cuh"
@@ -94,7 +95,9 @@ struct StoreArguments {
 // The contracts build on the constants and arguments above.
 constexpr bool PACKED = false;
 constexpr bool OVERLAPS = true;
+[[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;
 #include "contracts/stream.cuh"
+#include "contracts/no_descales.cuh"
 #include "contracts/batch_dense.cuh"
 #include "contracts/order.cuh"
 #include "contracts/path_band.cuh"
@@ -226,9 +229,9 @@ DEVICE void load_blocks(const Arguments& args, Shared<Sweep>& shared) {
     } else {
       const KeyLoad<Sweep::BLOCK> load(args, work, row);
       load.into(args, work, shared.walked_qk[stage], full,
-                args.walked_qk);
+                args.walked_qk, [] {});
       load.into(args, work, shared.walked_vo[stage], full,
-                args.walked_vo);
+                args.walked_vo, [] {});
     }
     shared.work_wanted.arrive(nears_end && (!GATHERS<Sweep> || lane_index() == 0));
   });

@@ -12,6 +12,7 @@
 // the last sum of the block before, and finds P and dS beside the others' products. Two sums leave no registers for
 // S and dP at once, so there dP comes late, with dV.
 #include "contracts/span.cuh"
+#include "ptx/math.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma_bf16_n96.cuh"
 #include "ptx/wgmma_bf16_n128.cuh"
@@ -77,7 +78,9 @@ struct PrepareArguments {
 // The contracts build on the constants and arguments above.
 constexpr bool PACKED = false;
 constexpr bool OVERLAPS = true;
+[[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;
 #include "contracts/stream.cuh"
+#include "contracts/no_descales.cuh"
 #include "contracts/batch_dense.cuh"
 #include "contracts/order.cuh"
 #include "contracts/path_band.cuh"
@@ -205,9 +208,9 @@ DEVICE void load_blocks(const Arguments& args, Shared<Sweep>& shared) {
     } else {
       const KeyLoad<Sweep::BLOCK> load(args, work, row);
       load.into(args, work, shared.walked_qk[stage], full,
-                args.walked_qk);
+                args.walked_qk, [] {});
       load.into(args, work, shared.walked_vo[stage], full,
-                args.walked_vo);
+                args.walked_vo, [] {});
     }
     shared.work_wanted.arrive(nears_end && (!GATHERS<Sweep> || lane_index() == 0));
   });

@@ -12,6 +12,7 @@
 // the last sum of the block before, and finds P and dS beside the others' products. Two sums leave no registers for
 // S and dP at once, so there dP comes late, with dV.
 #include "contracts/span.cuh"
+#include "ptx/math.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma_bf16_n32.cuh"
 #include "ptx/wgmma_bf16_n64.cuh"
@@ -92,7 +93,9 @@ struct PrepareArguments {
 // The contracts build on the constants and arguments above.
 constexpr bool PACKED = false;
 constexpr bool OVERLAPS = true;
+[[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;
 #include "contracts/stream.cuh"
+#include "contracts/no_descales.cuh"
 #include "contracts/batch_dense.cuh"
 #include "contracts/order.cuh"
 #include "contracts/path_cells.cuh"
@@ -115,7 +118,7 @@ DEVICE bool may_read(const Arguments& args, const Work& work, int key) {
 
 #include "contracts/unpaged.cuh"
 using KeyStore = UnpagedKeys;
-constexpr bool READS_ALL_KEYS = false;
+[[maybe_unused]] constexpr bool READS_ALL_KEYS = false;
 #include "contracts/key_rows.cuh"
 #include "contracts/gradient.cuh"
 #include "contracts/prepare.cuh"
@@ -231,9 +234,9 @@ DEVICE void load_blocks(const Arguments& args, Shared<Sweep>& shared) {
     } else {
       const KeyLoad<Sweep::BLOCK> load(args, work, row);
       load.into(args, work, shared.walked_qk[stage], full,
-                {args.walked_qk, args.walked_qk_strips, args.walked_qk_rows});
+                {args.walked_qk, args.walked_qk_strips, args.walked_qk_rows}, [] {});
       load.into(args, work, shared.walked_vo[stage], full,
-                {args.walked_vo, args.walked_vo_strips, args.walked_vo_rows});
+                {args.walked_vo, args.walked_vo_strips, args.walked_vo_rows}, [] {});
     }
     shared.work_wanted.arrive(nears_end && (!GATHERS<Sweep> || lane_index() == 0));
   });

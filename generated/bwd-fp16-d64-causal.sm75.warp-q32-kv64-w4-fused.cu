@@ -88,7 +88,9 @@ struct StoreArguments {
 // The contracts build on the constants and arguments above.
 constexpr bool PACKED = false;
 constexpr bool OVERLAPS = false;
+[[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;
 #include "contracts/stream.cuh"
+#include "contracts/no_descales.cuh"
 #include "contracts/batch_dense.cuh"
 #include "contracts/order.cuh"
 #include "contracts/path_band.cuh"

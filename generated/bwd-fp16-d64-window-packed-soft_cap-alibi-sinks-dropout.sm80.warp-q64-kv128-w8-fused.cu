@@ -108,7 +108,9 @@ struct SinkArguments {
 // The contracts build on the constants and arguments above.
 constexpr bool PACKED = true;
 constexpr bool OVERLAPS = false;
+[[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;
 #include "contracts/stream.cuh"
+#include "contracts/no_descales.cuh"
 #include "contracts/batch_ragged.cuh"
 using Sequence = RaggedSequence<PackedKeys>;
 

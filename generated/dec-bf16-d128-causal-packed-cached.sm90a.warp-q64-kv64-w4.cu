@@ -73,7 +73,9 @@ struct EmptyRowsArguments {
 // The contracts build on the constants and arguments above.
 constexpr bool PACKED = true;
 constexpr bool OVERLAPS = true;
+[[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;
 #include "contracts/stream.cuh"
+#include "contracts/no_descales.cuh"
 #include "contracts/batch_ragged.cuh"
 #include "contracts/cache.cuh"
 using Sequence = RaggedSequence<CachedKeys>;
@@ -95,8 +97,11 @@ DEVICE bool may_read(const Arguments& args, const Work& work, int key) {
 }
 
 using KeyStore = CachedKeys;
-constexpr bool READS_ALL_KEYS = true;
+[[maybe_unused]] constexpr bool READS_ALL_KEYS = true;
 #include "contracts/key_rows.cuh"
+template <class Where>
+using Restore = NoRestore;
+DEVICE void restore_lse(const Arguments& /*args*/, const Work& /*work*/, int /*query*/, float& /*lse*/) {}
 #include "contracts/output.cuh"
 #include "contracts/softmax.cuh"
 
@@ -148,8 +153,7 @@ class Teammate {
         team(warp / (COPIERS / 32)),
         slice(warp % SLICES),
         first_row(warp % (COPIERS / 32) / SLICES * WARP_ROWS),
-        memory(shared.teams[team]),
-        softmax(score_unit(args)) {}
+        memory(shared.teams[team]) {}
 
   // Leaves the team's partial result in its memory.
   DEVICE void attend() {
@@ -157,6 +161,7 @@ class Teammate {
     fetch<HEAD_DIM>(memory.buffers.q, QueryRows{args, piece.work}, piece.work.row);
     fetch_keys(key);
     fetch_values(key);
+    softmax.set_unit(score_unit(piece.work.scale(args)));
     softmax.begin(outputs);
     auto place = Place<Scores>(piece.work.row + first_row, key).grouped(args.group);
     NO_UNROLL

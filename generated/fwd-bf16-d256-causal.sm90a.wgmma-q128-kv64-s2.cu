@@ -8,18 +8,19 @@
 //   load_queries    draws the next tile, posts it to the queue, and loads its Q
 //   load_blocks     one warp for K and one for V, through rings of STAGES buffers
 //   store_outputs   copies finished rows from shared memory to O
-// Each later warpgroup is a Consumer of 64 queries. Consumers take turns at the tensor cores: a turn issues
-// S = Q K' of one block and O += P V of the block before, and the softmax then runs beside the others' turns.
+// Each later warpgroup is a Consumer of 64 queries.
 //
 // Every buffer has a Gate: its writer waits on `free` and its readers on `full`.
 #include "contracts/span.cuh"
+#include "ptx/math.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma_bf16_n64.cuh"
 #include "ptx/wgmma_bf16_n256.cuh"
 
 using Element = Bf16;
-constexpr int HEAD_DIM = 256;
+[[maybe_unused]] constexpr int HEAD_DIM = 256;
 constexpr int V_HEAD_DIM = 256;
+constexpr int QK_COLUMNS = 256;  // of 16 bits, in a row of Q or K
 constexpr int TILE_Q = 128;
 constexpr int TILE_KV = 64;
 constexpr int STAGES = 2;
@@ -67,7 +68,9 @@ struct EmptyRowsArguments {
 // The contracts build on the constants and arguments above.
 constexpr bool PACKED = false;
 constexpr bool OVERLAPS = true;
+[[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;
 #include "contracts/stream.cuh"
+#include "contracts/no_descales.cuh"
 #include "contracts/batch_dense.cuh"
 #include "contracts/order.cuh"
 #include "contracts/path_band.cuh"
@@ -81,6 +84,9 @@ using Score = ScoreOf<>;
 template <class Side, class Where>
 using Sieve = SieveOf<>;
 
+template <class Where>
+using Restore = NoRestore;
+DEVICE void restore_lse(const Arguments& /*args*/, const Work& /*work*/, int /*query*/, float& /*lse*/) {}
 #include "contracts/output.cuh"
 #include "contracts/softmax.cuh"
 
@@ -93,10 +99,10 @@ using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
 #include "wgmma/pipe.cuh"
 
 struct Shared {
-  Tile<64, HEAD_DIM> q[WARPGROUPS][Q_STAGES];
-  Tile<TILE_KV, HEAD_DIM> k[STAGES];
-  Tile<TILE_KV, V_HEAD_DIM> v[STAGES];
+  Tile<64, QK_COLUMNS> q[WARPGROUPS][Q_STAGES];
+  Tile<TILE_KV, QK_COLUMNS> k[STAGES];
   Tile<64, V_HEAD_DIM> o[O_STAGES];
+  Tile<TILE_KV, V_HEAD_DIM> v[STAGES];
   Gate q_gates[WARPGROUPS][Q_STAGES], k_gates[STAGES], v_gates[STAGES], o_gates[WARPGROUPS];
   Barrier work_wanted;  // the K loader is near the end of its tile
   WorkQueue queue;
@@ -124,7 +130,7 @@ DEVICE void load_queries(const Arguments& args, Shared& shared) {
     if (!work.blocks) return;
     const Span queries = work.sequence.queries(args);
     // One buffer comes free just before it is needed, so come as near as L2. Rows that split sectors lose by that.
-    if (Q_STAGES == 1 && HEAD_DIM % 16 == 0 && n > 0) {
+    if (Q_STAGES == 1 && QK_COLUMNS % 16 == 0 && n > 0) {
       for (int w = 0; w < WARPGROUPS; w++) shared.q[w][0].prefetch(args.q, work.row + 64 * w, work.head, queries);
     }
     NO_UNROLL
@@ -138,24 +144,23 @@ DEVICE void load_queries(const Arguments& args, Shared& shared) {
   }
 }
 
-template <bool ASKS_FOR_WORK, class Block>
-DEVICE void load_blocks(const Arguments& args, KeyTensor tensor, Shared& shared, Block (&buffers)[STAGES],
+template <class Load, bool ASKS_FOR_WORK, class Tensor, class Block>
+DEVICE void load_blocks(const Arguments& args, const Tensor& tensor, Shared& shared, Block (&buffers)[STAGES],
                         Gate (&gates)[STAGES]) {
   constexpr int NOTICE_BLOCKS = 3;  // time enough to draw a tile and load its Q
-  const bool speaks = !KeyLoad<TILE_KV>::TAKES_A_WARP || lane_index() == 0;
+  const bool speaks = !Load::TAKES_A_WARP || lane_index() == 0;
   Cursor<STAGES> cursor;
   NO_UNROLL
   for (u32 n = 0;; n++) {
     const Work work = shared.queue.take(n);
     if (!work.blocks) return;
     const Path<Side> path(args, work);
-    KeyLoad<TILE_KV> next(args, work, path.column(0));
+    Load next(args, work, path.column(0));
     NO_UNROLL
     for (int block = 0; block < work.blocks; block++, cursor.advance()) {
-      const KeyLoad<TILE_KV> load = next;
+      const Load load = next;
       next = {args, work, path.column(block + 1)};  // any lookups run beside this block's copy
-      cursor.wait_free(gates);
-      load.into(args, work, buffers[cursor.stage], gates[cursor.stage].full, tensor);
+      load.into(args, work, buffers[cursor.stage], gates[cursor.stage].full, tensor, [&] { cursor.wait_free(gates); });
       if (ASKS_FOR_WORK) shared.work_wanted.arrive(speaks && block == max(work.blocks - NOTICE_BLOCKS, 0));
     }
   }
@@ -179,10 +184,89 @@ DEVICE void store_outputs(const Arguments& args, Shared& shared) {
   }
 }
 
-class Consumer {
+// What every Consumer has: 64 queries of each tile, their scores and their results.
+class QueryOwner {
+ protected:
+  using Scores = Fragment<TILE_KV>;
+  using Outputs = Fragment<V_HEAD_DIM>;
+
+  const Arguments& args;
+  Shared& shared;
+  const int warpgroup, warp;
+  Cursor<Q_STAGES> q_cursor;
+  Cursor<STAGES> k_cursor, v_cursor;
+  Blocks blocks = {};  // that this warpgroup's queries see
+  int warp_query = 0;  // the first of this warp's 16
+  Path<Side> path;
+
+  Scores scores;
+  Outputs outputs;
+  Softmax<Scores> softmax;
+
+  DEVICE QueryOwner(const Arguments& args, Shared& shared, int warpgroup, int warp)
+      : args(args), shared(shared), warpgroup(warpgroup), warp(warp) {}
+
+  DEVICE bool has_work(u32 n) { return uniform(shared.queue.take(n).blocks) > 0; }
+
+  DEVICE void begin_tile(u32 n) {
+    const Work& work = shared.queue.peek(n);
+    const int first_query = uniform(work.row) + 64 * warpgroup;
+    warp_query = first_query + 16 * warp;
+    path = {args, work};
+    blocks = Path<Side>::blocks(args, work, first_query, 64);
+    if (!Path<Side>::IS_UNIFORM) blocks = uniform(blocks);
+    if (mixes_all(work.scale(args))) blocks.mix_all();
+    q_cursor.wait_full(shared.q_gates[warpgroup]);
+  }
+
+  DEVICE void issue_scores() {
+    using Product = Wgmma<Element, TILE_KV>;
+    const auto& q = shared.q[warpgroup][q_cursor.stage];
+    const auto& k = shared.k[k_cursor.stage];
+    wgmma_fence();
+    Product::set(scores.value, q.columns(0), k.columns(0));
+    UNROLL
+    for (int i = 1; i < (QK_COLUMNS + 15) / 16; i++) Product::add(scores.value, q.columns(i), k.columns(i));
+    wgmma_commit();
+  }
+
+  template <int PENDING>
+  DEVICE void await_scores(int block) {
+    wgmma_wait<PENDING>();
+    pin(scores.value);
+    k_cursor.release(shared.k_gates);
+    k_cursor.advance();
+    q_cursor.release(shared.q_gates[warpgroup], block == blocks.end - 1);
+  }
+
+  // One that only other warpgroups see.
+  DEVICE void skip_block() {
+    skip(k_cursor, shared.k_gates);
+    skip(v_cursor, shared.v_gates);
+  }
+
+  DEVICE void write_results(u32 n) {
+    const Work& work = shared.queue.peek(n);
+    const auto first_query = [&] { return work.row + 64 * warpgroup + 16 * warp; };
+    const auto result = finish_rows<Dropout, Sink, Outputs>(args, work, first_query(), softmax);
+    Gate& gate = shared.o_gates[warpgroup];
+    gate.free.wait(n % 2);
+    const auto pair = [&](int i) { return output_pair<Element>(outputs, result, i); };
+    shared.o[warpgroup % O_STAGES].write_rows(16 * warp, pair);
+    fence_shared_for_async();
+    sync_warp();
+    gate.full.arrive(lane_index() == 0);
+
+    store_lse<Outputs>(args, work, first_query(), result);  // after any fence, which would wait for these stores
+  }
+};
+
+// Consumers take turns at the tensor cores: a turn issues S = Q K' of one block and O += P V of the block before, and
+// the softmax then runs beside the others' turns.
+class Consumer : QueryOwner {
  public:
   DEVICE Consumer(const Arguments& args, Shared& shared, int warpgroup, int warp)
-      : args(args), shared(shared), warpgroup(warpgroup), warp(warp), turns(warpgroup), softmax(score_unit(args)) {}
+      : QueryOwner(args, shared, warpgroup, warp), turns(warpgroup) {}
 
   DEVICE void run() {
     bool scored = false;  // the tile's first Q K' is done
@@ -195,6 +279,7 @@ class Consumer {
       const Work& work = shared.queue.peek(n);
       const Scoring<Scores> scoring(args, work, {warp_query, path.column(0)});
       scoring.adjust(scores, !blocks.is_full(0));
+      softmax.set_unit(score_unit(work.scale(args)));
       softmax.first_block(scores, weights);
       scoring.thin(weights);
 
@@ -221,36 +306,8 @@ class Consumer {
   }
 
  private:
-  using Scores = Fragment<TILE_KV>;
-  using Outputs = Fragment<V_HEAD_DIM>;
-
-  const Arguments& args;
-  Shared& shared;
-  const int warpgroup, warp;
   const Turns turns;
-  Cursor<Q_STAGES> q_cursor;
-  Cursor<STAGES> k_cursor, v_cursor;
-  Blocks blocks = {};  // that this warpgroup's queries see
-  int warp_query = 0;  // the first of this warp's 16
-  Path<Side> path;
-
-  Scores scores;
   PackedFragment<Element, TILE_KV> weights;
-  Outputs outputs;
-  Softmax<Scores> softmax;
-
-  DEVICE bool has_work(u32 n) { return uniform(shared.queue.take(n).blocks) > 0; }
-
-  DEVICE void begin_tile(u32 n) {
-    const Work& work = shared.queue.peek(n);
-    const int first_query = uniform(work.row) + 64 * warpgroup;
-    warp_query = first_query + 16 * warp;
-    path = {args, work};
-    blocks = Path<Side>::blocks(args, work, first_query, 64);
-    if (!Path<Side>::IS_UNIFORM) blocks = uniform(blocks);
-    if (mixes_all(args)) blocks.mix_all();
-    q_cursor.wait_full(shared.q_gates[warpgroup]);
-  }
 
   DEVICE void step(const Work& work, int block, bool is_mixed) {
     const Scoring<Scores> scoring(args, work, {warp_query, path.column(block)});
@@ -290,20 +347,8 @@ class Consumer {
     NO_UNROLL
     for (int i = 0; i < unseen_blocks; i++) {
       if (i > 0) turns.take(), turns.pass();
-      skip(k_cursor, shared.k_gates);
-      skip(v_cursor, shared.v_gates);
+      skip_block();
     }
-  }
-
-  DEVICE void issue_scores() {
-    using Product = Wgmma<Element, TILE_KV>;
-    const auto& q = shared.q[warpgroup][q_cursor.stage];
-    const auto& k = shared.k[k_cursor.stage];
-    wgmma_fence();
-    Product::set(scores.value, q.columns(0), k.columns(0));
-    UNROLL
-    for (int i = 1; i < (HEAD_DIM + 15) / 16; i++) Product::add(scores.value, q.columns(i), k.columns(i));
-    wgmma_commit();
   }
 
   // A tile's first P V overwrites the outputs.
@@ -322,35 +367,11 @@ class Consumer {
     wgmma_commit();
   }
 
-  template <int PENDING>
-  DEVICE void await_scores(int block) {
-    wgmma_wait<PENDING>();
-    pin(scores.value);
-    k_cursor.release(shared.k_gates);
-    k_cursor.advance();
-    q_cursor.release(shared.q_gates[warpgroup], block == blocks.end - 1);
-  }
-
   DEVICE void await_outputs(bool releases = true) {
     wgmma_wait<0>();
     pin(outputs.value);
     pin(weights.pair);
     v_cursor.release(shared.v_gates, releases);
-  }
-
-  DEVICE void write_results(u32 n) {
-    const Work& work = shared.queue.peek(n);
-    const auto result = finish_rows<Dropout, Sink>(args, work, softmax);
-    const auto first_query = [&] { return work.row + 64 * warpgroup + 16 * warp; };
-    Gate& gate = shared.o_gates[warpgroup];
-    gate.free.wait(n % 2);
-    const auto pair = [&](int i) { return output_pair<Element>(outputs, result, i); };
-    shared.o[warpgroup % O_STAGES].write_rows(16 * warp, pair);
-    fence_shared_for_async();
-    sync_warp();
-    gate.full.arrive(lane_index() == 0);
-
-    store_lse<Outputs>(args, work, first_query(), result);  // after any fence, which would wait for these stores
   }
 };
 
@@ -370,8 +391,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     release_registers<24>();
     if (!elect_lane()) return;
     if (warp == 0) load_queries(args, shared);
-    if (warp == 1) load_blocks<true>(args, args.k, shared, shared.k, shared.k_gates);
-    if (warp == 2) load_blocks<false>(args, args.v, shared, shared.v, shared.v_gates);
+    if (warp == 1) load_blocks<KeyLoad<TILE_KV>, true>(args, args.k, shared, shared.k, shared.k_gates);
+    if (warp == 2) load_blocks<KeyLoad<TILE_KV>, false>(args, args.v, shared, shared.v, shared.v_gates);
     if (warp == 3) store_outputs(args, shared);
   } else {
     claim_registers<240>();

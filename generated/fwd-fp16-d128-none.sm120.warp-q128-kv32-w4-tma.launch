@@ -3,7 +3,7 @@
 format 1
 variant fwd-fp16-d128-none.sm120.warp-q128-kv32-w4-tma
 tags warp-q128-kv32-s1-w4-tma-lazy
-target sm_120
+target sm_120a
 toolkits 12, 13
 overlaps spare_sms == 0  # or else the next launch would wait on the spare SMs
 

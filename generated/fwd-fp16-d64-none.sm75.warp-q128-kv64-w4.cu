@@ -13,8 +13,9 @@
 #include "contracts/soft_dtypes.cuh"
 
 using Element = SoftFp16;
-constexpr int HEAD_DIM = 64;
+[[maybe_unused]] constexpr int HEAD_DIM = 64;
 constexpr int V_HEAD_DIM = 64;
+constexpr int QK_COLUMNS = 64;  // of 16 bits, in a row of Q or K in shared memory
 constexpr int TILE_Q = 128;
 constexpr int TILE_KV = 64;
 constexpr int THREADS = 128, COPIERS = THREADS;
@@ -59,7 +60,9 @@ struct EmptyRowsArguments {
 // The contracts build on the constants and arguments above.
 constexpr bool PACKED = false;
 constexpr bool OVERLAPS = false;
+[[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;
 #include "contracts/stream.cuh"
+#include "contracts/no_descales.cuh"
 #include "contracts/batch_dense.cuh"
 #include "contracts/order.cuh"
 #include "contracts/path_band.cuh"
@@ -73,6 +76,9 @@ using Score = ScoreOf<>;
 template <class Side, class Where>
 using Sieve = SieveOf<>;
 
+template <class Where>
+using Restore = NoRestore;
+DEVICE void restore_lse(const Arguments& /*args*/, const Work& /*work*/, int /*query*/, float& /*lse*/) {}
 #include "contracts/output.cuh"
 #include "contracts/softmax.cuh"
 
@@ -84,9 +90,9 @@ using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
 #include "warp/atom_m16n8.cuh"
 #include "warp/loader_registers.cuh"
 
-using Atom = M16N8Atom<WARP_ROWS, TILE_KV, HEAD_DIM, V_HEAD_DIM, MmaM16N8K8, /*HOLDS_QUERIES=*/false>;
+using Atom = M16N8Atom<WARP_ROWS, TILE_KV, QK_COLUMNS, V_HEAD_DIM, MmaM16N8K8, /*HOLDS_QUERIES=*/false>;
 using QueryTile = Tile<TILE_Q, 64>;  // O leaves through it too
-using KeyBlock = Tile<TILE_KV, HEAD_DIM>;
+using KeyBlock = Tile<TILE_KV, QK_COLUMNS>;
 using ValueBlock = Tile<TILE_KV, V_HEAD_DIM>;
 
 struct Shared {
@@ -104,23 +110,25 @@ class Walker {
         first_row(uniform(thread_index() / 32) * WARP_ROWS),
         q_loader(shared.q),
         k_loader(shared.k),
-        v_loader(shared.v),
-        softmax(score_unit(args)) {}
+        v_loader(shared.v) {}
 
   DEVICE void attend(const Work& work) {
-    const Span span = work.sequence.keys(args);
-    const Keys keys = {{args.k, span, work.kv_head}, {args.v, span, work.kv_head}, {args, work}, work.blocks};
+    const Keys keys = {{args.k, work.sequence.keys(args), work.kv_head},
+                       {args.v, work.sequence.keys(args), work.kv_head},
+                       {args, work},
+                       work.blocks};
     q_loader.prepare_reuse();
     sync_cta();  // every warp has finished with the tile before
-    q_loader.fetch({args.q, work.sequence.queries(args), work.head}, work.row);
+    q_loader.fetch(Source{args.q, work.sequence.queries(args), work.head}, work.row);
     k_loader.fetch(keys.k, keys.path.column(0));
     q_loader.finish();
     sync_cta();
 
     atom.begin_tile(shared.q, first_row);
+    softmax.set_unit(score_unit(work.scale(args)));
     softmax.begin(outputs);
     Blocks own = Path<Side>::blocks(args, work, work.row + first_row, WARP_ROWS);
-    if (mixes_all(args)) own.mix_all();
+    if (mixes_all(work.scale(args))) own.mix_all();
     int block = 0;
     NO_UNROLL
     for (; block < Mask::untested_end(own); block++) step(work, keys, block, false);
@@ -138,7 +146,8 @@ class Walker {
   using Outputs = Atom::Outputs;
 
   struct Keys {
-    Source k, v;
+    Source k;
+    Source v;
     Path<Side> path;
     int blocks;
   };
@@ -146,8 +155,8 @@ class Walker {
   const Arguments& args;
   Shared& shared;
   const int first_row;  // of this warp, in the tile
-  Loader<QueryTile, HEAD_DIM> q_loader;
-  Loader<KeyBlock, HEAD_DIM> k_loader;
+  Loader<QueryTile, QK_COLUMNS> q_loader;
+  Loader<KeyBlock, QK_COLUMNS> k_loader;
   Loader<ValueBlock, V_HEAD_DIM> v_loader;
   Atom atom;
   Outputs outputs;
@@ -180,7 +189,7 @@ class Walker {
   }
 
   DEVICE void write_results(const Work& work) {
-    const auto result = finish_rows<Dropout, Sink>(args, work, softmax);
+    const auto result = finish_rows<Dropout, Sink, Outputs>(args, work, work.row + first_row, softmax);
     const Span queries = work.sequence.queries(args);
     // Through this warp's own rows of Q, so that global stores are whole chunks, eight to a row.
     UNROLL

@@ -4,6 +4,8 @@
 // Joins another set of keys' O and LSE to these, in place. A warp takes one row at a time.
 #include "contracts/span.cuh"
 #include "contracts/state.cuh"
+[[maybe_unused]] constexpr bool HAS_FP8 = true, HAS_BLOCK_SCALE = false;
+#include "narrow/formats.cuh"
 #include "helpers/any_dtype.cuh"
 
 constexpr int THREADS = 256, RUN = 4;  // a lane has RUN channels in flight

@@ -9,6 +9,8 @@ overlaps 1
 
 match device.capability = 90
 match pass = merge
+require dtype, dtype <= fp32, "it must be fp16, bf16 or fp32"
+require out_dtype, out_dtype <= fp32, "it must be fp16, bf16 or fp32"
 require v_head_dim, v_head_dim <= 65536, "it must be at most 65536"
 
 step merge_sm90a

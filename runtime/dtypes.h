@@ -26,7 +26,9 @@ static inline int64_t fk_given_or(int64_t given, int64_t usual) { return given ?
 static inline int64_t fk_usual_v_dtype(int64_t k_dtype) { return k_dtype == FK_DTYPE_INT8 ? FK_DTYPE_BF16 : k_dtype; }
 
 static inline int64_t fk_k_dtype(const fk_problem* p) { return fk_given_or(p->k_dtype, p->dtype); }
-static inline int64_t fk_v_dtype(const fk_problem* p) { return fk_given_or(p->v_dtype, fk_usual_v_dtype(fk_k_dtype(p))); }
+static inline int64_t fk_v_dtype(const fk_problem* p) {
+  return fk_given_or(p->v_dtype, fk_usual_v_dtype(fk_k_dtype(p)));
+}
 
 // What V is quantised to; the dtype if it is not.
 static inline int64_t fk_v_precision(const fk_problem* p) {

@@ -29,7 +29,8 @@ static void settle_dtypes(fk_problem* p) {
   p->v_dtype = p->v_precision = 0;
   if (v_dtype != fk_v_dtype(p)) p->v_dtype = v_dtype;
   if (v_precision != fk_v_precision(p)) p->v_precision = v_precision;
-  if (!p->out_dtype) p->out_dtype = !fk_is_narrow(p->dtype) ? p->dtype : fk_is_narrow(v_dtype) ? FK_DTYPE_BF16 : v_dtype;
+  if (!p->out_dtype)
+    p->out_dtype = !fk_is_narrow(p->dtype) ? p->dtype : fk_is_narrow(v_dtype) ? FK_DTYPE_BF16 : v_dtype;
 }
 
 static fk_status check_diagonal(fk_problem* p) {

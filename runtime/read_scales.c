@@ -26,9 +26,12 @@ static fk_status read_operand(int64_t* slots, operand x) {
 }
 
 fk_status fk_read_scales(const fk_args* args, int64_t* slots) {
-#define OPERAND(x, dtype, shape) \
-  (operand) { #x, dtype, &args->x##_descale, &args->x##_scales, FK_FACT_args_##x##_descale, FK_FACT_args_##x##_scales, shape }
-  const fk_problem p = {.dtype = slots[FK_FACT_dtype], .k_dtype = slots[FK_FACT_k_dtype], .v_dtype = slots[FK_FACT_v_dtype]};
+#define OPERAND(x, dtype, shape)                                                                                   \
+  (operand) {                                                                                                      \
+#x, dtype, &args->x##_descale, &args->x##_scales, FK_FACT_args_##x##_descale, FK_FACT_args_##x##_scales, shape \
+  }
+  const fk_problem p = {
+      .dtype = slots[FK_FACT_dtype], .k_dtype = slots[FK_FACT_k_dtype], .v_dtype = slots[FK_FACT_v_dtype]};
   slots[FK_FACT_args_tiled_scales] = args->tiled_scales != 0;
   FK_TRY(read_operand(slots, OPERAND(q, p.dtype, fk_query_shape(slots, 1))));
   FK_TRY(read_operand(slots, OPERAND(k, fk_k_dtype(&p), fk_key_shape(slots, 1))));

@@ -15,7 +15,7 @@ local COSTS = {
 
 return function(v)
   local registers = v.mask == "window" and 4 or 0
-  registers = registers + (v.precision == "nvfp4" and 20 or 0) -- what smoothing takes from the scores
+  registers = registers + (v.precision == "nvfp4" and 20 or v.quantises and 6 or 0) -- to restore scores and LSE
   for feature, cost in next, COSTS do
     registers = registers + (v[feature] and cost or 0)
   end

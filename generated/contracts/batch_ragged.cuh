@@ -11,13 +11,23 @@ class RaggedSequence {
 
   int batch;
 
-  DEVICE Lengths lengths(const Arguments& /*args*/) const { return own; }
-  DEVICE Span queries(const Arguments& /*args*/) const { return {PACKED ? 0 : batch, q_start, own.q_len}; }
-  DEVICE Span keys(const Arguments& /*args*/) const { return {Keys::SHARE_A_PAGE ? 0 : batch, kv_start, own.kv_len}; }
+  template <class AnyArguments>
+  DEVICE Lengths lengths(const AnyArguments& /*args*/) const {
+    return own;
+  }
+  template <class AnyArguments>
+  DEVICE Span queries(const AnyArguments& /*args*/) const {
+    return {PACKED ? 0 : batch, q_start, own.q_len};
+  }
+  template <class AnyArguments>
+  DEVICE Span keys(const AnyArguments& /*args*/) const {
+    return {Keys::SHARE_A_PAGE ? 0 : batch, kv_start, own.kv_len};
+  }
   DEVICE i64 corner(const Arguments& /*args*/) const { return own_corner; }
 
   // Keys past the last query's bound are hidden from all, and may hold NaN, so a walk over keys ends before them.
-  DEVICE void become(const Arguments& args, u32 b, bool walks_keys = true) {
+  template <class AnyArguments>
+  DEVICE void become(const AnyArguments& args, u32 b, bool walks_keys = true) {
     const Span q = PACKED ? packed_span(args.q_starts, b, args.q_len) : Span{0, 0, args.q_len},
                kv = Keys::span(args, b);
     batch = static_cast<int>(b), q_start = q.start, kv_start = kv.start;

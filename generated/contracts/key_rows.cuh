@@ -13,13 +13,14 @@ DEVICE const u16* row_at(const Strided<u16>& tensor, const Slot& slot, int head)
   return slot.page == Slot::UNREAD ? nullptr : tensor.row(slot.page, slot.token, head);
 }
 
+DEVICE Slot slot_of(const Arguments& args, const Work& work, int key) {
+  return KeyStore::checked(args, look_up(args, work, key, may_read(args, work, key)));
+}
+
 struct KeyRows {
   const Arguments& args;
   const Work& work;
   const Strided<u16>& tensor;
 
-  DEVICE const u16* row(int key) const {
-    const Slot slot = KeyStore::checked(args, look_up(args, work, key, may_read(args, work, key)));
-    return row_at(tensor, slot, work.kv_head);
-  }
+  DEVICE const u16* row(int key) const { return row_at(tensor, slot_of(args, work, key), work.kv_head); }
 };

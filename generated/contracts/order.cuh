@@ -23,6 +23,7 @@ DEVICE Work work_at(const Arguments& args, u32 index) {
   const bool has_rows = work.sequence.find<Side>(args, batch_head / args.heads, tile, work.row);
   work.head = Side::OF_KEYS ? head * args.group : head;
   work.kv_head = Side::OF_KEYS ? head : head / args.group;
+  work.read_descales(args, work.sequence.batch, work.kv_head);
   work.blocks = has_rows ? Path<Side>::count(args, work) : Work::GAP;
   return work;
 }

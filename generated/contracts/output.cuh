@@ -13,11 +13,13 @@ struct NoSink {
   DEVICE static void join(float /*sink*/, float& /*lse*/, float& /*gain*/) {}
 };
 
-template <class Dropout, class Sink, class Rows>
-DEVICE auto finish_rows(const Arguments& args, const Work& work, const Rows& softmax) {
+template <class Dropout, class Sink, class Outputs, class Rows>
+DEVICE auto finish_rows(const Arguments& args, const Work& work, int first_query, const Rows& softmax) {
   auto result = softmax.finish();
   UNROLL
   for (int r = 0; r < Rows::ROWS; r++) {
+    result.gain[r] *= work.v_descale();
+    restore_lse(args, work, first_query + Outputs::row(r), result.lse[r]);
     if (Dropout::IS_ON) result.gain[r] *= Dropout::gain(args);
     Sink::join(Sink::score(args, work.head), result.lse[r], result.gain[r]);
   }

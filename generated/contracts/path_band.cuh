@@ -10,7 +10,9 @@ class Path {
   static constexpr bool IS_UNIFORM = !Sequence::IS_RAGGED && !Side::IS_WINDOW;
 
   Path() = default;
-  DEVICE Path(const Arguments& args, const Work& work) : origin(band_of<Side>(args, work).origin(work.row)) {}
+  DEVICE Path(const Arguments& args, const Work& work) : origin(band_of<Side>(args, work).origin(work.row)) {
+    if (ALIGNS_BLOCKS) origin -= static_cast<u32>(origin) % Side::BLOCK;
+  }
 
   DEVICE int column(int block) const { return origin + block * Side::BLOCK; }
 

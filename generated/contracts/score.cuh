@@ -12,13 +12,17 @@ template <class... Stages>
 class ScoreOf : Stages... {
  public:
   template <class Where>
-  DEVICE ScoreOf(const Arguments& args, const Work& work, const Where& place) : Stages(args, work, place)... {}
+  DEVICE ScoreOf(const Arguments& args, const Work& work, const Where& place)
+      : Stages(args, work, place)..., scale(work.scale(args)) {}
 
   DEVICE float of(const Arguments& args, float product, int i, float& slope) const {
-    float score = multiply_rounded(product, args.scale);
+    float score = multiply_rounded(product, scale);
     ((score = Stages::apply(args, score, i, slope)), ...);
     return score;
   }
+
+ private:
+  float scale;
 };
 
 template <class Scores, class Test>
@@ -45,6 +49,15 @@ class SieveOf : Filters... {
   DEVICE void apply(Scores& scores) const {
     ((Filters::is_mixed() ? hide(scores, static_cast<const Filters&>(*this)) : void()), ...);
   }
+};
+
+// What narrow products lack, when they lack nothing. narrow/restore_*.cuh have the same members.
+struct NoRestore {
+  template <class Where>
+  DEVICE NoRestore(const Arguments& /*args*/, const Work& /*work*/, const Where& /*place*/) {}
+
+  template <class Scores>
+  DEVICE static void apply(Scores& /*scores*/) {}
 };
 
 // Dropout, when it is off. dropout.cuh has the same members.

@@ -9,21 +9,15 @@
 // With HEADROOM_LOG2 = 0 this is the classic update.
 #pragma once
 
-#include "../ptx/math.cuh"
+#include "softmax_rows.cuh"
 
 template <class Scores>
 class Softmax {
  public:
   static constexpr int ROWS = Scores::ROWS;
+  using Result = RowResults<ROWS>;
 
-  struct Result {
-    float gain[ROWS];  // turns the summed outputs into O
-    float lse[ROWS];
-    bool empty[ROWS];                    // saw no key
-    float reference[ROWS], total[ROWS];  // the LSE in two parts, for one that is too large to be merged
-  };
-
-  DEVICE explicit Softmax(float unit) : unit(unit), factor(fminf(unit * LOG2_E, LARGEST)) {}
+  DEVICE void set_unit(float score_unit) { unit = score_unit, factor = fminf(unit * LOG2_E, LARGEST); }
 
   // A tile starts with `begin`, or with `first_block`, which needs no outputs and so is quicker but is more code.
   template <class Outputs>
@@ -88,10 +82,8 @@ class Softmax {
     UNROLL
     for (int r = 0; r < ROWS; r++) {
       const float total = Scores::sum_across_row(sum[r]);
-      result.reference[r] = reference[r], result.total[r] = total * (1.f / UNIT_WEIGHT);
-      result.empty[r] = total == 0.f;
+      result.set(r, reference[r], unit, total * (1.f / UNIT_WEIGHT));
       result.gain[r] = fast_reciprocal(ALLOWS_PEAKS ? Scores::sum_across_row(sum[r] + excess[r]) : total);
-      result.lse[r] = fmaf(reference[r], unit, fast_log2(result.total[r]) * (1.f / LOG2_E));
     }
     return result;
   }
@@ -109,7 +101,7 @@ class Softmax {
   static constexpr float PEAK_LOG2 = PRECISION_BITS + 0.5f;
   static constexpr float MOVE_LOG2 = HEADROOM_LOG2 > 0 ? HEADROOM_LOG2 + 0.5f : 0.f;
 
-  const float unit, factor;
+  float unit, factor;
   float reference[ROWS];
   float shift[ROWS];   // the exponent is x * factor + shift
   float sum[ROWS];     // of this thread's weights
@@ -126,32 +118,10 @@ class Softmax {
     return any_lane(most > bound);
   }
 
-  // A row with no visible score gets -LARGEST, so that no later step subtracts infinities.
-  DEVICE static void find_own_maxima(const Scores& scores, float (&maximum)[ROWS]) {
-    float chains[ROWS][2];  // one for each of two rows would be bound by latency
-    UNROLL
-    for (int r = 0; r < ROWS; r++) chains[r][0] = chains[r][1] = -LARGEST;
-    UNROLL
-    for (int i = 0; i < Scores::COUNT; i++) {
-      float& chain = chains[Scores::row_of(i)][ROWS <= 2 ? i % 2 : 0];
-      chain = fmaxf(chain, scores.value[i]);
-    }
-    UNROLL
-    for (int r = 0; r < ROWS; r++) maximum[r] = ROWS <= 2 ? fmaxf(chains[r][0], chains[r][1]) : chains[r][0];
-  }
-
-  // Where no reference is negative, only positive scores can matter. Those order as integers, three at a time.
   DEVICE void find_own_rises(const Scores& scores, float (&maximum)[ROWS]) const {
     static_assert(ROWS == 2);
     if (any_lane(fminf(reference[0], reference[1]) < 0.f)) return find_own_maxima(scores, maximum);
-    float chains[ROWS][2] = {};
-    UNROLL
-    for (int i = 0; i < Scores::COUNT; i += 2) {
-      float& chain = chains[Scores::row_of(i)][i / 4 % 2];
-      chain = max_as_integers(chain, scores.value[i], scores.value[i + 1]);
-    }
-    UNROLL
-    for (int r = 0; r < ROWS; r++) maximum[r] = fmaxf(chains[r][0], chains[r][1]);
+    find_own_positive_maxima(scores, maximum);
   }
 
   // Returns whether references may have moved. `gain` then holds what the outputs need.

@@ -43,7 +43,7 @@ DEVICE void join_parts(const Arguments& args, const Work& work, int count, Parts
         quads[i] = part(min(first + i, count - 1)).get(row, channel);
         quads[i].total = first + i < count ? quads[i].total : 0.f;
       }
-      joined.join(quads, score_unit(args));
+      joined.join(quads, score_unit(work.scale(args)));
     }
     store(row, channel, joined);
   }
@@ -57,7 +57,7 @@ DEVICE void store_means(u16* to, float low, float high, float gain) {
 DEVICE void store_result(const Arguments& args, const Work& work, int row, int channel, const Quad& quad) {
   const Span queries = work.sequence.queries(args);
   const u32 token = queries.start + (work.row + row) / args.group, head = work.head + (work.row + row) % args.group;
-  float lse = quad.lse(score_unit(args)), gain = 1.f;
+  float lse = quad.lse(score_unit(work.scale(args))), gain = work.v_descale();
   Sink::join(Sink::score(args, head), lse, gain);
   UNROLL
   for (int c = 0; c < 4; c += 2)

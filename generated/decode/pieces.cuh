@@ -77,7 +77,8 @@ DEVICE Piece piece_of(const Arguments& args, const Portion& portion, const Exten
   const u32 file = cta_index() & ((1 << args.abreast_log2) - 1);  // this CTA's place in its rank
   const int kv_head = (tile / extent.head_tiles << args.abreast_log2) + file, head = kv_head * args.group;
   const int row = tile % extent.head_tiles * TILE_Q;
-  Piece piece = {{1, row, head, kv_head, extent.sequence}, extent.first_key, extent.end_key, 0, 1};
+  Piece piece = {{{}, 1, row, head, kv_head, extent.sequence}, extent.first_key, extent.end_key, 0, 1};
+  piece.work.read_descales(args, extent.sequence.batch, kv_head);
   if (!args.splits) return piece;
   const u32 end_round = first_round + extent.rounds;
   if (portion.end < end_round) piece.end_key = extent.first_key + (portion.end - first_round) * ROUND;

@@ -11,6 +11,8 @@ using i64 = long long;
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(count) PRAGMA(unroll(count))
 
 constexpr u32 ALL_LANES = ~0u;
 

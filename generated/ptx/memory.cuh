@@ -41,6 +41,22 @@ DEVICE float load_global_if(const float* from, bool reads) {
   return __int_as_float(load_global_if(reinterpret_cast<const int*>(from), reads, 0));
 }
 
+DEVICE u64 load_global_if(const u64* from, bool reads) {
+  u64 bytes = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u64 %0, [%1]; }"
+               : "+l"(bytes)
+               : "l"(from), "r"(u32{reads}));
+  return bytes;
+}
+
+DEVICE Chunk load_global_if(const Chunk* from, bool reads) {
+  Chunk c = {};
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(c.word[0]), "+r"(c.word[1]), "+r"(c.word[2]), "+r"(c.word[3])
+               : "l"(from), "r"(u32{reads}));
+  return c;
+}
+
 // From Hopper on.
 DEVICE void add_four_atomically(float* sums, float a, float b, float c, float d) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(a), "f"(b), "f"(c), "f"(d));
@@ -49,6 +65,7 @@ DEVICE void add_four_atomically(float* sums, float a, float b, float c, float d)
 DEVICE void store_global(void* to, const Chunk& chunk) { *static_cast<Chunk*>(to) = chunk; }
 DEVICE void store_global(float* to, float low, float high) { *reinterpret_cast<float2*>(to) = {low, high}; }
 DEVICE void store_global(u16* to, u32 pair) { *reinterpret_cast<u32*>(to) = pair; }
+DEVICE void store_global(u64* to, u64 bytes) { *to = bytes; }
 DEVICE Chunk load_shared(const void* from) { return *static_cast<const Chunk*>(from); }
 DEVICE void store_shared(void* to, const Chunk& chunk) { *static_cast<Chunk*>(to) = chunk; }
 
@@ -58,8 +75,9 @@ DEVICE void store_shared(void* to, u32 word) {
 
 // Copies a chunk from global to shared memory, or writes zeros and reads nothing.
 DEVICE void copy_async(void* to, const void* from, bool reads) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(reads ? 16 : 0)
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(
+                   shared_address(to)),
+               "l"(from), "r"(u32{reads})
                : "memory");
 }
 

@@ -37,6 +37,14 @@ DEVICE void tma_load(void* to, Barrier& full, const TensorMap& map, const int (&
       : "memory");
 }
 
+// Adjacent bytes, in multiples of 16.
+DEVICE void bulk_load(void* to, Barrier& full, const void* from, u32 bytes) {
+  asm volatile(
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];" ::"r"(shared_address(to)),
+      "r"(shared_address(&full)), "l"(from), "r"(bytes)
+      : "memory");
+}
+
 DEVICE void tma_prefetch(const TensorMap& map, int channel, int token, int head, int batch) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(channel),
                "r"(token), "r"(head), "r"(batch));

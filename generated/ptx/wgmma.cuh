@@ -3,7 +3,8 @@
 
 #include "base.cuh"
 
-// D[64, N] = A[64, 16] B[16, N], with FP32 sums. wgmma_shape.cuh.in writes one header for each N and dtype.
+// D[64, N] = A[64, K] B[K, N], where K elements fill 32 bytes. wgmma_shape.cuh.in writes one header for each N and
+// dtype.
 template <class Element, int N>
 struct Wgmma;
 

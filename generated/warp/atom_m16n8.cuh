@@ -16,14 +16,15 @@ struct MmaM16N8K8 {
   }
 };
 
-template <int WARP_ROWS, int TILE_KV, int HEAD_DIM, int V_HEAD_DIM, class Mma, bool HOLDS_QUERIES>
+template <int WARP_ROWS, int TILE_KV, int HEAD_DIM, int V_HEAD_DIM, class Mma, bool HOLDS_QUERIES,
+          class Weight = Element>
 class M16N8Atom {
   static constexpr int BANDS = WARP_ROWS / 16;
   static constexpr int STEPS = (HEAD_DIM + 15) / 16;
 
  public:
   using Scores = Fragment<TILE_KV, BANDS>;
-  using Weights = PackedFragment<Element, TILE_KV, BANDS>;
+  using Weights = PackedFragment<Weight, TILE_KV, BANDS>;
   using Outputs = Fragment<V_HEAD_DIM, BANDS>;
 
   template <class Q>
@@ -34,6 +35,13 @@ class M16N8Atom {
 
   template <class Q, class K>
   DEVICE void multiply_scores(Scores& scores, Q& q, int first_row, K& k) {
+    multiply_by(scores, q, first_row, k,
+                [](float* d, const u32* a, const u32* b, int, int, int) { Mma::add(d, a, b); });
+  }
+
+  // Through add(d, a, b, step, band, key).
+  template <class Q, class K, class Add>
+  DEVICE void multiply_by(Scores& scores, Q& q, int first_row, K& k, Add add) {
     const int lane = lane_index();
     UNROLL
     for (float& score : scores.value) score = 0.f;
@@ -46,8 +54,8 @@ class M16N8Atom {
         load_matrices(b, k.chunk(lane % 8 + lane / 16 * 8, lane / 8 % 2, key, 2 * step));
         UNROLL
         for (int band = 0; band < BANDS; band++) {
-          Mma::add(scores.columns(band, key), queries[step][band], b);
-          Mma::add(scores.columns(band, key + 8), queries[step][band], b + 2);
+          add(scores.columns(band, key), queries[step][band], b, step, band, key);
+          add(scores.columns(band, key + 8), queries[step][band], b + 2, step, band, key + 8);
         }
       }
     }

@@ -49,23 +49,30 @@ struct Share {
     }
   }
 
-  // Likewise from rows that lie anywhere: rows.row(token) is an address, or null for zeros. Each lane looks up one of
-  // the warp's rows, so all must call this.
-  template <class Rows, class Visit>
-  DEVICE static void each(const Rows& rows, int first_token, Visit visit) {
+  // For rows that lie anywhere: find(token) is an address, or null for zeros. Each lane looks up one of the warp's
+  // rows, so all must call this. Calls visit(i, its row's address, whether to read it).
+  template <class Find, class Visit>
+  DEVICE static void each_found(Find find, int first_token, Visit visit) {
     const int lane = lane_index(), lane_token = first_token + own_row() / 4 * 4 + lane % 4 + lane / 4 * ROWS_AT_ONCE;
     u64 found = 0, row = 0;
-    const u16* own = nullptr;
     UNROLL
     for (int i = 0; i < COUNT; i++) {
       const int pass = i / PANELS;
-      if (i % (8 * PANELS) == 0) found = reinterpret_cast<u64>(rows.row(lane_token + pass * ROWS_AT_ONCE));
-      if (i % PANELS == 0) {
-        row = shuffle_wide(found, pass % 8 * 4 + lane / 8);
-        own = opaque(reinterpret_cast<const u16*>(row + 16 * own_chunk()));
-      }
-      visit(i, own + i % PANELS * 64, has(i) && row && lies_before(i, CHANNELS));
+      if (i % (8 * PANELS) == 0) found = reinterpret_cast<u64>(find(lane_token + pass * ROWS_AT_ONCE));
+      if (i % PANELS == 0) row = shuffle_wide(found, pass % 8 * 4 + lane / 8);
+      visit(i, row, has(i) && row && lies_before(i, CHANNELS));
     }
+  }
+
+  // As from a Source, but rows.row(token) finds them.
+  template <class Rows, class Visit>
+  DEVICE static void each(const Rows& rows, int first_token, Visit visit) {
+    const u16* own = nullptr;
+    each_found([&](int token) { return rows.row(token); }, first_token,
+               [&](int i, u64 row, bool reads) {
+                 if (i % PANELS == 0) own = opaque(reinterpret_cast<const u16*>(row + 16 * own_chunk()));
+                 visit(i, own + i % PANELS * 64, reads);
+               });
   }
 
  private:

@@ -14,9 +14,10 @@ class KeyLoad {
   DEVICE KeyLoad(const Arguments& args, const Work& work, int first_key)
       : keys(work.sequence.keys(args)), head(work.kv_head), first_key(first_key) {}
 
-  template <class Block>
-  DEVICE void into(const Arguments& /*args*/, const Work& /*work*/, Block& block, Barrier& full,
-                   KeyTensor tensor) const {
+  template <class Block, class Await>
+  DEVICE void into(const Arguments& /*args*/, const Work& /*work*/, Block& block, Barrier& full, KeyTensor tensor,
+                   Await await_buffer) const {
+    await_buffer();
     block.load(full, tensor, first_key, head, keys);
   }
 

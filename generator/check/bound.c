@@ -9,7 +9,11 @@ static const double SPREAD = 3;
 
 // What quantising may take from a standard normal value x, as a share of |x| + 1.
 static double quantising_error(int64_t dtype) {
-  return dtype == FK_DTYPE_NVFP4 ? 0.15 : dtype == FK_DTYPE_E5M2 ? 0x1p-4 : dtype == FK_DTYPE_INT8 ? 0.012 : fk_is_narrow(dtype) ? 0x1p-5 : 0;
+  return dtype == FK_DTYPE_NVFP4  ? 0.15
+         : dtype == FK_DTYPE_E5M2 ? 0x1p-4
+         : dtype == FK_DTYPE_INT8 ? 0.012
+         : fk_is_narrow(dtype)    ? 0x1p-5
+                                  : 0;
 }
 
 static bool is_fp8(int64_t dtype) { return dtype == FK_DTYPE_E4M3 || dtype == FK_DTYPE_E5M2; }
@@ -45,13 +49,14 @@ void fk_output_bounds(const fk_head* head, int64_t query, const double* weights,
     const double rounding = weight_error(v_dtype, weights[j], group_most, most);
     for (int64_t c = 0; weights[j] > 0 && c < p->v_head_dim; c++) {
       const double v = head->v[j * p->v_head_dim + c];
-      const double error = rounding * fabs(v) + weights[j] * (of_scores * fabs(v - o[c]) + 2 * of_values * (fabs(v) + 1));
+      const double error =
+          rounding * fabs(v) + weights[j] * (of_scores * fabs(v - o[c]) + 2 * of_values * (fabs(v) + 1));
       squares[c] += error * error, sums[c] += error, sizes[c] += weights[j] * fabs(v);
     }
   }
   for (int64_t c = 0; c < p->v_head_dim; c++) {
     const double truncation = is_fp8(v_dtype) ? 0x1p-8 * (has_random_values ? fabs(o[c]) + sizes[c] / 8 : sizes[c]) : 0;
-    bounds[c] = (has_random_values ? fmin(sums[c], SPREAD * sqrt(squares[c])) : sums[c]) + truncation + 1e-5 * sizes[c] +
-                fk_dtype_rounding(fk_half_dtype(p), fabs(o[c]) + sums[c]);
+    bounds[c] = (has_random_values ? fmin(sums[c], SPREAD * sqrt(squares[c])) : sums[c]) + truncation +
+                1e-5 * sizes[c] + fk_dtype_rounding(fk_half_dtype(p), fabs(o[c]) + sums[c]);
   }
 }

@@ -90,14 +90,15 @@ static fk_status compare_query(comparison* c, const fk_sequence* s, int64_t head
   const double score_bound = fk_score_bound(h, largest_terms(h, query));
   if (fk_is_low_precision(c->problem)) {
     const fk_input_kind kind = c->trial->setup.kind;
-    fk_output_bounds(h, query, c->copy.weights, exact, score_bound, kind != FK_INPUT_ramp && kind != FK_INPUT_extreme, plain);
+    fk_output_bounds(h, query, c->copy.weights, exact, score_bound, kind != FK_INPUT_ramp && kind != FK_INPUT_extreme,
+                     plain);
     compare_with_bounds(c, at, exact, plain);
   } else {
     fk_reference_row(h, true, query, c->copy.weights, plain);
   }
   const double lse_bound = 2e-5 + 4e-6 * fabs(exact_lse) + (fk_quantises(c->problem) ? 3 : 1) * score_bound;
-  const bool agrees = isfinite(exact_lse) ? fabs(lse - exact_lse) <= lse_bound
-                                          : lse == exact_lse || (isnan(lse) && isnan(exact_lse));
+  const bool agrees =
+      isfinite(exact_lse) ? fabs(lse - exact_lse) <= lse_bound : lse == exact_lse || (isnan(lse) && isnan(exact_lse));
   if (!agrees) return WRONG("at " ROW " the LSE is %.9g, not %.9g", at.batch, head, at.token, lse, exact_lse);
   return compare_row(c, FK_O, at, exact, plain);
 }
@@ -221,8 +222,7 @@ static fk_status judge(const comparison* c, fk_trial_role role, fk_accuracy* wor
   }
   const tally* t = &c->tallies[role];
   const int times = role == FK_O ? 2 : 3;
-  const fk_accuracy own = {t->error,
-                           times * t->plain_error + fk_dtype_rounding(fk_half_dtype(c->problem), t->largest)};
+  const fk_accuracy own = {t->error, times * t->plain_error + fk_dtype_rounding(fk_half_dtype(c->problem), t->largest)};
   if (own.error * worst->tolerance >= worst->error * own.tolerance) *worst = own;
   if (own.error <= own.tolerance) return FK_OK;
   return WRONG("%s is off by %.3g; %d times a plain implementation's error, plus one rounding, is %.3g",

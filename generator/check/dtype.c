@@ -61,4 +61,6 @@ double fk_dtype_rounding(fk_dtype dtype, double size) {
   return fmax(size, power_of_two(1 - exponent_bias(dtype))) * power_of_two(-1 - fraction_bits(dtype));
 }
 
-double fk_dtype_largest(fk_dtype dtype) { return dtype == FK_DTYPE_INT8 ? 127 : fk_dtype_decode(dtype, (uint16_t)layouts[dtype].largest); }
+double fk_dtype_largest(fk_dtype dtype) {
+  return dtype == FK_DTYPE_INT8 ? 127 : fk_dtype_decode(dtype, (uint16_t)layouts[dtype].largest);
+}

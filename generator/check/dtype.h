@@ -18,6 +18,8 @@ double fk_dtype_largest(fk_dtype dtype);
 
 // The 16-bit dtype of a problem's O and bias, and of what its kernels unpack.
 static inline fk_dtype fk_half_dtype(const fk_problem* p) {
-  const int64_t given = !fk_is_narrow(p->dtype) ? p->dtype : !fk_is_narrow(fk_v_dtype(p)) ? fk_v_dtype(p) : p->out_dtype;
+  const int64_t given = !fk_is_narrow(p->dtype)        ? p->dtype
+                        : !fk_is_narrow(fk_v_dtype(p)) ? fk_v_dtype(p)
+                                                       : p->out_dtype;
   return given == FK_DTYPE_FP16 ? FK_DTYPE_FP16 : FK_DTYPE_BF16;
 }

@@ -12,7 +12,8 @@ void fk_trial_shape_scales(fk_trial* trial) {
     const fk_trial_tensor* codes = &trial->tensors[role];
     const int block = fk_scale_block(codes->dtype);
     if (!fk_is_narrow(codes->dtype)) continue;
-    trial->tensors[FK_Q_DESCALE + role] = (fk_trial_tensor){"a descale", {0}, {0}, p->batch, 1, p->kv_heads, 1, FK_DTYPE_FP32};
+    trial->tensors[FK_Q_DESCALE + role] =
+        (fk_trial_tensor){"a descale", {0}, {0}, p->batch, 1, p->kv_heads, 1, FK_DTYPE_FP32};
     if (!fk_has_scales(codes->dtype)) continue;
     fk_trial_tensor* scales = &trial->tensors[FK_Q_SCALES + role];
     *scales = *codes, scales->name = "the scales", scales->dtype = block ? FK_DTYPE_E4M3 : FK_DTYPE_FP32;
@@ -39,7 +40,8 @@ static size_t scale_index(const fk_trial* trial, fk_trial_role role, const fk_se
 
 static size_t descale_index(const fk_trial* trial, fk_trial_role role, const fk_sequence* s, int64_t head) {
   const fk_problem* p = &trial->setup.problem;
-  return fk_trial_index(&trial->tensors[FK_Q_DESCALE + role], s->index, 0, role == FK_Q ? head / (p->heads / p->kv_heads) : head);
+  return fk_trial_index(&trial->tensors[FK_Q_DESCALE + role], s->index, 0,
+                        role == FK_Q ? head / (p->heads / p->kv_heads) : head);
 }
 
 void fk_trial_set_scales(fk_trial* trial, fk_trial_role role, const fk_sequence* s, int64_t token, int64_t head) {

@@ -116,8 +116,10 @@ fk_status fk_trial_create(const fk_trial_setup* setup, fk_trial* trial) {
   args->d_o = t[FK_D_O].layout, args->d_lse = t[FK_D_LSE].layout;
   args->d_q = t[FK_D_Q].layout, args->d_k = t[FK_D_K].layout, args->d_v = t[FK_D_V].layout;
   args->slopes = t[FK_SLOPES].layout, args->sinks = t[FK_SINKS].layout.data, args->d_sinks = t[FK_D_SINKS].layout.data;
-  args->q_descale = t[FK_Q_DESCALE].layout, args->k_descale = t[FK_K_DESCALE].layout, args->v_descale = t[FK_V_DESCALE].layout;
-  args->q_scales = t[FK_Q_SCALES].layout, args->k_scales = t[FK_K_SCALES].layout, args->v_scales = t[FK_V_SCALES].layout;
+  args->q_descale = t[FK_Q_DESCALE].layout, args->k_descale = t[FK_K_DESCALE].layout,
+  args->v_descale = t[FK_V_DESCALE].layout;
+  args->q_scales = t[FK_Q_SCALES].layout, args->k_scales = t[FK_K_SCALES].layout,
+  args->v_scales = t[FK_V_SCALES].layout;
   args->bias = t[FK_BIAS].layout, args->bias.batch_stride = 0;
   if (t[FK_BIAS].heads == 1) args->bias.head_stride = 0;
   FK_TRY(fk_trial_fill(trial));

@@ -88,8 +88,8 @@ void fk_trial_set(fk_trial_tensor* tensor, size_t index, double value);
 void fk_trial_shape_scales(fk_trial* trial);
 void fk_trial_set_descales(fk_trial* trial);
 void fk_trial_set_scales(fk_trial* trial, fk_trial_role role, const fk_sequence* sequence, int64_t token, int64_t head);
-double fk_trial_factor(const fk_trial* trial, fk_trial_role role, const fk_sequence* sequence, int64_t token, int64_t head,
-                       int64_t channel);
+double fk_trial_factor(const fk_trial* trial, fk_trial_role role, const fk_sequence* sequence, int64_t token,
+                       int64_t head, int64_t channel);
 
 // Where a token of Q, K or V lies: an entry of the tensor's batch axis, and a token of that.
 typedef struct fk_trial_slot {

@@ -43,7 +43,8 @@ local function check_pairs(p)
   if p.quantises and (p.dtype.is_narrow or p.k_dtype or p.v_dtype) then
     return "precision needs Q, K and V in one 16-bit dtype"
   elseif q ~= k and (q.is_narrow or not k.is_narrow or k.name == "int8") then
-    return ("k_dtype is %s, but dtype is %s; only 16-bit queries take other keys, in a narrow float"):format(k.name, q.name)
+    local message = "k_dtype is %s, but dtype is %s; only 16-bit queries take other keys, in a narrow float"
+    return message:format(k.name, q.name)
   elseif not q.is_narrow and q ~= p.half then
     return ("precision is %s; it must be a narrow dtype"):format(q.name)
   elseif v.name == "int8" or not v.is_narrow and v ~= p.half then

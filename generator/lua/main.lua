@@ -9,6 +9,8 @@ local variant = require "generator/lua/variant"
 
 local main = {}
 
+local FIELDS = { "pass", "dtype", "out_dtype", "head_dim", "v_head_dim", "mask", table.unpack(formats.OPTIONS) }
+
 local function sources(set, notices)
   local files = {}
   for _, v in ipairs(set.variants) do
@@ -44,7 +46,7 @@ local function add_facts(set, facts, target)
   if not target then
     given.target, refusal = targets.for_capability(capability or host.native_capability())
   end
-  for _, field in ipairs { "pass", "dtype", "out_dtype", "head_dim", "v_head_dim", "mask", table.unpack(formats.OPTIONS) } do
+  for _, field in ipairs(FIELDS) do
     given[field] = facts[field]
   end
   for _, feature in ipairs(problem.FEATURES) do

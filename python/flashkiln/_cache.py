@@ -137,8 +137,12 @@ def append_to_cache(
     cache = Cache(kv_lengths, page_table=page_table)
     places = {"q_starts": q_starts, "slots": slots, "positions": positions}
     shape = kv_lengths.numel(), k_cache.size(-2)
-    scales = Scales(None, read_descale("k_descale", k_descale, shape, k), read_descale("v_descale", v_descale, shape, k))
-    rotated = append((k_cache, v_cache), cache, (k, v), queries[0] if queries else None, rotary, **places, scales=scales)
+    scales = Scales(
+        None, read_descale("k_descale", k_descale, shape, k), read_descale("v_descale", v_descale, shape, k)
+    )
+    rotated = append(
+        (k_cache, v_cache), cache, (k, v), queries[0] if queries else None, rotary, **places, scales=scales
+    )
     return rotated.squeeze(0) if packed and rotated is not None else rotated
 
 

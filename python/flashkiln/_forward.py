@@ -39,7 +39,9 @@ def forward(
     tail = b"" if extras is None else call.pack_tail(k, extras)
     status = call.launch(call.plan, q, k, v, result, o_strides, 0 if lse is None else lse.data_ptr(), tail)
     if status:
-        if status == c.UNSUPPORTED and not (out is None and all(map(is_plain, (q, k, v), (call.steps[0], *call.steps)))):
+        if status == c.UNSUPPORTED and not (
+            out is None and all(map(is_plain, (q, k, v), (call.steps[0], *call.steps)))
+        ):
             return _on_copies(call, (q, k, v), extras, out)
         c.check(status)
     return result, lse

@@ -80,7 +80,7 @@ def _read_scales(role: str, x: Tensor, scales: Tensor | None, tiled: bool, optio
     if dtype == c.INT8:
         return scales
     scales = adjacent(scales.view(torch.uint8))
-    if scales.data_ptr() % 8 or not scales.is_contiguous():  # the kernels read several at once
+    if scales.data_ptr() % 16 or not scales.is_contiguous():  # the kernels read several at once
         scales = scales.clone(memory_format=torch.contiguous_format)
     return scales.unflatten(2, tiles).transpose(1, 2) if is_tiled else scales
 

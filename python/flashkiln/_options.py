@@ -97,7 +97,9 @@ TENSOR_EXTRAS = Extras._fields.index("cache")
 def stored_dtype(dtype: torch.dtype, has_scales: bool = False) -> int:
     """The fk_dtype of a Q, K or V."""
     if dtype not in _STORED:
-        known = "torch.float16 or torch.bfloat16, or for low precision float8_e4m3fn, float8_e5m2, float4_e2m1fn_x2 or int8"
+        known = (
+            "torch.float16 or torch.bfloat16, or for low precision float8_e4m3fn, float8_e5m2, float4_e2m1fn_x2 or int8"
+        )
         raise NotImplementedError(f"flashkiln: the dtype is {dtype}; it must be {known}")
     return c.MXFP8 if has_scales and _STORED[dtype] == c.E4M3 else _STORED[dtype]
 

@@ -12,11 +12,17 @@ class RaggedSequence {
   int batch;
 
   template <class AnyArguments>
-  DEVICE Lengths lengths(const AnyArguments& /*args*/) const { return own; }
+  DEVICE Lengths lengths(const AnyArguments& /*args*/) const {
+    return own;
+  }
   template <class AnyArguments>
-  DEVICE Span queries(const AnyArguments& /*args*/) const { return {PACKED ? 0 : batch, q_start, own.q_len}; }
+  DEVICE Span queries(const AnyArguments& /*args*/) const {
+    return {PACKED ? 0 : batch, q_start, own.q_len};
+  }
   template <class AnyArguments>
-  DEVICE Span keys(const AnyArguments& /*args*/) const { return {Keys::SHARE_A_PAGE ? 0 : batch, kv_start, own.kv_len}; }
+  DEVICE Span keys(const AnyArguments& /*args*/) const {
+    return {Keys::SHARE_A_PAGE ? 0 : batch, kv_start, own.kv_len};
+  }
   DEVICE i64 corner(const Arguments& /*args*/) const { return own_corner; }
 
   // Keys past the last query's bound are hidden from all, and may hold NaN, so a walk over keys ends before them.

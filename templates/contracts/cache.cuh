@@ -43,8 +43,17 @@ struct CachedKeys {
   }
 
   DEVICE static Slot checked(const Arguments& args, const Slot& found) {
+    bool is_bad = false;
+    const Slot slot = checked(args, found, is_bad);
+    report_page(args, is_bad);
+    return slot;
+  }
+
+  // In two parts, so that several keys can share a report.
+  DEVICE static void report_page(const Arguments& args, bool is_bad) { report(args, BAD_PAGE, is_bad); }
+  DEVICE static Slot checked(const Arguments& args, const Slot& found, bool& is_bad) {
     const bool wanted = found.token >= 0, exists = static_cast<u32>(found.page) < args.pages;
-    report(args, BAD_PAGE, wanted && !exists);
+    is_bad |= wanted && !exists;
     return wanted && exists ? found : Slot{Slot::UNREAD, 0};
   }
 

@@ -12,7 +12,12 @@ template <class Scores>
 class Scoring {
  public:
   DEVICE Scoring(const Arguments& args, const Work& work, const Place<Scores>& place)
-      : args(args), work(work), place(place), restore(args, work, place), score(args, work, place), sieve(args, work, place) {}
+      : args(args),
+        work(work),
+        place(place),
+        restore(args, work, place),
+        score(args, work, place),
+        sieve(args, work, place) {}
 
   DEVICE void adjust(Scores& scores, bool is_mixed) const {
     restore.apply(scores);

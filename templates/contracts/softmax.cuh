@@ -118,18 +118,10 @@ class Softmax {
     return any_lane(most > bound);
   }
 
-  // Where no reference is negative, only positive scores can matter. Those order as integers, three at a time.
   DEVICE void find_own_rises(const Scores& scores, float (&maximum)[ROWS]) const {
     static_assert(ROWS == 2);
     if (any_lane(fminf(reference[0], reference[1]) < 0.f)) return find_own_maxima(scores, maximum);
-    float chains[ROWS][2] = {};
-    UNROLL
-    for (int i = 0; i < Scores::COUNT; i += 2) {
-      float& chain = chains[Scores::row_of(i)][i / 4 % 2];
-      chain = max_as_integers(chain, scores.value[i], scores.value[i + 1]);
-    }
-    UNROLL
-    for (int r = 0; r < ROWS; r++) maximum[r] = fmaxf(chains[r][0], chains[r][1]);
+    find_own_positive_maxima(scores, maximum);
   }
 
   // Returns whether references may have moved. `gain` then holds what the outputs need.

@@ -32,3 +32,16 @@ DEVICE void find_own_maxima(const Scores& scores, float (&maximum)[Scores::ROWS]
   UNROLL
   for (int r = 0; r < ROWS; r++) maximum[r] = ROWS <= 2 ? fmaxf(chains[r][0], chains[r][1]) : chains[r][0];
 }
+
+// Or 0, which will do where no reference is negative. Positive floats order as integers, three at a time on Hopper.
+template <class Scores>
+DEVICE void find_own_positive_maxima(const Scores& scores, float (&maximum)[Scores::ROWS]) {
+  float chains[Scores::ROWS][2] = {};
+  UNROLL
+  for (int i = 0; i < Scores::COUNT; i += 2) {
+    float& chain = chains[Scores::row_of(i)][i / 4 % 2];
+    chain = max_as_integers(chain, scores.value[i], scores.value[i + 1]);
+  }
+  UNROLL
+  for (int r = 0; r < Scores::ROWS; r++) maximum[r] = fmaxf(chains[r][0], chains[r][1]);
+}

@@ -15,6 +15,11 @@ local function row_words(v)
   return words(v.head_dim, v.k_format) + words(v.v_head_dim, v.v_format)
 end
 
+-- Whether its codes wait in shared memory.
+local function is_staged(v, format)
+  return v.loader == "cp_async" and format.is_narrow and not format.block or false
+end
+
 local function partial_bytes(v)
   return 4 * v.tile_q * (v.v_head_dim + 6)
 end
@@ -37,6 +42,9 @@ return function(forward)
 
   local function shared_bytes(v)
     local buffers = tile_bytes(v.tile_q + v.tile_kv, v.head_dim) + slices(v) * tile_bytes(v.tile_kv, v.slice_dim)
+    local staged_rows = util.rounder(4 * team_warps(v, v.tile_q))(v.tile_kv)
+    buffers = buffers + (is_staged(v, v.k_format) and tile_bytes(staged_rows, v.head_dim // 2) or 0)
+    buffers = buffers + (is_staged(v, v.v_format) and tile_bytes(staged_rows, v.v_head_dim // 2) or 0)
     return v.warps // team_warps(v, v.tile_q) * util.rounder(128)(math.max(buffers, partial_bytes(v))) + 128
   end
 
@@ -67,12 +75,13 @@ return function(forward)
   end
 
   -- The first that fits with this many rows. A warp's share of a block is about 8 KiB. Lone warps go eight to a CTA,
-  -- since one large CTA on an SM leaves fewer results to join than several small ones.
+  -- since one large CTA on an SM leaves fewer results to join than several small ones; narrow rows are
+  -- over so soon that two CTAs must fill each other's gaps.
   local function tiling_for(v, tile_q, given_kv)
     local team, width, step = team_warps(v, tile_q), row_words(v), forward.atom(v).kv_step
     local longest = math.min(64, math.max(step, 4096 * math.min(team, 4) // width // step * step))
     local choice
-    for warps = team == 1 and 8 or math.max(4, team), team, -team do
+    for warps = team == 1 and not v.is_narrow and 8 or math.max(4, team), team, -team do
       for tile_kv = given_kv or longest, given_kv or 16, -16 do
         choice = { tile_q = tile_q, tile_kv = tile_kv, warps = warps, stages = 1 }
         if not family.check(util.merge(v, choice, { loader = v.loader or forward.default_loader(v) })) then
@@ -118,6 +127,13 @@ return function(forward)
       element = atom.element,
       headroom_log2 = v.half.precision_bits,
       threads = threads,
+      fp16_values = is_staged(v, v.v_format)
+        and v.v_format.name == "e4m3"
+        and v.half.name == "bf16"
+        and forward.has_narrow_products
+        and util.contains(v.target.features, "fp8")
+        or false,
+      staged = { k = is_staged(v, v.k_format), v = is_staged(v, v.v_format) },
       warp_rows = warp_rows(v),
       round = v.warps // team_warps(v, v.tile_q) * v.tile_kv,
       shared_bytes = shared_bytes(v),

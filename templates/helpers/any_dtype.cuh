@@ -21,7 +21,8 @@ DEVICE void store_element(void* data, int dtype, i64 index, float x) {
     static_cast<float*>(data)[index] = x;
   } else if (dtype >= E4M3) {
     x = fmaf(x, 0.f, x);
-    static_cast<u8*>(data)[index] = static_cast<u8>(dtype == E4M3 ? E4m3::pack(x, 0.f, 0.f, 0.f) : E5m2::pack(x, 0.f, 0.f, 0.f));
+    static_cast<u8*>(data)[index] =
+        static_cast<u8>(dtype == E4M3 ? E4m3::pack(x, 0.f, 0.f, 0.f) : E5m2::pack(x, 0.f, 0.f, 0.f));
   } else {
     static_cast<u16*>(data)[index] = static_cast<u16>(dtype == FP16 ? SoftFp16::pack(x, 0.f) : SoftBf16::pack(x, 0.f));
   }

@@ -52,9 +52,7 @@ struct E4m3 : Minifloat<4, 3, 0x7e> {
   }
 
   DEVICE static float unpack(u32 codes, int i) {
-    if constexpr (HAS_FP8) {
-      return float_from_half(static_cast<u16>(halves_from_e4m3(static_cast<u16>(codes >> i / 2 * 16)) >> i % 2 * 16));
-    }
+    if constexpr (HAS_FP8) return float_from_half(static_cast<u16>(halves_from_e4m3(codes, i / 2) >> i % 2 * 16));
     return (codes >> 8 * i & 0x7f) == 0x7f ? not_a_number() : decode(codes >> 8 * i);
   }
 };
@@ -73,7 +71,9 @@ struct E5m2 : Minifloat<5, 2, 0x7b> {
 struct Mxfp8 : E4m3 {
   static constexpr int BLOCK = 32;
 
-  DEVICE static float scale(u32 byte) { return byte == 0xff ? not_a_number() : float_from_bits(max(byte << 23, 1u << 22)); }
+  DEVICE static float scale(u32 byte) {
+    return byte == 0xff ? not_a_number() : float_from_bits(max(byte << 23, 1u << 22));
+  }
 };
 
 struct Nvfp4 : Minifloat<2, 1, 7> {

@@ -4,7 +4,8 @@
 #include "laid.cuh"
 #include "stretch.cuh"
 
-DEVICE void lay_out_codes(const LayOutArguments& args, const UsedRows& keys, int first_key, int head, LaidBlock& block) {
+DEVICE void lay_out_codes(const LayOutArguments& args, const UsedRows& keys, int first_key, int head,
+                          LaidBlock& block) {
   constexpr int BITS = ValueFormat::BITS, PER_WORD = 32 / BITS, WORDS = V_HEAD_DIM / PER_WORD, STRIP = LaidBlock::STRIP;
   NO_UNROLL
   for (int item = thread_index(); item < LaidBlock::STRIPS * WORDS; item += ROW_KERNEL_THREADS) {
@@ -39,7 +40,8 @@ DEVICE void lay_out_scales(const AnyArguments& args, const UsedRows& keys, int f
     for (int i = 0; i < 4; i++) {
       const int key = first_key + (4 * word + i) * Format::BLOCK;
       if (key + Format::BLOCK <= keys.first || key >= keys.end) continue;
-      const u8* const row = scales.of_block(keys.span.batch, block_of_key<Format::BLOCK>(keys.span, keys.sequence, key), head);
+      const u8* const row =
+          scales.of_block(keys.span.batch, block_of_key<Format::BLOCK>(keys.span, keys.sequence, key), head);
       bytes |= u32{row[scales.to_channel(channel)]} << 8 * i;
     }
     *block.scales(word, channel) = bytes;

@@ -13,11 +13,12 @@ constexpr int TEAM = WIDEST <= 64 ? 8 : WIDEST <= 128 ? 16 : 32;
 
 DEVICE int own_channel() { return thread_index() % TEAM * 8; }
 
-// The size that a tensor's descale gives its largest value, or 0 if its scales need none. NVFP4's leave room above them.
+// The size that a tensor's descale gives its largest value, or 0 if its scales need none. NVFP4's leave room above
+// them.
 template <class Format>
 constexpr float DESCALED_PEAK = IS_SAME<Format, E4m3>    ? E4m3::LARGEST
                                 : IS_SAME<Format, E5m2>  ? E5m2::LARGEST
-                                : IS_SAME<Format, Nvfp4> ? E4m3::LARGEST * Nvfp4::LARGEST / 2
+                                : IS_SAME<Format, Nvfp4> ? E4m3::LARGEST* Nvfp4::LARGEST / 2
                                                          : 0.f;
 
 enum Role { QUERIES, KEYS, VALUES };
@@ -101,13 +102,14 @@ DEVICE void measure_segment(const QuantiseArguments& args, Role role, int sequen
 
 extern "C" __global__ void __launch_bounds__(ROW_KERNEL_THREADS) measure(const QuantiseArguments args) {
   join_stream();
-  const u32 q_heads = DESCALED_PEAK<KeyFormat> > 0 ? args.heads : 0, k_heads = QUANTISES_KEYS ? args.kv_heads : 0;
+  const int q_heads = DESCALED_PEAK<KeyFormat> > 0 ? args.heads : 0, k_heads = QUANTISES_KEYS ? args.kv_heads : 0;
   const u32 planes = q_heads + k_heads + (DESCALED_PEAK<ValueFormat> > 0 ? args.kv_heads : 0);
   NO_UNROLL
   for (u64 index = cta_index(); index < u64{args.sequences} * SEGMENTS * planes; index += cta_count()) {
-    const u32 plane = index % planes, segment = index / planes % SEGMENTS, sequence = index / planes / SEGMENTS;
+    const int plane = index % planes, segment = index / planes % SEGMENTS, sequence = index / planes / SEGMENTS;
     const Role role = plane < q_heads ? QUERIES : plane < q_heads + k_heads ? KEYS : VALUES;
-    measure_segment(args, role, sequence, plane - (role == QUERIES ? 0 : q_heads) - (role == VALUES ? k_heads : 0), segment);
+    measure_segment(args, role, sequence, plane - (role == QUERIES ? 0 : q_heads) - (role == VALUES ? k_heads : 0),
+                    segment);
   }
 }
 
@@ -118,7 +120,7 @@ DEVICE float* key_means_of(const QuantiseArguments& args, i64 sequence, int kv_h
 // A warp calls it with each lane's largest size.
 template <class Format>
 DEVICE void store_descale(const Strided<float>& descale, int sequence, int kv_head, float reach) {
-  if constexpr (DESCALED_PEAK<Format> > 0) {
+  if constexpr (DESCALED_PEAK < Format >> 0) {
     UNROLL
     for (int lanes = 1; lanes < 32; lanes *= 2) reach = fmaxf(reach, shuffle_xor(reach, lanes));
     *descale.row(sequence, 0, kv_head) = reach > 0.f ? fmaxf(reach / DESCALED_PEAK<Format>, 0x1p-60f) : 1.f;
@@ -131,7 +133,8 @@ DEVICE void settle_head(const QuantiseArguments& args, int sequence, int kv_head
     Summary all;
     UNROLL
     for (int segment = 0; segment < SEGMENTS; segment++) {
-      const float share = static_cast<float>(rows_in_segment(keys, segment)) / static_cast<float>(max(keys.end - keys.first, 1));
+      const float share =
+          static_cast<float>(rows_in_segment(keys, segment)) / static_cast<float>(max(keys.end - keys.first, 1));
       all.join(summaries_of(args, sequence, role, kv_head, segment)[channel], share);
     }
     return all;
@@ -141,12 +144,12 @@ DEVICE void settle_head(const QuantiseArguments& args, int sequence, int kv_head
     const Summary k = of_keys(KEYS, channel);
     const float centre = key_means_of(args, sequence, kv_head)[channel] = CENTRES_KEYS ? k.mean : 0.f;
     k_reach = fmaxf(k_reach, k.reach(centre));
-    for (u32 i = 0; DESCALED_PEAK<KeyFormat> > 0 && i < args.group * SEGMENTS; i++) {
+    for (u32 i = 0; DESCALED_PEAK < KeyFormat >> 0 && i < args.group * SEGMENTS; i++) {
       const Summary q = summaries_of(args, sequence, QUERIES, kv_head * args.group, i)[channel];
       q_reach = fmaxf(q_reach, q.reach(SMOOTHS_QUERIES ? q.mean : 0.f));
     }
   }
-  for (int channel = lane_index(); DESCALED_PEAK<ValueFormat> > 0 && channel < V_HEAD_DIM; channel += 32) {
+  for (int channel = lane_index(); DESCALED_PEAK < ValueFormat >> 0 && channel < V_HEAD_DIM; channel += 32) {
     v_reach = fmaxf(v_reach, of_keys(VALUES, channel).reach(0.f));
   }
   store_descale<KeyFormat>(args.q_descale, sequence, kv_head, q_reach);

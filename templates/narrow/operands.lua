@@ -1,5 +1,5 @@
--- How Q, K and V reach the products. A narrow tensor is multiplied as it is where the GPU has the instruction, V once it
--- is laid out; and else it is unpacked to 16 bits in the kernel.
+-- How Q, K and V reach the products. A narrow tensor is multiplied as it is where the GPU has the instruction, V once
+-- it is laid out; and else it is unpacked to 16 bits in the kernel.
 local util = require "generator/lua/util"
 
 local operands = {}

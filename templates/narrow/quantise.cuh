@@ -78,9 +78,11 @@ template <class Format>
 DEVICE void store_codes(const Strided<u16>& codes, const InputHead& input, int token, int head, const Eight& scaled) {
   const float* const x = scaled.value;
   const u32 low = Format::pack(x[0], x[1], x[2], x[3]), high = Format::pack(x[4], x[5], x[6], x[7]);
-  u16* const to = codes.first_row(input.rows.span, head) + token * codes.token_stride + own_channel() * Format::BITS / 16;
+  u16* const to =
+      codes.first_row(input.rows.span, head) + token * codes.token_stride + own_channel() * Format::BITS / 16;
   if (!input.has(token)) return;
-  Format::BITS == 8 ? store_global(reinterpret_cast<u64*>(to), u64{high} << 32 | low) : store_global(to, high << 16 | low);
+  Format::BITS == 8 ? store_global(reinterpret_cast<u64*>(to), u64{high} << 32 | low)
+                    : store_global(to, high << 16 | low);
 }
 
 DEVICE float descale_of(const Strided<float>& descale, int sequence, int kv_head) {
@@ -92,12 +94,18 @@ template <class Format, Role ROLE>
 class RowQuantiser {
  public:
   DEVICE RowQuantiser(const QuantiseArguments& args, const UsedRows& rows, int first, int head)
-      : args(args), input(args, ROLE, rows, head), first(first), head(head), kv_head(ROLE == KEYS ? head : head / args.group) {
+      : args(args),
+        input(args, ROLE, rows, head),
+        first(first),
+        head(head),
+        kv_head(ROLE == KEYS ? head : head / args.group) {
     const float q_descale = descale_of(args.q_descale, rows.sequence, kv_head);
     const float k_descale = descale_of(args.k_descale, rows.sequence, kv_head);
     const float* const means = key_means_of(args, rows.sequence, kv_head) + own_channel();
     key_mean = Eight::of([&](int c) { return input.has_channels ? means[c] : 0.f; });
-    centre = ROLE == KEYS ? key_mean : SMOOTHS_QUERIES ? query_mean(head, first / segment_length(rows.span.count)) : Eight{};
+    centre = ROLE == KEYS      ? key_mean
+             : SMOOTHS_QUERIES ? query_mean(head, first / segment_length(rows.span.count))
+                               : Eight{};
     inverse_descale = 1.f / (ROLE == KEYS ? k_descale : q_descale), product_unit = 1.f / (q_descale * k_descale);
   }
 
@@ -135,7 +143,8 @@ class RowQuantiser {
   }
 
   DEVICE Eight query_mean(int query_head, int segment) const {
-    const Summary* const summaries = summaries_of(args, input.rows.sequence, QUERIES, query_head, segment) + own_channel();
+    const Summary* const summaries =
+        summaries_of(args, input.rows.sequence, QUERIES, query_head, segment) + own_channel();
     return Eight::of([&](int c) { return input.has_channels ? summaries[c].mean : 0.f; });
   }
 
@@ -146,7 +155,8 @@ class RowQuantiser {
   // What the attention kernel must add back.
   DEVICE void store_products(int token) const {
     const Eight row = read(input, token, ROLE == KEYS ? key_mean : Eight{});
-    if (ROLE == QUERIES && CENTRES_KEYS) store_number(args.lse_offsets, token, head, args.scale * row_product(row, key_mean));
+    if (ROLE == QUERIES && CENTRES_KEYS)
+      store_number(args.lse_offsets, token, head, args.scale * row_product(row, key_mean));
     if (ROLE == QUERIES && SMOOTHS_QUERIES) {
       const InputHead keys(args, KEYS, UsedRows(args, input.rows.sequence, true), kv_head);
       store_number(args.first_products, token, head, product_unit * row_product(row, read(keys, 0, key_mean)));
@@ -161,16 +171,19 @@ class RowQuantiser {
   DEVICE void store_row(int token, float group_peak) const {
     const Strided<u8>& scales = ROLE == KEYS ? args.k_scales : args.q_scales;
     const Span& span = input.rows.span;
-    const Eight centred = read(input, token, centre), row = Eight::of([&](int c) { return centred.value[c] * inverse_descale; });
+    const Eight centred = read(input, token, centre),
+                row = Eight::of([&](int c) { return centred.value[c] * inverse_descale; });
     float inverse = 1.f;
     if constexpr (IS_SAME<Format, Int8>) {
       const float scale = (SHARES_SCALES ? group_peak : peak_of<TEAM>(row.value)) * (1.f / Int8::LARGEST);
       const int at = SHARES_SCALES ? int8_group_of_key(span, input.rows.sequence, token) : span.start + token;
-      if ((SHARES_SCALES || input.has(token)) && own_channel() == 0) *reinterpret_cast<float*>(scales.row(span.batch, at, head)) = scale;
+      if ((SHARES_SCALES || input.has(token)) && own_channel() == 0)
+        *reinterpret_cast<float*>(scales.row(span.batch, at, head)) = scale;
       inverse = 1.f / fmaxf(scale, 0x1p-126f);
     } else if constexpr (Format::BLOCK > 0) {
       const u32 byte = choose_scale<Format, Format::BLOCK / 8>(row.value);
-      if (input.has(token)) scales.row(span.batch, span.start + token, head)[own_channel() / Format::BLOCK] = static_cast<u8>(byte);
+      if (input.has(token))
+        scales.row(span.batch, span.start + token, head)[own_channel() / Format::BLOCK] = static_cast<u8>(byte);
       inverse = fast_reciprocal(Format::scale(byte));
     }
     store_codes<Format>(ROLE == KEYS ? args.k_codes : args.q_codes, input, token, head,
@@ -178,36 +191,57 @@ class RowQuantiser {
   }
 };
 
-// A stretch of V. A team takes the keys that share a scale, so each lane has eight whole blocks.
+// The bytes of scale for a lane's eight blocks of V. MXFP8's need only the peaks, so it holds a few keys at a time.
+template <class Format>
+DEVICE u64 choose_value_scales(const InputHead& input, int first_key, float inverse_descale) {
+  constexpr int HELD = 16;
+  u32 bytes[8] = {};
+  NO_UNROLL
+  for (int first = first_key; first < first_key + Format::BLOCK; first += HELD) {
+    Chunk held[HELD];
+    UNROLL
+    for (int i = 0; i < HELD; i++) held[i] = input.read(first + i);
+    UNROLL
+    for (int c = 0; c < 8; c++) {
+      float block[HELD];
+      UNROLL
+      for (int i = 0; i < HELD; i++) block[i] = input.value(held[i], c) * inverse_descale;
+      bytes[c] = max(bytes[c], choose_scale<Format, 1>(block));
+    }
+  }
+  u64 all = 0;
+  UNROLL
+  for (int c = 0; c < 8; c++) all |= u64{bytes[c]} << 8 * c;
+  return all;
+}
+
+// A stretch of V. A team takes the keys that share a scale.
 template <class Format>
 DEVICE void quantise_values(const QuantiseArguments& args, const UsedRows& keys, int stretch, int head) {
-  constexpr int KEYS_HELD = Format::BLOCK ? Format::BLOCK : 16;
+  constexpr int RUN = Format::BLOCK ? Format::BLOCK : 16, AT_ONCE = 8;
   const InputHead input(args, VALUES, keys, head);
   const float inverse_descale = 1.f / descale_of(args.v_descale, keys.sequence, head);
+  const int end = input.has_channels ? min(stretch + STRETCH, keys.end) : 0;
   NO_UNROLL
-  for (int first = stretch + lane_index() / TEAM * KEYS_HELD; first < min(stretch + STRETCH, keys.end) && input.has_channels;
-       first += TEAMS_IN_WARP * KEYS_HELD) {
-    Chunk held[KEYS_HELD];
-    UNROLL
-    for (int i = 0; i < KEYS_HELD; i++) held[i] = input.read(first + i);
+  for (int run = stretch + lane_index() / TEAM * RUN; run < end; run += TEAMS_IN_WARP * RUN) {
     Eight inverse = Eight::of([&](int /*c*/) { return inverse_descale; });
     if constexpr (Format::BLOCK > 0) {
-      u64 bytes = 0;
-      UNROLL
-      for (int c = 0; c < 8; c++) {
-        float block[KEYS_HELD];
-        UNROLL
-        for (int i = 0; i < KEYS_HELD; i++) block[i] = input.value(held[i], c) * inverse_descale;
-        const u32 byte = choose_scale<Format, 1>(block);
-        bytes |= u64{byte} << 8 * c, inverse.value[c] *= fast_reciprocal(Format::scale(byte));
-      }
-      u8* const scales = args.v_scales.row(keys.span.batch, block_of_key<KEYS_HELD>(keys.span, keys.sequence, first), head);
+      const u64 bytes = choose_value_scales<Format>(input, run, inverse_descale);
+      u8* const scales = args.v_scales.row(keys.span.batch, block_of_key<RUN>(keys.span, keys.sequence, run), head);
       store_global(reinterpret_cast<u64*>(scales + own_channel()), bytes);
+      inverse =
+          Eight::of([&](int c) { return inverse_descale * fast_reciprocal(Format::scale(bytes >> 8 * c & 0xff)); });
     }
-    UNROLL
-    for (int i = 0; i < KEYS_HELD; i++) {
-      const Eight row = Eight::of([&](int c) { return input.value(held[i], c) * inverse.value[c]; });
-      store_codes<Format>(args.v_codes, input, first + i, head, row);
+    NO_UNROLL
+    for (int first = run; first < run + RUN; first += AT_ONCE) {
+      Chunk held[AT_ONCE];
+      UNROLL
+      for (int i = 0; i < AT_ONCE; i++) held[i] = input.read(first + i);
+      UNROLL
+      for (int i = 0; i < AT_ONCE; i++) {
+        const Eight row = Eight::of([&](int c) { return input.value(held[i], c) * inverse.value[c]; });
+        store_codes<Format>(args.v_codes, input, first + i, head, row);
+      }
     }
   }
 }

@@ -12,8 +12,8 @@ class Restore {
  public:
   DEVICE Restore(const Arguments& args, const Work& work, const Where& place) {
     const Span queries = work.sequence.queries(args), keys = work.sequence.keys(args);
-    const float *const of_queries = args.q_scales.first_row(queries, work.head),
-                       *const of_keys = args.k_scales.row(keys.batch, 0, work.kv_head);
+    const float *const of_queries = args.q_scales.first_row(queries, work.head), *const of_keys = args.k_scales.row(
+                                                                                     keys.batch, 0, work.kv_head);
     UNROLL
     for (int r = 0; r < Scores::ROWS; r++) {
       q_scale[r] = load_global_if(of_queries + place.rows[r] * args.q_scales.token_stride, queries.has(place.rows[r]));

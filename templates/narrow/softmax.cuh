@@ -1,4 +1,4 @@
-// Online softmax for narrow weights, with the members of contracts/softmax.cuh.
+// Online softmax for narrow weights.
 //
 // Each block is weighed against its own maximum, so a strong key flushes only its own block's weights to 0. The block's
 // P V starts from zero, since FP8 tensor cores keep only 14 bits of a sum, and joins the FP32 outputs through a gain
@@ -24,36 +24,55 @@ class Softmax {
     for (float& output : outputs.value) output = 0.f;
   }
 
-  template <class AnyWeights>
-  DEVICE void first_block(Scores& scores, AnyWeights& weights) {
-    float maximum[ROWS];
-    find_maxima(scores, maximum);
-    UNROLL
-    for (int r = 0; r < ROWS; r++) reference[r] = maximum[r], sum[r] = 0.f;
-    weigh(scores, maximum, weights, [] {});
+  template <class Weights, class Outputs>
+  DEVICE void next_block(Scores& scores, Weights& weights, Outputs& outputs) {
+    weigh(scores, look(scores, weights, outputs), weights);
   }
 
-  template <class AnyWeights, class Outputs>
-  DEVICE void next_block(Scores& scores, AnyWeights& weights, Outputs& outputs) {
-    next_block_blind(scores, weights, [](bool /*first_time*/) {});
-    catch_up(outputs);
-  }
+  // That in two parts. The product of the weights before may be added between them.
+  struct Maxima {
+    float maximum[ROWS], base[ROWS];  // a row's exponents count from its base
+  };
 
-  // The weights are left alone until await(true) returns.
-  template <class AnyWeights, class Await>
-  DEVICE void next_block_blind(Scores& scores, AnyWeights& weights, Await await) {
-    float maximum[ROWS];
-    find_maxima(scores, maximum);
-    weigh(scores, maximum, weights, [&] { await(true); });
-  }
-
-  template <class Outputs>
-  DEVICE void catch_up(Outputs& outputs) {
-    if (__builtin_expect(outputs_lag, 0)) {
-      UNROLL
-      for (int i = 0; i < Outputs::COUNT; i++) outputs.value[i] *= lag[Outputs::row_of(i)];
+  template <class Weights, class Outputs>
+  DEVICE Maxima look(Scores& scores, Weights& weights, Outputs& outputs, bool is_first = false) {
+    Maxima found;
+    if (TESTS_SIGNS && !is_first && __builtin_expect(has_no_negative_reference, 1)) {
+      find_own_positive_maxima(scores, found.maximum);
+    } else {
+      find_own_maxima(scores, found.maximum);
     }
-    outputs_lag = false;
+    bool is_rare = false;
+    UNROLL
+    for (int r = 0; r < ROWS; r++) {
+      const float maximum = found.maximum[r] = Scores::max_across_row(found.maximum[r]);
+      found.base[r] = maximum == -LARGEST ? 0.f : maximum;
+      reference[r] = is_first ? maximum : reference[r];
+      is_rare |= rise(found, r) > BLOCK_HEADROOM_LOG2 || lies_far(found.base[r]);
+    }
+    if (is_first) test_signs();
+    if (__builtin_expect(any_lane(is_rare), 0)) {
+      subtract_far_bases(scores, found);
+      if (!is_first) move_references(found, weights.gain, outputs);
+    }
+    return found;
+  }
+
+  template <class Weights>
+  DEVICE void weigh(Scores& scores, const Maxima& found, Weights& weights) {
+    float part[ROWS];
+    UNROLL
+    for (float& x : part) x = -0.f;  // unlike +0, the compiler may drop it from a sum
+    UNROLL
+    for (int i = 0; i < Scores::COUNT; i++) {
+      const int r = Scores::row_of(i);
+      part[r] += scores.value[i] =
+          fast_exp2(fmaf(scores.value[i], factor, fmaf(-found.base[r], factor, Weights::TOP_LOG2)));
+    }
+    weights.set(scores);
+    UNROLL
+    for (int r = 0; r < ROWS; r++)
+      weights.gain[r] = fast_exp2(rise(found, r)), sum[r] = fmaf(part[r], weights.gain[r], sum[r]);
   }
 
   DEVICE Result finish() const {
@@ -61,72 +80,49 @@ class Softmax {
     UNROLL
     for (int r = 0; r < ROWS; r++) {
       const float total = Scores::sum_across_row(sum[r]);
-      result.set(r, reference[r], unit, total * (1.f / Weights::TOP));
-      result.gain[r] = fast_reciprocal(total * Weights::UNIT);
+      result.set(r, reference[r], unit, total * (1.f / ValueWeights<TILE_KV>::TOP));
+      result.gain[r] = fast_reciprocal(total * ValueWeights<TILE_KV>::UNIT);
     }
     return result;
   }
 
  private:
-  using Weights = ValueWeights<Scores::WIDTH>;
-
   static constexpr float LARGEST = 0x1.fffffep127f;
   static constexpr float BLOCK_HEADROOM_LOG2 = 16.f, FAR_EXPONENT = 1 << 14;
 
   float unit, factor;
   float reference[ROWS];
   float sum[ROWS];  // of this thread's weights, each times its block's gain
-  float lag[ROWS];  // the factor that the latest move of the references asks of the outputs
-  bool outputs_lag = false;
+  bool has_no_negative_reference = false;
 
-  // A row with no visible score gets -LARGEST.
-  DEVICE static void find_maxima(const Scores& scores, float (&maximum)[ROWS]) {
-    find_own_maxima(scores, maximum);
-    UNROLL
-    for (float& most : maximum) most = Scores::max_across_row(most);
-  }
-
-  DEVICE float rise(const float (&maximum)[ROWS], int r) const { return (maximum[r] - reference[r]) * factor; }
+  DEVICE float rise(const Maxima& found, int r) const { return (found.maximum[r] - reference[r]) * factor; }
   DEVICE bool lies_far(float x) const { return fabsf(x) * factor > FAR_EXPONENT; }
 
-  // Far from 0, the rounding of a shift would show in the weights. Such a row subtracts its base from its scores.
-  DEVICE void follow(Scores& scores, const float (&maximum)[ROWS], float (&base)[ROWS]) {
-    UNROLL
-    for (int i = 0; i < Scores::COUNT; i++) {
-      if (lies_far(base[Scores::row_of(i)])) scores.value[i] -= base[Scores::row_of(i)];
-    }
-    UNROLL
-    for (int r = 0; r < ROWS; r++) {
-      const bool moves = rise(maximum, r) > BLOCK_HEADROOM_LOG2;
-      lag[r] = moves ? fast_exp2(-rise(maximum, r)) : 1.f;
-      reference[r] = moves ? maximum[r] : reference[r];
-      sum[r] *= lag[r];
-      base[r] = lies_far(base[r]) ? 0.f : base[r];
-    }
-    outputs_lag = true;
+  DEVICE void test_signs() {
+    if (TESTS_SIGNS) has_no_negative_reference = !any_lane(fminf(reference[0], reference[1]) < 0.f);
   }
 
-  template <class AnyWeights, class Await>
-  DEVICE void weigh(Scores& scores, const float (&maximum)[ROWS], AnyWeights& weights, Await await) {
-    float base[ROWS], part[ROWS];
-    bool is_rare = false;
+  // Far from 0, the rounding of a base's exponent would show in the weights. Such a row subtracts it from its scores.
+  DEVICE void subtract_far_bases(Scores& scores, Maxima& found) const {
+    float far[ROWS];
+    UNROLL
+    for (int r = 0; r < ROWS; r++) far[r] = lies_far(found.base[r]) ? found.base[r] : 0.f, found.base[r] -= far[r];
+    UNROLL
+    for (int i = 0; i < Scores::COUNT; i++) scores.value[i] -= far[Scores::row_of(i)];
+  }
+
+  template <class Outputs>
+  DEVICE void move_references(const Maxima& found, float (&pending_gain)[ROWS], Outputs& outputs) {
+    float shrink[ROWS];
     UNROLL
     for (int r = 0; r < ROWS; r++) {
-      base[r] = maximum[r] == -LARGEST ? 0.f : maximum[r], part[r] = -0.f;
-      is_rare |= rise(maximum, r) > BLOCK_HEADROOM_LOG2 || lies_far(base[r]);
+      const bool moves = rise(found, r) > BLOCK_HEADROOM_LOG2;
+      shrink[r] = moves ? fast_exp2(-rise(found, r)) : 1.f;
+      reference[r] = moves ? found.maximum[r] : reference[r];
+      sum[r] *= shrink[r], pending_gain[r] *= shrink[r];
     }
-    if (__builtin_expect(any_lane(is_rare), 0)) follow(scores, maximum, base);
-    await();
     UNROLL
-    for (int i = 0; i < Scores::COUNT; i++) {
-      const int r = Scores::row_of(i);
-      part[r] += scores.value[i] = fast_exp2(fmaf(scores.value[i], factor, fmaf(-base[r], factor, Weights::TOP_LOG2)));
-    }
-    weights.set(scores);
-    UNROLL
-    for (int r = 0; r < ROWS; r++) {
-      weights.gain[r] = fast_exp2(rise(maximum, r));
-      sum[r] = fmaf(part[r], weights.gain[r], sum[r]);
-    }
+    for (int i = 0; i < Outputs::COUNT; i++) outputs.value[i] *= shrink[Outputs::row_of(i)];
+    test_signs();
   }
 };

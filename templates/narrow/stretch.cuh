@@ -34,7 +34,8 @@ DEVICE void each_stretch(const AnyArguments& args, bool of_keys, u32 heads, Visi
   for (u64 index = u64{CREWS} * cta_index() + uniform(thread_index() / WORKERS);
        index < u64{PACKED ? 1 : args.sequences} * stretches * heads; index += u64{CREWS} * cta_count()) {
     const u32 all = static_cast<u32>(index / heads), head = static_cast<u32>(index - u64{all} * heads);
-    const u32 b = PACKED ? last_sequence(args.sequences, [&](u32 i) { return first_stretch(i) <= all; }) : all / stretches;
+    const u32 b =
+        PACKED ? last_sequence(args.sequences, [&](u32 i) { return first_stretch(i) <= all; }) : all / stretches;
     const i64 first = (i64{all} - (PACKED ? first_stretch(b) : b * stretches)) * TOKENS;
     const UsedRows rows(args, b, of_keys);
     if (first + TOKENS > rows.first && first < rows.end) visit(rows, static_cast<int>(first), static_cast<int>(head));

@@ -46,48 +46,56 @@ struct CodedRows {
   Scales scales;
 };
 
-template <class Format, bool IS_V, class Buffer, int CHANNELS>
+template <class Format, bool IS_V, class Buffer, int CHANNELS, class Unpacked = Element>
 class Unpacker {
  public:
   DEVICE explicit Unpacker(Buffer& buffer) : buffer(buffer) {}
 
   template <class Rows>
   DEVICE void fetch(const Rows& rows, int first_row, bool wanted = true) {
-    const auto codes_of = [&](const Spot& spot) { return rows.codes.row(spot.slot.page, spot.slot.token, spot.head); };
-    each(rows, first_row, wanted, codes_of, [&](int i, const u8* row, int channel, bool reads) {
-      const u8* const from = row + channel * Format::BITS / 8;
-      codes[i] = Format::BITS == 8 ? load_global_if(reinterpret_cast<const u64*>(from), reads)
-                                   : static_cast<u32>(load_global_if(reinterpret_cast<const int*>(from), reads, 0));
-    });
+    each_code(rows, first_row, wanted,
+              [&](int i, const u8* from, bool reads) { codes[i] = load<Format::BITS>(from, reads); });
     if constexpr (Format::BLOCK > 0) {
       const auto scales_of = [&](const Spot& spot) {
         return IS_V ? rows.scales.of_block(spot.slot.page, spot.block, spot.head)
                     : rows.scales.of_token(spot.slot.page, spot.slot.token, spot.head);
       };
       each(rows, first_row, wanted, scales_of, [&](int i, const u8* row, int channel, bool reads) {
-        scales[i] = reads ? load_scales(rows.scales, row, channel) : 0;
+        scales[i] = reads ? load_scales(rows.scales, row, channel) : Chunk{};
       });
     }
   }
 
   DEVICE void finish() {
     UNROLL
-    for (int i = 0; i < Own::COUNT; i++) {
+    for (int i = 0; i < 2 * Own::COUNT; i++) {
       Chunk chunk;
       UNROLL
-      for (int c = 0; c < 8; c += 2) chunk.word[c / 2] = Element::pack(value(i, c), value(i, c + 1));
-      if (Own::has(i)) store_shared(Own::place(i, buffer), chunk);
+      for (int c = 0; c < 8; c += 2) chunk.word[c / 2] = pair(i / 2, i % 2 * 8 + c);
+      const int panel = first_channel(i / 2) / 64, first_row = i / 2 / Own::PANELS * Own::ROWS_AT_ONCE;
+      char* const to = buffer.chunk(own_row(), own_chunk() % 4 * 2, first_row, i % 2) + panel * sizeof(buffer.panel[0]);
+      if (Own::has(i / 2) && first_channel(i / 2) < CHANNELS) store_shared(to, chunk);
     }
   }
 
   DEVICE static void prepare_reuse() {}
 
- private:
-  using Own = Share<Buffer, CHANNELS>;
+ protected:
+  using Own = Share<Buffer, CHANNELS / 2>;  // a thread takes 16 channels where it would take 8
   static constexpr int BLOCK = Format::BLOCK ? Format::BLOCK : 1, PER_WORD = 32 / Format::BITS;
 
   Buffer& buffer;
-  u64 codes[Own::COUNT], scales[Own::COUNT];  // for eight channels each; outside V they share one scale
+  Chunk codes[Own::COUNT], scales[Own::COUNT];  // outside V, the 16 channels share one scale
+
+  DEVICE static int first_channel(int i) { return i % Own::PANELS * 128 + 16 * own_chunk(); }
+
+  // For 16 channels.
+  template <int BITS>
+  DEVICE static Chunk load(const u8* from, bool reads) {
+    if (BITS == 8) return load_global_if(reinterpret_cast<const Chunk*>(from), reads);
+    const u64 bits = load_global_if(reinterpret_cast<const u64*>(from), reads);
+    return {{static_cast<u32>(bits), static_cast<u32>(bits >> 32)}};
+  }
 
   // Calls visit(i, address_of(its row), its first channel, whether to read it) for each of this thread's chunks.
   template <class Rows, class Address, class Visit>
@@ -97,22 +105,36 @@ class Unpacker {
       return wanted && spot.slot.page != Slot::UNREAD ? address_of(spot) : nullptr;
     };
     Own::each_found(find, first_row, [&](int i, u64 row, bool reads) {
-      visit(i, reinterpret_cast<const u8*>(row), i % Own::PANELS * 64 + 8 * own_chunk(), reads);
+      visit(i, reinterpret_cast<const u8*>(row), first_channel(i), reads);
     });
   }
 
-  DEVICE static u64 load_scales(const Scales& all, const u8* row, int channel) {
-    if (!IS_V) return row[all.to_block(channel / BLOCK)];
-    if (!all.tiled) return load_global_if(reinterpret_cast<const u64*>(row + channel), true);
-    u64 bytes = 0;
+  template <class Rows, class Visit>
+  DEVICE static void each_code(const Rows& rows, int first_row, bool wanted, Visit visit) {
+    const auto codes_of = [&](const Spot& spot) { return rows.codes.row(spot.slot.page, spot.slot.token, spot.head); };
+    each(rows, first_row, wanted, codes_of,
+         [&](int i, const u8* row, int channel, bool reads) { visit(i, row + channel * Format::BITS / 8, reads); });
+  }
+
+  DEVICE static Chunk load_scales(const Scales& all, const u8* row, int channel) {
+    if (!IS_V) return {{row[all.to_block(channel / BLOCK)]}};
+    if (!all.tiled) return load<8>(row + channel, true);
+    Chunk bytes = {};
     UNROLL
-    for (int c = 0; c < 8; c++) bytes |= u64{row[all.to_channel(channel) + 16 * c]} << 8 * c;
+    for (int c = 0; c < 16; c++) bytes.word[c / 4] |= u32{row[all.to_channel(channel) + 16 * c]} << c % 4 * 8;
     return bytes;
   }
 
+  DEVICE u32 pair(int i, int c) const {
+    if constexpr (HAS_FP8 && IS_SAME<Format, E4m3> && IS_SAME<Unpacked, Fp16>)
+      return halves_from_e4m3(codes[i].word[c / 4], c / 2 % 2);
+    return Unpacked::pack(value(i, c), value(i, c + 1));
+  }
+
   DEVICE float value(int i, int c) const {
-    const float code = Format::unpack(static_cast<u32>(codes[i] >> c / PER_WORD * 32), c % PER_WORD);
-    if constexpr (Format::BLOCK > 0) return code * Format::scale(static_cast<u32>(scales[i] >> (IS_V ? 8 * c : 0)) & 0xff);
+    const float code = Format::unpack(codes[i].word[c / PER_WORD], c % PER_WORD);
+    const int scale = IS_V ? c : 0;
+    if constexpr (Format::BLOCK > 0) return code * Format::scale(scales[i].word[scale / 4] >> scale % 4 * 8 & 0xff);
     return code;
   }
 };

@@ -14,7 +14,7 @@ struct Fp8Weights {
   static constexpr float UNIT = ValueFormat::BLOCK ? 0x1p-40f : 1.f;
 
   u32 word[BANDS * COLUMNS / 8];
-  float gain[2 * BANDS];  // of each row's product
+  float gain[2 * BANDS] = {};  // of each row's product
 
   DEVICE static constexpr int key_at(int i) { return i / 4 * 2 + i % 2 + i / 2 % 2 * 8; }
   DEVICE static u32 scales_of(int /*step*/) { return (bits_from_float(UNIT) >> 23) * 0x01010101; }
@@ -35,9 +35,11 @@ struct Fp4Weights {
 
   u32 word[BANDS * COLUMNS / 16];
   u32 scales[BANDS * COLUMNS / 64];  // of each step: even lanes hold their first row's, and odd lanes their second's
-  float gain[2 * BANDS];
+  float gain[2 * BANDS] = {};
 
-  DEVICE static constexpr int key_at(int i) { return i / 16 * 16 + i / 2 % 2 * 8 + i / 4 % 2 * 4 + i / 8 % 2 * 2 + i % 2; }
+  DEVICE static constexpr int key_at(int i) {
+    return i / 16 * 16 + i / 2 % 2 * 8 + i / 4 % 2 * 4 + i / 8 % 2 * 2 + i % 2;
+  }
   DEVICE u32 scales_of(int step) const { return scales[step]; }
 
   // Of 32 keys, two lanes of a row must hold the first group and two the second, so they trade.

@@ -13,15 +13,15 @@ struct Int8;
 template <class Format>
 DEVICE u32 pack_four(float a, float b, float c, float d);
 
-#define PACK_FOUR(Format, type)                                                                                  \
-  template <>                                                                                                    \
-  DEVICE u32 pack_four<Format>(float a, float b, float c, float d) {                                             \
-    u32 word;                                                                                                    \
-    asm("{ .reg .b16 low, high; cvt.rn.satfinite." type "x2.f32 low, %2, %1; cvt.rn.satfinite." type             \
-        "x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"                                                        \
-        : "=r"(word)                                                                                             \
-        : "f"(a), "f"(b), "f"(c), "f"(d));                                                                       \
-    return word;                                                                                                 \
+#define PACK_FOUR(Format, type)                                                                      \
+  template <>                                                                                        \
+  DEVICE u32 pack_four<Format>(float a, float b, float c, float d) {                                 \
+    u32 word;                                                                                        \
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite." type "x2.f32 low, %2, %1; cvt.rn.satfinite." type \
+        "x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"                                            \
+        : "=r"(word)                                                                                 \
+        : "f"(a), "f"(b), "f"(c), "f"(d));                                                           \
+    return word;                                                                                     \
   }
 
 PACK_FOUR(E4m3, "e4m3")
@@ -37,10 +37,12 @@ DEVICE u32 pack_four_e2m1(float a, float b, float c, float d) {
   return codes;
 }
 
-// Two codes as a pair of FP16. From Ada on.
-DEVICE u32 halves_from_e4m3(u16 codes) {
+// A word's first two codes, or its last two, as a pair of FP16. From Ada on.
+DEVICE u32 halves_from_e4m3(u32 codes, int which) {
+  u16 twos[2];
   u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(twos[0]), "=h"(twos[1]) : "r"(codes));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(twos[which]));
   return pair;
 }
 
@@ -57,22 +59,22 @@ struct ScaledMma;
 #define SUMS(mode, d) mode(d[0]), mode(d[1]), mode(d[2]), mode(d[3])
 #define FACTORS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1])
 
-#define PLAIN_MMA(A, B, types)                                                        \
-  template <>                                                                         \
-  struct MmaM16N8K32<A, B> {                                                          \
-    DEVICE static void add(float* d, const u32* a, const u32* b) {                    \
+#define PLAIN_MMA(A, B, types)                                                                            \
+  template <>                                                                                             \
+  struct MmaM16N8K32<A, B> {                                                                              \
+    DEVICE static void add(float* d, const u32* a, const u32* b) {                                        \
       asm("mma.sync.aligned.m16n8k32.row.col.f32." types ".f32 " OPERANDS ";" : SUMS("+f", d) : FACTORS); \
-    }                                                                                 \
+    }                                                                                                     \
   };
 
-#define SCALED_MMA(A, B, form)                                                                                   \
-  template <>                                                                                                    \
-  struct ScaledMma<A, B> {                                                                                       \
+#define SCALED_MMA(A, B, form)                                                                                       \
+  template <>                                                                                                        \
+  struct ScaledMma<A, B> {                                                                                           \
     DEVICE static void add(float* d, const u32* a, const u32* b, u32 a_scales, u32 b_scales, u16 byte, u16 b_lane) { \
-      asm("mma.sync.aligned." form " " OPERANDS ", %10, {%12, 0}, %11, {%12, %13};"                              \
-          : SUMS("+f", d)                                                                                        \
-          : FACTORS, "r"(a_scales), "r"(b_scales), "h"(byte), "h"(b_lane));                                      \
-    }                                                                                                            \
+      asm("mma.sync.aligned." form " " OPERANDS ", %10, {%12, 0}, %11, {%12, %13};"                                  \
+          : SUMS("+f", d)                                                                                            \
+          : FACTORS, "r"(a_scales), "r"(b_scales), "h"(byte), "h"(b_lane));                                          \
+    }                                                                                                                \
   };
 
 #define SCALED_FP8(types) "m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32." types ".f32.ue8m0"

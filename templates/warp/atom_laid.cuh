@@ -31,6 +31,7 @@ struct LaidAtom {
     const int lane = lane_index();
     UNROLL
     for (int channel = 0; channel < V_HEAD_DIM; channel += 16) {
+      if (V_HEAD_DIM > 128 && channel % 32 == 0) sync_warp();  // or the assembler loads more of V than registers hold
       Fragment<16, BANDS> product = {};
       UNROLL
       for (int step = 0; step < STEPS; step++) {
@@ -38,7 +39,8 @@ struct LaidAtom {
         load_matrices(b, v.codes(2 * step + lane / 8 % 2, channel + lane / 16 * 8 + lane % 8));
         UNROLL
         for (int i = 0; i < 2 * BANDS; i++) {
-          multiply(product.columns(i / 2, i % 2 * 8), weights, i / 2 * STEPS + step, b + i % 2 * 2, v, step, channel + i % 2 * 8);
+          multiply(product.columns(i / 2, i % 2 * 8), weights, i / 2 * STEPS + step, b + i % 2 * 2, v, step,
+                   channel + i % 2 * 8);
         }
       }
       UNROLL
@@ -53,7 +55,8 @@ struct LaidAtom {
   static constexpr int STEPS = LaidBlock::STRIPS / 2;
 
   // Lane 4g + t gives the scales of channel g + 8t of every 32.
-  DEVICE static void multiply(float* d, const Weights& weights, int at, const u32* b, LaidBlock& v, int step, int channel) {
+  DEVICE static void multiply(float* d, const Weights& weights, int at, const u32* b, LaidBlock& v, int step,
+                              int channel) {
     const u32* const a = &weights.word[4 * at];
     if constexpr (Format::BLOCK == 0) {
       Mma::add(d, a, b);

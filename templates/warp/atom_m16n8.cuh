@@ -16,14 +16,15 @@ struct MmaM16N8K8 {
   }
 };
 
-template <int WARP_ROWS, int TILE_KV, int HEAD_DIM, int V_HEAD_DIM, class Mma, bool HOLDS_QUERIES>
+template <int WARP_ROWS, int TILE_KV, int HEAD_DIM, int V_HEAD_DIM, class Mma, bool HOLDS_QUERIES,
+          class Weight = Element>
 class M16N8Atom {
   static constexpr int BANDS = WARP_ROWS / 16;
   static constexpr int STEPS = (HEAD_DIM + 15) / 16;
 
  public:
   using Scores = Fragment<TILE_KV, BANDS>;
-  using Weights = PackedFragment<Element, TILE_KV, BANDS>;
+  using Weights = PackedFragment<Weight, TILE_KV, BANDS>;
   using Outputs = Fragment<V_HEAD_DIM, BANDS>;
 
   template <class Q>
@@ -34,7 +35,8 @@ class M16N8Atom {
 
   template <class Q, class K>
   DEVICE void multiply_scores(Scores& scores, Q& q, int first_row, K& k) {
-    multiply_by(scores, q, first_row, k, [](float* d, const u32* a, const u32* b, int, int, int) { Mma::add(d, a, b); });
+    multiply_by(scores, q, first_row, k,
+                [](float* d, const u32* a, const u32* b, int, int, int) { Mma::add(d, a, b); });
   }
 
   // Through add(d, a, b, step, band, key).

@@ -1,5 +1,5 @@
-// Atoms that multiply narrow dtypes as they are. In shared memory, 32 bytes of a row of Q or K make one step, as they do
-// with 16-bit elements, so an M16N8Atom with another Mma serves for Q K'. These add what it lacks.
+// Atoms that multiply narrow dtypes as they are. In shared memory, 32 bytes of a row of Q or K make one step, as they
+// do with 16-bit elements, so an M16N8Atom with another Mma serves for Q K'. These add what it lacks.
 #pragma once
 
 #include "../narrow/formats.cuh"
@@ -59,10 +59,12 @@ class ScaledAtom : public Unscaled {
 
   template <class Q, class K>
   DEVICE void multiply_scores(typename Unscaled::Scores& scores, Q& q, int first_row, K& k) {
-    Unscaled::multiply_by(scores, q, first_row, k, [&](float* d, const u32* a, const u32* b, int step, int band, int key) {
-      const int block = step * 256 / Format::BITS / Format::BLOCK, word = block / 4;
-      ScaledMma<Format, Format>::add(d, a, b, q_scales[band][word], k_scales[key / 32][word], block % 4, key / 8 % 4);
-    });
+    Unscaled::multiply_by(scores, q, first_row, k,
+                          [&](float* d, const u32* a, const u32* b, int step, int band, int key) {
+                            const int block = step * 256 / Format::BITS / Format::BLOCK, word = block / 4;
+                            ScaledMma<Format, Format>::add(d, a, b, q_scales[band][word], k_scales[key / 32][word],
+                                                           block % 4, key / 8 % 4);
+                          });
   }
 
  private:

@@ -87,7 +87,9 @@ end
 
 function family.tilings(v)
   local widest = math.max(v.head_dim, v.slice_dim)
-  if widest <= 64 then
+  if widest > 128 and select(2, operands.narrow_products(v)) then
+    return { { 64, 32, 4 }, { 64, 64, 4 } }
+  elseif widest <= 64 then
     return { { 128, v.dropout and 48 or 80, 4 }, { 128, 64, 4 }, { 128, 32, 4 }, { 128, 64, 8 } }
   elseif widest <= 128 then
     return { { 128, 64, 4 }, { 128, 32, 4 }, { 128, 64, 8 }, { 64, 32, 4 } }

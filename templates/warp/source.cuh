@@ -49,8 +49,8 @@ struct Share {
     }
   }
 
-  // For rows that lie anywhere: find(token) is an address, or null for zeros. Each lane looks up one of the warp's rows,
-  // so all must call this. Calls visit(i, its row's address, whether to read it).
+  // For rows that lie anywhere: find(token) is an address, or null for zeros. Each lane looks up one of the warp's
+  // rows, so all must call this. Calls visit(i, its row's address, whether to read it).
   template <class Find, class Visit>
   DEVICE static void each_found(Find find, int first_token, Visit visit) {
     const int lane = lane_index(), lane_token = first_token + own_row() / 4 * 4 + lane % 4 + lane / 4 * ROWS_AT_ONCE;
@@ -68,10 +68,11 @@ struct Share {
   template <class Rows, class Visit>
   DEVICE static void each(const Rows& rows, int first_token, Visit visit) {
     const u16* own = nullptr;
-    each_found([&](int token) { return rows.row(token); }, first_token, [&](int i, u64 row, bool reads) {
-      if (i % PANELS == 0) own = opaque(reinterpret_cast<const u16*>(row + 16 * own_chunk()));
-      visit(i, own + i % PANELS * 64, reads);
-    });
+    each_found([&](int token) { return rows.row(token); }, first_token,
+               [&](int i, u64 row, bool reads) {
+                 if (i % PANELS == 0) own = opaque(reinterpret_cast<const u16*>(row + 16 * own_chunk()));
+                 visit(i, own + i % PANELS * 64, reads);
+               });
   }
 
  private:

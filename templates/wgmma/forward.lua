@@ -20,7 +20,7 @@ local function qk_columns(v)
   return v.head_dim * v.k_format.bits // 16
 end
 
--- The channels of one P V, and the registers that a consumer then needs for its fragments; values_fp8.cuh explains.
+-- The channels of one P V, and the registers that a consumer then needs for its fragments; consumer_fp8.cu.in explains.
 local function product_registers(v)
   if not v.v_format.is_narrow then
     return v.v_head_dim, v.tile_kv * 3 // 4 + v.v_head_dim // 2
@@ -28,7 +28,7 @@ local function product_registers(v)
     return v.v_head_dim, v.tile_kv * 5 // 8 + v.v_head_dim
   end
   local slice = v.v_head_dim // (v.v_head_dim % 32 == 0 and 4 or 2)
-  return slice, v.tile_kv // 8 + math.max(v.tile_kv // 2, slice) + v.v_head_dim // 2
+  return slice, math.max(v.tile_kv // 2, v.tile_kv // 8 + slice) + v.v_head_dim // 2
 end
 
 local function shared_bytes(v, q_stages, o_stages)

@@ -85,10 +85,17 @@ class KeyLoad {
       const int row = 32 * i + lane_index();
       slots[i] = look_up(args, work, first_key + row, row < ROWS && may_read(args, work, first_key + row));
     }
+    const u64 head = reinterpret_cast<u64>(rows.row(0, 0, work.kv_head));
     u64 addresses[RUNS];
+    bool is_bad = false;
     UNROLL
-    for (int i = 0; i < RUNS; i++)
-      addresses[i] = reinterpret_cast<u64>(row_at(rows, KeyStore::checked(args, slots[i]), work.kv_head));
+    for (int i = 0; i < RUNS; i++) {
+      const Slot slot = KeyStore::checked(args, slots[i], is_bad);
+      const u64 offset = static_cast<u32>(slot.page) * (2 * rows.batch_stride) +
+                         static_cast<u32>(slot.token) * (2 * rows.token_stride);
+      addresses[i] = (head + offset) * (slot.page != Slot::UNREAD);  // with no branch
+    }
+    KeyStore::report_page(args, is_bad);
     await_buffer();
     UNROLL
     for (int i = 0; i < RUNS; i++) copy_run(block, i, addresses[i]);
@@ -97,23 +104,22 @@ class KeyLoad {
     full.arrive(lane_index() == 0);
   }
 
-  // Eight lanes copy one row of a panel. Channels are padded with zeros to a multiple of 16.
+  // The warp is bound by its instructions, so only four lanes share a row, and its address. Eight lanes have two rows
+  // that lie in different banks. Channels are padded with zeros to a multiple of 16.
   template <int COLUMNS>
   DEVICE static void copy_run(Tile<ROWS, COLUMNS>& block, int run, u64 lane_address) {
-    const u32 chunk = static_cast<u32>(lane_index()) % 8, lane_row = static_cast<u32>(lane_index()) / 8;
-    NO_UNROLL
+    const u32 lane = lane_index(), lane_chunk = lane % 4, row = lane / 8 + (lane & 4);
+    const u32 place = opaque(row * 128 + (lane_chunk ^ row) * 16);
+    UNROLL_BY(ROWS > 64 ? 4 : 1)  // short blocks go with three consumers, which leave this warp few registers
     for (int band = 0; band < min(32, ROWS - 32 * run); band += 8) {
+      const u64 address = shuffle_wide(lane_address, band + row);
+      const u16* const from = reinterpret_cast<const u16*>(address + 16 * lane_chunk);
       UNROLL
-      for (int half = 0; half < 8; half += 4) {
-        const int row = lane_row + half;
-        const u64 address = shuffle_wide(lane_address, band + row);
-        const u16* const from = reinterpret_cast<const u16*>(address + 16 * chunk);
-        char* const to = &block.panel[0][(32 * run + band + row) * 128 + (chunk ^ row) * 16];
-        UNROLL
-        for (int panel = 0; panel < Tile<ROWS, COLUMNS>::PANELS; panel++) {
-          const u32 channel = 64 * panel + 8 * chunk;
-          if (channel >= (COLUMNS + 15) / 16 * 16) continue;
-          copy_async(to + panel * sizeof(block.panel[0]), from + 64 * panel, address && channel < COLUMNS);
+      for (u32 first = 0; first < COLUMNS; first += 32) {
+        const u32 channel = first + 8 * lane_chunk;
+        char* const to = &block.panel[first / 64][(32 * run + band) * 128] + (place ^ first % 64 * 2);
+        if (COLUMNS % 32 == 0 || channel < (COLUMNS + 15) / 16 * 16) {
+          copy_async(to, from + first, address && (COLUMNS % 32 == 0 || channel < COLUMNS));
         }
       }
     }

@@ -22,9 +22,7 @@ inline void unpack_a(const float* values, const u32* registers, int lane, int de
 }
 
 // One of a lane's four.
-inline float& sum_of(float (&sums)[16][8], int lane, int i) {
-  return sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
-}
+inline float& sum_of(float (&sums)[16][8], int lane, int i) { return sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2]; }
 
 // Sums of the first `depth` products, in their order.
 void multiply_16x8(const float (&a)[16][16], const float (&b)[16][8], int depth, float (&sums)[16][8]);

@@ -98,7 +98,8 @@ void add_narrow_16x8(Dtype dtype, const NarrowA& a, const NarrowB& b, float (&su
       if (dtype == Dtype::S8) {
         IntegerQuad integers;
         memcpy(&integers, &sums[row][column], sizeof integers);
-        for (int k = 0; k < 32; k++) sum += a[row][k] * Quad{b[k][column], b[k][column + 1], b[k][column + 2], b[k][column + 3]};
+        for (int k = 0; k < 32; k++)
+          sum += a[row][k] * Quad{b[k][column], b[k][column + 1], b[k][column + 2], b[k][column + 3]};
         sum = reinterpret_cast<Quad>(integers + __builtin_convertvector(sum, IntegerQuad));
       } else {
         memcpy(&sum, &sums[row][column], sizeof sum);
@@ -147,7 +148,8 @@ void mma_narrow(const NarrowMma& mma) {
     const NarrowMma& operand = operand_of<NarrowMma>(lane);
     unpack_narrow_a(mma.a_dtype, operand.a, lane, a);
     for (int i = 0; i < 2 * count; i++) {
-      b[(i / count * 4 + lane % 4) * count + i % count][lane / 4] = element_of(mma.b_dtype, operand.b[i / count], i % count);
+      b[(i / count * 4 + lane % 4) * count + i % count][lane / 4] =
+          element_of(mma.b_dtype, operand.b[i / count], i % count);
     }
     for (int i = 0; i < 4; i++) sum_of(sums, lane, i) = operand.d[i];
   }

@@ -6,7 +6,9 @@
 #include "ptx/mma.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma_bf16_n128.cuh"
+#include "ptx/wgmma_e4m3_n128.cuh"
 #include "ptx/wgmma_fp16_n72.cuh"
+#include "ptx/wgmma_int8_n128.cuh"
 
 constexpr int THREADS = 128, WORDS = 8192;
 
@@ -147,6 +149,34 @@ DEVICE void probe_cp_async(const Arguments& args, Shared& shared, u32* out) {
   dump(shared, out);
 }
 
+// Codes of E4M3 for 0, and for 2 to 3.5 in halves, of either sign. They serve as INT8 too.
+DEVICE u32 small_codes(u32 seed) { return seed % 7 ? (scramble(seed) & 0x86868686) | 0x40404040 : 0; }
+
+// The FP8 product from registers reads a B with no swizzle.
+DEVICE void probe_narrow(Shared& shared, u32* out) {
+  for (int i = thread_index(); i < WORDS; i += THREADS) shared.word[i] = small_codes(i);
+  fence_shared_for_async();
+  sync_cta();
+  float from_shared[64], from_registers[64], integers[64], sums[12] = {};
+  u32 a[6];
+  for (int i = 0; i < 6; i++) a[i] = small_codes(WORDS + 6 * thread_index() + i);
+  pin(a);
+  wgmma_fence();
+  Wgmma<E4m3, 128>::set(from_shared, descriptor(shared, 32, 16), descriptor(shared, 8192, 16));
+  Wgmma<E4m3, 128>::set_from_e4m3(from_registers, a, u64{8} << 32 | 128 << 16 | shared_address(&shared) / 16);
+  Wgmma<Int8, 128>::set(integers, descriptor(shared, 32, 16), descriptor(shared, 8192, 16));
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin(from_shared), pin(from_registers), pin(integers);
+  MmaM16N8K32<E4m3, E4m3>::add(sums, a, a + 4);
+  MmaM16N8K32<Int8, Int8>::add(sums + 4, a, a + 4);
+  mma_m8n8k16(sums + 8, a[0], a[4]);
+  u32* const own = out + 76 * thread_index();
+  for (int i = 0; i < 64; i++)
+    own[i] = static_cast<int>(4 * from_shared[i] + 8192 * from_registers[i]) ^ bits_from_float(integers[i]);
+  for (int i = 0; i < 12; i++) own[64 + i] = i < 4 ? static_cast<int>(4 * sums[i]) : bits_from_float(sums[i]);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1) probes(const __grid_constant__ Arguments args) {
   Shared& shared = shared_memory<Shared>();
   u32* const out = args.out + cta_index() * 2 * WORDS;
@@ -162,6 +192,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) probes(const __grid_con
   if (probe == 10) probe_ldmatrix(shared, out);
   if (probe == 11) probe_mma(out);
   if (probe == 12) probe_cp_async(args, shared, out);
-  if (probe == 13) probe_cvt<SoftBf16>(out);
-  if (probe == 14) probe_cvt<SoftFp16>(out);
+  if (probe == 13) probe_narrow(shared, out);
+  if (probe == 14) probe_cvt<SoftBf16>(out);
+  if (probe == 15) probe_cvt<SoftFp16>(out);
 }

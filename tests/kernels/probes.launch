@@ -5,7 +5,7 @@ target sm_90a
 match head_dim = 1024
 
 step probes
-  grid 15
+  grid 16
   threads 128
   shared 33792
   TensorMap from = args.q.data, 2, 128

@@ -75,6 +75,8 @@ def build_test_kernel(folder, name):
     generated, bundle = Path(folder, "generated"), Path(folder, f"{name}.fkb")
     fields = 'dtype = { "fp16", "bf16" }, head_dim = 72, tile = { q = 64, kv = 128 }'
     spec = write_spec(folder, fields + ', family = { "wgmma", "warp", "fma" }')
+    with spec.open("a") as file:
+        file.write('attention { target = "sm_90a", dtype = { "e4m3", "int8" }, head_dim = 128 }')
     command("generate", spec, "-o", generated)
     for descriptor in generated.glob("*.launch"):
         descriptor.unlink()

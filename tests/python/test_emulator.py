@@ -149,6 +149,7 @@ PROBES = [
     "ldmatrix",
     "mma",
     "cp_async",
+    "narrow_products",
     "soft_cvt_bf16",
     "soft_cvt_fp16",
 ]

@@ -15,6 +15,7 @@ using i64 = long long;
 #define DEVICE inline
 #define UNROLL
 #define NO_UNROLL
+#define UNROLL_BY(count)
 
 // ---- What CUDA gives without a header
 
@@ -216,6 +217,7 @@ inline void prefetch(const void* /*at*/) {}
 inline int load_global_if(const int* from, bool reads, int otherwise) { return reads ? *from : otherwise; }
 inline float load_global_if(const float* from, bool reads) { return reads ? *from : 0.f; }
 
+inline Chunk load_global_if(const Chunk* from, bool reads) { return reads ? load_global(from) : Chunk{}; }
 inline u64 load_global_if(const u64* from, bool reads) { return reads ? *from : 0; }
 
 inline Chunk load_shared(const void* from) {
@@ -278,8 +280,9 @@ u32 pack_four(float a, float b, float c, float d) {
 
 inline u32 pack_four_e2m1(float a, float b, float c, float d) { return pack_four<Nvfp4, 4>(a, b, c, d); }
 
-inline u32 halves_from_e4m3(u16 codes) {
-  return Fp16::pack(emulator::decode_narrow(DTYPE_OF<E4m3>, codes & 0xff), emulator::decode_narrow(DTYPE_OF<E4m3>, codes >> 8));
+inline u32 halves_from_e4m3(u32 codes, int which) {
+  const auto value = [&](int i) { return emulator::decode_narrow(DTYPE_OF<E4m3>, codes >> 8 * i & 0xff); };
+  return Fp16::pack(value(2 * which), value(2 * which + 1));
 }
 
 template <class A, class B>

@@ -1,0 +1,38 @@
+// Restore: a smoothed Q lacks its segment's mean, whose product with each key the quantiser has worked out. So it has
+// each query's whole product with key 0, which in a language model takes most of the weight, and so must be exact.
+#pragma once
+
+#include "../contracts/work.cuh"
+#include "../ptx/memory.cuh"
+#include "scales.cuh"
+
+template <class Where>
+class Restore {
+  using Scores = typename Where::Scores;
+
+ public:
+  DEVICE Restore(const Arguments& args, const Work& work, const Where& place) : has_first_key(place.key(0) == 0) {
+    const Span queries = work.sequence.queries(args), keys = work.sequence.keys(args);
+    const int segment = min(max(place.rows[0], 0) / segment_length(queries.count), SEGMENTS - 1u);
+    const float* const products = args.mean_products.first_row(keys, work.head * SEGMENTS + segment);
+    UNROLL
+    for (int i = 0; i < Scores::COUNT; i++) mean_product[i] = keys.has(place.key(i)) ? products[place.key(i)] : 0.f;
+    UNROLL
+    for (int r = 0; r < Scores::ROWS; r++) {
+      const float* const product = args.first_products.first_row(queries, work.head) + place.rows[r];
+      first_product[r] = load_global_if(product, has_first_key && queries.has(place.rows[r]));
+    }
+  }
+
+  DEVICE void apply(Scores& scores) const {
+    UNROLL
+    for (int i = 0; i < Scores::COUNT; i++) {
+      const bool is_first = Scores::column_of(i) == 0 && has_first_key;
+      scores.value[i] = is_first ? first_product[Scores::row_of(i)] : scores.value[i] + mean_product[i];
+    }
+  }
+
+ private:
+  bool has_first_key;
+  float mean_product[Scores::COUNT], first_product[Scores::ROWS];  // values of one column share a register
+};

@@ -1,0 +1,25 @@
+// Loads a block of a V that is laid out. One lane does it.
+#pragma once
+
+#include "../contracts/work.cuh"
+#include "../narrow/laid.cuh"
+#include "../ptx/tma.cuh"
+
+class LaidLoad {
+ public:
+  static constexpr bool TAKES_A_WARP = false;
+
+  DEVICE LaidLoad(const Arguments& args, const Work& work, int first_key)
+      : from(laid_block(args.laid, work.sequence.keys(args), work.sequence.batch, first_key, work.kv_head)) {}
+
+  template <class Await>
+  DEVICE void into(const Arguments& /*args*/, const Work& /*work*/, LaidBlock& block, Barrier& full,
+                   const Strided<u16>& /*laid*/, Await await_buffer) const {
+    await_buffer();
+    full.arrive_expecting(sizeof(block));
+    bulk_load(&block, full, from, sizeof(block));
+  }
+
+ private:
+  const LaidBlock* from;
+};
