@@ -71,8 +71,9 @@ def pixels_of(path: Path | None, side: int) -> Tensor:
 
 def errors(layer: Layer, mode: str) -> tuple[float, float]:
     precision: Any = tuple(mode.split("/")) if "/" in mode else mode
-    exact = scaled_dot_product_attention(*(x.double() for x in layer.inputs), **layer.keywords).flatten()
-    got = flashkiln.scaled_dot_product_attention(*layer.inputs, **layer.keywords, precision=precision).flatten()
+    q, k, v = layer.inputs
+    exact = scaled_dot_product_attention(q.double(), k.double(), v.double(), **layer.keywords).flatten()
+    got = flashkiln.scaled_dot_product_attention(q, k, v, **layer.keywords, precision=precision).flatten()
     return float(torch.cosine_similarity(got.double(), exact, dim=0)), float(
         (got - exact).abs().sum() / exact.abs().sum()
     )

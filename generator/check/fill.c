@@ -97,7 +97,7 @@ static void draw_rows(fk_trial* trial, fk_trial_role role, fk_inputs* inputs, co
     uint16_t* const values = (uint16_t*)t->buffer.host + first * bits / 16;
     if (fk_is_narrow(t->dtype)) fk_trial_set_scales(trial, role, s, token, row % t->heads);
     if (may_repeat && pooled + count > POOL) {
-      memcpy(values, pool + fk_split_mix(role, (uint64_t)row) % (pooled - count), count * sizeof *values);
+      memcpy(values, pool + fk_split_mix(role, (uint64_t)row) % (pooled - count + 1), count * sizeof *values);
       continue;
     }
     for (int64_t c = 0; c < t->channels; c++) {

@@ -66,11 +66,13 @@ void fk_device_name(const fk_device* device, char name[FK_NAME_BYTES]) {
 fk_status fk_command_targets(const fk_options* options) {
   target_list targets;
   const fk_status status = read_targets(options, options->input, &targets);
-  if (!status) printf("%-11s %-28s %-11s %-76s %s\n", "target", "GPUs", "shared KiB", "features", "verified");
+  static const char row[] = "%-10s  %-27s  %-10s  %-89s  %s\n";
+  if (!status) printf(row, "target", "GPUs", "shared KiB", "features", "verified");
   for (size_t i = 0; !status && i < targets.count; i++) {
     const fk_target* t = &targets.items[i];
-    printf("%-11s %-28s %-11" PRId64 " %-76s %s\n", t->name, t->gpus, t->device.shared_bytes / 1024, t->feature_list,
-           t->evidence);
+    char kib[24];
+    snprintf(kib, sizeof kib, "%" PRId64, t->device.shared_bytes / 1024);
+    printf(row, t->name, t->gpus, kib, t->feature_list, t->evidence);
   }
   free(targets.items);
   return status;

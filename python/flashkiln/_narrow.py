@@ -114,4 +114,4 @@ def with_narrow(
         for role, x in zip("qkv", inputs, strict=True)
     ]
     options = options._replace(precision=read_precision(precision), scaled=tuple(x is not None for x in scales))
-    return options, extras._replace(scales=Scales(*descales, *scales, tiled=tiled_scales))
+    return options, extras._replace(scales=Scales._make((*descales, *scales, tiled_scales)))

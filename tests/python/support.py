@@ -1,6 +1,7 @@
 """What the tests share: the command, tensors, the FP64 reference and the accuracy rule."""
 
 import ctypes
+import inspect
 import math
 import os
 import resource
@@ -52,6 +53,11 @@ def python(script, **options):
 def x(length=8, dim=16, dtype=torch.bfloat16): return torch.ones(1, length, 1, dim, dtype=dtype, device="{DEVICE}")
 """
     return run(sys.executable, "-c", prelude + script, **options)
+
+
+def positional(function):
+    """The names of the arguments that may be given by position."""
+    return " ".join(inspect.getfullargspec(function).args)
 
 
 def full_disk(size=300):

@@ -5,14 +5,14 @@ import logging
 
 import pytest
 import torch
-from support import DEVICE, assert_accurate, randn, random_qkv
+from support import DEVICE, assert_accurate, positional, randn, random_qkv
 
 import flashkiln
 from flashkiln import attention, flash_attn_func, scaled_dot_product_attention
 
 
 def test_the_arguments_are_those_of_flash_attn_and_of_pytorch():
-    assert " ".join(inspect.signature(flash_attn_func).parameters) == (
+    assert positional(flash_attn_func) == (
         "q k v dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic return_attn_probs"
     )
     assert " ".join(inspect.signature(scaled_dot_product_attention).parameters) == (

@@ -1,7 +1,6 @@
 """Decode, KV caches, holes and merging."""
 
 import ctypes
-import inspect
 import math
 import random
 import sys
@@ -19,6 +18,7 @@ from support import (
     assert_accurate,
     command,
     integers,
+    positional,
     python,
     ramp,
     randn,
@@ -262,7 +262,7 @@ def test_flash_attn_with_kvcache_takes_lengths_as_an_int_or_not_at_all():
     assert flash_attn_with_kvcache(q, k, v, cache_seqlens=0, return_softmax_lse=True)[1].item() == math.inf
     with pytest.raises(ValueError, match="cache_seqlens is 9, with 1 new keys; the cache has room for 9"):
         flash_attn_with_kvcache(q, k, v, q, q, cache_seqlens=9)
-    assert " ".join(inspect.signature(flash_attn_with_kvcache).parameters) == (
+    assert positional(flash_attn_with_kvcache) == (
         "q k_cache v_cache k v rotary_cos rotary_sin cache_seqlens cache_batch_idx cache_leftpad block_table "
         "softmax_scale causal window_size softcap rotary_interleaved alibi_slopes num_splits return_softmax_lse"
     )

@@ -1,6 +1,5 @@
 """The backward, and the features that training uses."""
 
-import inspect
 import math
 import random
 import sys
@@ -9,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 from reference import assert_attention_trains, assert_trains_accurately, dropout_mask, gradients_of, plain_attention
-from support import DEVICE, ROOT, SEEDS, ramp, randn, random_qkv, rows, run, starts_of
+from support import DEVICE, ROOT, SEEDS, positional, ramp, randn, random_qkv, rows, run, starts_of
 from torch.utils.checkpoint import checkpoint
 
 import flashkiln
@@ -114,7 +113,7 @@ def test_the_six_functions_have_flash_attns_arguments_and_agree():
     (exact_gradient,) = torch.autograd.grad(exact.sum(), qkv)
     for name, (signature, arguments) in calls.items():
         function = getattr(flashkiln, f"flash_attn_{name}")
-        assert " ".join(inspect.signature(function).parameters) == signature
+        assert positional(function) == signature
         out, lse, mask = function(*arguments, causal=True, return_attn_probs=True)
         torch.testing.assert_close(out.double().view_as(exact), exact, atol=0.03, rtol=0)
         torch.testing.assert_close(
