@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
-project(flashkiln VERSION 0.1.0 LANGUAGES C)
+file(STRINGS runtime/include/flashkiln.h version REGEX "define FK_VERSION ")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(flashkiln VERSION ${version} LANGUAGES C)
 
 option(FLASHKILN_DEVELOPER "Build the emulator, the tests, the examples and the benchmarks" ON)
 option(FLASHKILN_WERROR "Treat warnings as errors" OFF)
@@ -23,6 +25,7 @@ if(FLASHKILN_SANITIZE) # not the emulator's C++, whose fibers switch stacks unan
   add_link_options("$<$<LINK_LANGUAGE:C>:-fsanitize=${FLASHKILN_SANITIZE}>")
 endif()
 
+include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/helpers.cmake)
 
@@ -51,9 +54,13 @@ add_library(tune OBJECT ${tune_sources})
 target_include_directories(tune PUBLIC generator/tune)
 target_link_libraries(tune PUBLIC runtime generator check)
 
+set(wrap_streams -Wl,--wrap=stdin,--wrap=stdout,--wrap=stderr) # see lua_streams.c
 flashkiln_shared_library(flashkiln runtime)
 flashkiln_shared_library(flashkiln_jit runtime generator)
-target_link_options(flashkiln_jit PRIVATE "LINKER:--wrap=stdin,--wrap=stdout,--wrap=stderr") # see lua_streams.c
+target_link_options(flashkiln_jit PRIVATE ${wrap_streams})
+flashkiln_static_library(flashkiln OBJECTS runtime)
+flashkiln_static_library(flashkiln_jit OBJECTS runtime generator LINK "${LUA_LIBRARY}" ${wrap_streams})
+target_link_libraries(flashkiln_jit_static INTERFACE m)
 
 file(GLOB command_sources CONFIGURE_DEPENDS generator/command/*.c)
 add_executable(command ${command_sources})
@@ -61,8 +68,9 @@ set_target_properties(command PROPERTIES OUTPUT_NAME flashkiln)
 target_link_libraries(command PRIVATE runtime generator check tune)
 
 add_subdirectory(python)
-include(cmake/generated.cmake)
+include(cmake/package.cmake)
 if(FLASHKILN_DEVELOPER)
+  include(cmake/generated.cmake)
   enable_testing()
   add_subdirectory(tests)
   add_subdirectory(examples)

@@ -1,5 +1,8 @@
 # Lua 5.4, linked statically, and the xxHash header. build.sh installs them under build/deps if the system cannot.
 list(APPEND CMAKE_PREFIX_PATH "${PROJECT_BINARY_DIR}/deps/usr")
+if(SKBUILD) # pip builds in a folder of its own
+  list(APPEND CMAKE_PREFIX_PATH "${PROJECT_SOURCE_DIR}/build/deps/usr")
+endif()
 find_package(Threads REQUIRED)
 find_path(LUA_INCLUDE_DIR lua.h PATH_SUFFIXES lua5.4 lua-5.4 lua54)
 find_library(LUA_LIBRARY NAMES liblua5.4.a liblua-5.4.a liblua54.a liblua.a)
@@ -7,9 +10,16 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h)
 if(LUA_INCLUDE_DIR)
   file(STRINGS "${LUA_INCLUDE_DIR}/lua.h" lua_is_54 REGEX "LUA_VERSION_NUM[ \t]+504")
 endif()
-if(NOT lua_is_54 OR NOT LUA_LIBRARY OR NOT XXHASH_INCLUDE_DIR)
-  message(FATAL_ERROR "flashkiln needs Lua 5.4 with its static library, and xxhash.h. "
-                      "Run ./build.sh, or install liblua5.4-dev and libxxhash-dev.")
+set(missing "")
+if(NOT lua_is_54 OR NOT LUA_LIBRARY)
+  string(APPEND missing "  Lua 5.4 with its static library: apt install liblua5.4-dev, or dnf install lua-devel lua-static\n")
+endif()
+if(NOT XXHASH_INCLUDE_DIR)
+  string(APPEND missing "  xxhash.h: apt install libxxhash-dev, or dnf install xxhash-devel\n")
+endif()
+if(missing)
+  message(FATAL_ERROR "Building flashkiln needs:\n${missing}"
+                      "Without root, run ./build.sh in a checkout, and then pip install that folder.")
 endif()
 
 # Debian's Lua keeps one header in a folder for each architecture.

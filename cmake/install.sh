@@ -139,4 +139,6 @@ install_python_packages() {
   fi
 }
 
-install_test_packages() { install_python_packages "$TORCH" numpy pytest pytest-xdist nvidia-cuda-nvdisasm; }
+install_test_packages() {
+  install_python_packages "$TORCH" numpy pytest pytest-xdist nvidia-cuda-nvdisasm transformers==5.27.1
+}

@@ -188,13 +188,21 @@ static bool find_by_loader(const char* name, char path[FK_PATH_BYTES]) {
   return function && dladdr(function, &found) && !fk_path(path, "%s", found.dli_fname);
 }
 
+// Beside an installed wheel are NVIDIA's, and a build tree has what build.sh installed.
+static bool find_nearby(const char* name, char path[FK_PATH_BYTES]) {
+  char root[FK_PATH_BYTES];
+  return fk_install_root(root, sizeof root) && (find_in_folders(root, "/../nvidia/cu13/lib", name, path) ||
+                                                find_in_folders(root, "/../nvidia/cuda_nvrtc/lib", name, path) ||
+                                                find_in_folders(root, "/deps/nvrtc", name, path));
+}
+
 static bool find_version(const char* folders, int64_t major, char path[FK_PATH_BYTES]) {
-  char name[40], root[FK_PATH_BYTES];
+  char name[40];
   snprintf(name, sizeof name, "libnvrtc.so.%d", (int)major);
-  return find_in_folders(folders, "", name, path) || find_in_folders(getenv("LD_LIBRARY_PATH"), "", name, path) ||
+  return find_in_folders(getenv("FLASHKILN_NVRTC_DIRS"), "", name, path) || find_in_folders(folders, "", name, path) ||
+         find_in_folders(getenv("LD_LIBRARY_PATH"), "", name, path) ||
          find_in_folders(getenv("CUDA_HOME"), "/lib64", name, path) ||
-         find_in_folders("/usr/local/cuda", "/lib64", name, path) ||
-         (fk_install_root(root, sizeof root) && find_in_folders(root, "/deps/nvrtc", name, path)) ||
+         find_in_folders("/usr/local/cuda", "/lib64", name, path) || find_nearby(name, path) ||
          find_by_loader(name, path);
 }
 

@@ -4,9 +4,9 @@ import ctypes
 import logging
 import os
 import struct
-import sys
 from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
-from pathlib import Path
+
+from _flashkiln_native import PREFIX, nvrtc_folders
 
 INVALID, UNSUPPORTED = 1, 2
 FP16, BF16, FP32, E4M3, E5M2, MXFP8, NVFP4, INT8 = range(1, 9)
@@ -85,7 +85,7 @@ class HelperArgs(ctypes.Structure):
 
 LogCallback = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
 
-library = ctypes.CDLL(str(Path(__file__).resolve().parents[2] / "lib" / "libflashkiln_jit.so"))
+library = ctypes.CDLL(str(PREFIX / "lib" / "libflashkiln_jit.so"))
 for _name, _result, _arguments in (
     ("fk_version", c_char_p, ()),
     ("fk_device_type", c_char_p, ()),
@@ -129,18 +129,12 @@ def _log(_user: int, level: int, message: bytes) -> None:
     logger.log(logging.WARNING if level == 1 else logging.INFO, "%s", message.decode(errors="replace"))
 
 
-def _nvrtc_folders() -> bytes:
-    """Where NVIDIA's wheels, which PyTorch depends on, put NVRTC 13 and 12."""
-    folders = (Path(root, "nvidia", package, "lib") for root in sys.path for package in ("cu13", "cuda_nvrtc"))
-    return b":".join(bytes(folder) for folder in folders if folder.is_dir())
-
-
 # Never destroyed: a CUDA graph may launch its kernels until the process ends.
 runtime = c_void_p()
 _log_callback = LogCallback(_log)
 check(library.fk_runtime_create(byref(runtime)))
 library.fk_set_log(runtime, _log_callback, None)
-check(library.fk_jit_enable(runtime, JitOptions(ctypes.sizeof(JitOptions), nvrtc_dir=_nvrtc_folders())))
+check(library.fk_jit_enable(runtime, JitOptions(ctypes.sizeof(JitOptions), nvrtc_dir=os.fsencode(nvrtc_folders()))))
 
 
 class Plan:
