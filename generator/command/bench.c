@@ -1,5 +1,4 @@
 // flashkiln bench. Variants take turns, each round starts after a rest, and the median round counts.
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -54,7 +53,8 @@ static fk_status find_peak(const bench* b, const fk_options* options, double* fl
   FK_TRY(fk_target_find(options, "native", &target));
   FK_TRY(FK_DRIVER(b->device.driver, cuDeviceGetAttribute, &kilohertz, CU_DEVICE_CLOCK_KHZ, b->device.handle));
   *flops_per_second = 1e3 * kilohertz * (double)(target.flops_per_cycle * b->device.sm_count);
-  printf("Peak: %.0f TFLOP/s, at the GPU's highest clock of %d MHz\n", *flops_per_second / 1e12, kilohertz / 1000);
+  fk_say("Peak: {peak_tflops:%.0f} TFLOP/s, at the GPU's highest clock of {megahertz:%d} MHz\n",
+         *flops_per_second / 1e12, kilohertz / 1000);
   return FK_OK;
 }
 
@@ -63,16 +63,23 @@ static fk_status report(const bench* b, const fk_options* options) {
   if (!fk_emulating()) FK_TRY(find_peak(b, options, &peak));
   const int width = fk_name_width(&b->runtime->catalog.variants);
   const double flops = fk_count_flops(&b->problem);
-  printf("  %-*s  error vs FP64  tolerance%s\n", width, "variant", peak ? "  microseconds  TFLOP/s  of peak" : "");
+  fk_say("  %-*s  error vs FP64  tolerance%s\n", width, "variant", peak ? "  microseconds  TFLOP/s  of peak" : "");
+  fk_open_list("variants");
   for (const contender* c = b->contenders; c < b->contenders + b->count; c++) {
     const char* name = fk_plan_variant(c->plan);
-    printf("%c %-*s  %13.2e  %9.2e", strcmp(name, fk_plan_variant(b->chosen)) ? ' ' : '*', width, name,
-           c->accuracy.error, c->accuracy.tolerance);
-    const double seconds = c->median;
-    if (peak) printf("  %12.1f  %7.1f  %6.1f%%", 1e6 * seconds, flops / seconds / 1e12, 100 * flops / seconds / peak);
-    printf("\n");
+    const bool chosen = strcmp(name, fk_plan_variant(b->chosen)) == 0;
+    fk_open_item();
+    fk_say("%s {variant:%-*s}{chosen?%d}  {max_error:%13.2e}  {tolerance:%9.2e}", chosen ? "*" : " ", width, name,
+           chosen, c->accuracy.error, c->accuracy.tolerance);
+    if (peak) {
+      fk_say("  {microseconds:%12.1f}  {tflops:%7.1f}  {percent_of_peak:%6.1f}%%", 1e6 * c->median,
+             flops / c->median / 1e12, 100 * flops / c->median / peak);
+    }
+    fk_say("\n");
+    fk_close();
   }
-  printf("* is the runtime's choice.%s\n", peak ? "" : " Nothing was timed: the emulator shows results, not speed.");
+  fk_close();
+  fk_say("* is the runtime's choice.%s\n", peak ? "" : " Nothing was timed: the emulator shows results, not speed.");
   return FK_OK;
 }
 
@@ -82,7 +89,7 @@ static fk_status run_bench(bench* b, const fk_options* options) {
   FK_TRY(fk_plan_create(b->runtime, &b->problem, &b->chosen));
   char name[FK_NAME_BYTES], problem[FK_PROBLEM_TEXT_BYTES];
   fk_device_name(&b->device, name);
-  printf("On %s: %s\n", name, fk_problem_text(&facts, problem));
+  fk_say("On {gpu:%s}: {problem:%s}\n", name, fk_problem_text(&facts, problem));
   FK_TRY(fk_check_emulable(&b->problem));
 
   FK_TRY(fk_trial_create(&(fk_trial_setup){b->problem, options->inputs, .scale_factor = 1}, &b->trial));

@@ -1,6 +1,5 @@
 // flashkiln build and flashkiln inspect.
 #include <inttypes.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -27,15 +26,21 @@ int fk_name_width(const fk_variants* variants) {
 
 static void print_variants(const fk_variants* variants) {
   const int width = fk_name_width(variants);
-  printf("%-*s  registers  shared bytes  spill bytes  compiler\n", width, "variant");
+  fk_say("%-*s  registers  shared bytes  spill bytes  compiler\n", width, "variant");
+  fk_open_list("variants");
   for (size_t i = 0; i < variants->count; i++) {
     const fk_descriptor* d = &variants->items[i]->descriptor;
     const char* flaw = d->report.serialised    ? "  wgmma is serialised: ranked last"
                        : d->report.spill_bytes ? "  spills: ranked last"
                                                : "";
-    printf("%-*s  %9" PRId64 "  %12" PRId64 "  %11" PRId64 "  %s%s\n", width, d->name, d->report.registers,
-           most_shared_bytes(d), d->report.spill_bytes, d->report.compiler, flaw);
+    fk_open_item();
+    fk_say("{variant:%-*s}{target=%s}  {registers:%9" PRId64 "}  {shared_bytes:%12" PRId64 "}", width, d->name,
+           d->target, d->report.registers, most_shared_bytes(d));
+    fk_say("  {spill_bytes:%11" PRId64 "}  {compiler:%s}%s{serialised?%d}\n", d->report.spill_bytes, d->report.compiler,
+           flaw, d->report.serialised != 0);
+    fk_close();
   }
+  fk_close();
 }
 
 static fk_status require_fast(const fk_variants* variants) {
@@ -53,7 +58,8 @@ static fk_status list_bundle(const fk_bytes* bytes, const char* origin, bool str
   fk_bundle bundle;
   FK_TRY(fk_bundle_read(bytes->data, bytes->size, origin, &bundle));
   print_variants(&bundle.variants);
-  if (bundle.tuning.count) printf("and %zu tuning row%s\n", bundle.tuning.count, bundle.tuning.count == 1 ? "" : "s");
+  fk_say("{tuning_rows=%zu}", bundle.tuning.count);
+  if (bundle.tuning.count) fk_say("and %zu tuning row%s\n", bundle.tuning.count, bundle.tuning.count == 1 ? "" : "s");
   const fk_status status = strict ? require_fast(&bundle.variants) : FK_OK;
   fk_bundle_free(&bundle);
   return status;
@@ -80,7 +86,8 @@ fk_status fk_command_build(const fk_options* options) {
   if (!status) status = fk_input_compile(options, &sources, false, NULL, &bundle);
   if (!status) status = list_bundle(&bundle, options->output, options->strict);
   if (!status) status = fk_write_file(options->output, &bundle);
-  if (!status) printf("wrote %s (%zu KiB)\n", options->output, (bundle.size + 1023) / 1024);
+  if (!status)
+    fk_say("wrote {output:%s} (%zu KiB){bytes=%zu}\n", options->output, (bundle.size + 1023) / 1024, bundle.size);
   fk_bytes_free(&bundle);
   fk_sources_free(&sources);
   return status;

@@ -1,6 +1,5 @@
 // flashkiln check.
 #include <math.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "cases.h"
@@ -20,18 +19,24 @@ static bool check_variant(const fk_options* options, fk_runtime* runtime, const 
     if (!fk_case_applies(c, descriptor) || (options->only_case && strcmp(options->only_case, c->name) != 0)) continue;
     if (options->quick && !options->only_case && !(c->flags & FK_CASE_QUICK)) continue;
     fk_accuracy accuracy;
-    if (fk_case_run(c, runtime, device, descriptor, &accuracy)) {
-      printf("FAILED %s: %s\n  again: flashkiln check '%s' --variant %s --case '%s'", descriptor->name, fk_last_error(),
-             options->input, descriptor->name, c->name);
-      if (fk_environment("FLASHKILN_TARGET")) printf(" --target '%s'", fk_environment("FLASHKILN_TARGET"));
-      printf("\n");
+    fk_progress_show((double)(c - fk_cases) / (double)fk_case_count, "%s: %s", descriptor->name, c->name);
+    const fk_status status = fk_case_run(c, runtime, device, descriptor, &accuracy);
+    fk_progress_clear();
+    if (status) {
+      fk_say("FAILED {variant:%s}{status=%s}: {message:%s}\n", descriptor->name, "failed", fk_last_error());
+      fk_say("  again: flashkiln check '%s' --variant %s --case '{case:%s}'", options->input, descriptor->name,
+             c->name);
+      if (fk_environment("FLASHKILN_TARGET")) fk_say(" --target '%s'", fk_environment("FLASHKILN_TARGET"));
+      fk_say("\n");
       return false;
     }
     cases++;
     worst = fmax(worst, accuracy.error / accuracy.tolerance);
   }
-  printf("ok     %s: %d case%s, error at most %.0f%% of the tolerance\n", descriptor->name, cases,
-         cases == 1 ? "" : "s", 100 * worst);
+  fk_say(
+      "ok     {variant:%s}{status=%s}: {cases:%d} case%s, error at most {percent_of_tolerance:%.0f}%% of the "
+      "tolerance\n",
+      descriptor->name, "passed", cases, cases == 1 ? "" : "s", 100 * worst);
   return true;
 }
 
@@ -52,21 +57,25 @@ static fk_status check_variants(const fk_options* options, fk_runtime* runtime) 
   char name[FK_NAME_BYTES];
   FK_TRY(fk_device_open(options->problem.device, &device));
   fk_device_name(&device, name);
-  printf("Checking against FP64 on %s\n", name);
+  fk_say("Checking against FP64 on {gpu:%s}\n", name);
+  fk_open_list("variants");
   tally t = {0};
   for (size_t i = 0; i < runtime->catalog.variants.count; i++) {
     const fk_descriptor* descriptor = &runtime->catalog.variants.items[i]->descriptor;
     if (options->problem.variant && !fk_descriptor_answers_to(descriptor, options->problem.variant)) continue;
+    fk_open_item();
     if (fk_variant_suits(descriptor, &device)) {
-      printf("skipped %s: %s\n", descriptor->name, fk_last_error());
+      fk_say("skipped {variant:%s}{status=%s}: {message:%s}\n", descriptor->name, "skipped", fk_last_error());
       t.skipped++;
     } else if (check_variant(options, runtime, &device, descriptor)) {
       t.passed++;
     } else {
       t.failed++;
     }
+    fk_close();
   }
-  printf("variants: %d passed, %d failed, %d skipped\n", t.passed, t.failed, t.skipped);
+  fk_close();
+  fk_say("variants: {passed:%d} passed, {failed:%d} failed, {skipped:%d} skipped\n", t.passed, t.failed, t.skipped);
   if (t.failed) return FK_FAIL(FK_DRIVER_FAILED, "%d of %d variants failed", t.failed, t.passed + t.failed);
   if (t.passed) return FK_OK;
   if (t.skipped) return FK_FAIL(FK_UNSUPPORTED, "no variant of %s runs on %s", options->input, name);

@@ -3,13 +3,14 @@
 
 #include "build.h"
 #include "inputs.h"
+#include "output.h"
 #include "race.h"
 
 typedef struct fk_options {
   const char* input;  // the one positional argument, or NULL
   const char *output, *target, *overrides, *only_case, *tuning, *problems;
   int64_t jobs, budget, timeout;
-  bool nvcc, line_info, force, strict, candidates, exhaustive, fresh, quick;
+  bool nvcc, line_info, force, strict, candidates, exhaustive, fresh, quick, json;
   fk_problem problem;
   uint64_t given_facts;  // those of the problem's that a flag set
   fk_input_kind inputs;
@@ -29,6 +30,7 @@ enum {
   FK_FLAGS_TUNE = 512,
   FK_FLAGS_TUNING = 1024,
   FK_FLAGS_CANDIDATES = 2048,
+  FK_FLAGS_JSON = 4096,
 };
 
 // Reads the arguments that follow the subcommand's name.
@@ -49,6 +51,7 @@ fk_status fk_command_tune(const fk_options* options);
 fk_status fk_command_draft(const fk_options* options);
 fk_status fk_command_templates(const fk_options* options);
 fk_status fk_command_cache(const fk_options* options);
+fk_status fk_command_doctor(const fk_options* options);
 
 // ---- The input
 
@@ -103,6 +106,9 @@ fk_status fk_target_find(const fk_options* options, const char* name, fk_target*
 
 // Such as "NVIDIA H100 80GB HBM3". The emulator's says that it is one.
 void fk_device_name(const fk_device* device, char name[FK_NAME_BYTES]);
+
+// Says where the cache is and how full, without ending the line.
+void fk_say_cache_use(const fk_cache* cache, const fk_cache_listing* listing);
 
 // The width of a column of the variants' names.
 int fk_name_width(const fk_variants* variants);

@@ -1,6 +1,5 @@
 // flashkiln explain: the runtime's own selection, on a target's record instead of a GPU.
 #include <inttypes.h>
-#include <stdio.h>
 
 #include "command.h"
 #include "route.h"
@@ -24,37 +23,44 @@ static fk_status load_descriptors(const fk_options* options, const fk_facts* fac
 static void print_verdict(const fk_descriptor* d, const fk_facts* facts, const fk_choice* choice, int width) {
   int64_t cost = 0, least = 0;
   char reason[FK_REASON_TEXT_BYTES];
-  printf("  %-*s  ", width, d->name);
+  fk_open_item();
+  fk_say("  {variant:%-*s}  ", width, d->name);
   if (fk_judge(d, facts, &cost)) {
-    printf("refused: %s\n", fk_last_error());
+    fk_say("{verdict:%s}: {reason:%s}\n", "refused", fk_last_error());
   } else if (!choice->variant || d == &choice->variant->descriptor) {
-    printf("chosen: %s; estimated %" PRId64 " cycles\n", fk_reason_text(choice, facts, reason), cost);
+    fk_say("{verdict:%s}: {reason:%s}; estimated {cycles:%" PRId64 "} cycles\n", "chosen",
+           fk_reason_text(choice, facts, reason), cost);
   } else if (choice->reason != FK_BY_RANK) {
-    printf("not the tuned one: estimated %" PRId64 " cycles\n", cost);
+    fk_say("{verdict:%s}: estimated {cycles:%" PRId64 "} cycles\n", "not the tuned one", cost);
   } else if (fk_judge(&choice->variant->descriptor, facts, &least) == FK_OK && cost < least) {
     const fk_text flaw = fk_descriptor_flaw(d);
-    printf("ranked last: %.*s\n", FK_TEXT_ARGUMENTS(flaw));
+    fk_say("{verdict:%s}: {reason:%.*s}\n", "ranked last", FK_TEXT_ARGUMENTS(flaw));
   } else {
-    printf("no faster: estimated %" PRId64 " cycles\n", cost);
+    fk_say("{verdict:%s}: estimated {cycles:%" PRId64 "} cycles\n", "no faster", cost);
   }
+  fk_close();
 }
 
 static fk_status explain(const fk_options* options, const fk_target* target, const fk_facts* facts,
                          fk_runtime* runtime) {
   FK_TRY(load_descriptors(options, facts, runtime));
   char problem[FK_PROBLEM_TEXT_BYTES];
-  printf("On %s with %" PRId64 " SMs: %s\n", target->name, target->device.sm_count, fk_problem_text(facts, problem));
+  fk_say("On {target:%s} with {sm_count:%" PRId64 "} SMs: {problem:%s}\n", target->name, target->device.sm_count,
+         fk_problem_text(facts, problem));
   if (fk_route_of(facts) != FK_AS_ASKED) {
-    printf("Sequences with few queries go to decode kernels where there are any; --pass decode explains those.\n");
+    fk_say("{note:%s}\n",
+           "Sequences with few queries go to decode kernels where there are any; --pass decode explains those.");
   }
   fk_choice choice;
   fk_runtime_select(runtime, facts, &choice);
   const fk_variants* variants = &runtime->catalog.variants;
   const int width = fk_name_width(variants);
+  fk_open_list("variants");
   if (choice.variant) print_verdict(&choice.variant->descriptor, facts, &choice, width);
   for (size_t i = 0; i < variants->count; i++) {
     if (variants->items[i] != choice.variant) print_verdict(&variants->items[i]->descriptor, facts, &choice, width);
   }
+  fk_close();
   return fk_runtime_select(runtime, facts, &choice);  // again, for its message
 }
 

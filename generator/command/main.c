@@ -20,34 +20,39 @@ typedef struct subcommand {
 
 // clang-format off
 static const subcommand subcommands[] = {
+  {"doctor", "[--json]", "try the driver, each GPU, NVRTC and the cache, and say what to do about each problem",
+   "", fk_command_doctor, NO_INPUT, FK_FLAGS_JSON},
   {"generate", "SPEC -o DIR", "write a spec's kernels as CUDA source, with their headers and launch descriptors",
    "specs/demo.lua -o kernels", fk_command_generate, NEEDS_INPUT,
    FK_FLAGS_OUTPUT | FK_FLAGS_TARGET | FK_FLAGS_FORCE | FK_FLAGS_TUNING | FK_FLAGS_CANDIDATES},
   {"build", "SPEC|DIR|FILE.tsv -o FILE.fkb", "compile a spec, a generated folder or a table's variants into a bundle",
    "specs/hopper.lua -o hopper.fkb", fk_command_build, NEEDS_INPUT,
-   FK_FLAGS_OUTPUT | FK_FLAGS_TARGET | FK_FLAGS_COMPILER | FK_FLAGS_BUILD | FK_FLAGS_TUNING | FK_FLAGS_CANDIDATES},
+   FK_FLAGS_OUTPUT | FK_FLAGS_TARGET | FK_FLAGS_COMPILER | FK_FLAGS_BUILD | FK_FLAGS_TUNING | FK_FLAGS_CANDIDATES |
+   FK_FLAGS_JSON},
   {"inspect", "FILE.fkb", "list a bundle's variants with their registers, shared memory and spills",
-   "hopper.fkb", fk_command_inspect, NEEDS_INPUT, 0},
+   "hopper.fkb", fk_command_inspect, NEEDS_INPUT, FK_FLAGS_JSON},
   {"explain", "[INPUT]", "say which variant a problem gets, and why not the others",
    "--target sm_90a --dtype bf16 --head-dim 64 --mask causal --q-len 1024", fk_command_explain, OPTIONAL_INPUT,
-   FK_FLAGS_TARGET | FK_FLAGS_PROBLEM | FK_FLAGS_TUNING},
+   FK_FLAGS_TARGET | FK_FLAGS_PROBLEM | FK_FLAGS_TUNING | FK_FLAGS_JSON},
   {"check", "INPUT", "run each variant against the FP64 reference, on a GPU or in the emulator",
    "specs/demo.lua", fk_command_check, NEEDS_INPUT,
-   FK_FLAGS_TARGET | FK_FLAGS_COMPILER | FK_FLAGS_DEVICE | FK_FLAGS_CHECK | FK_FLAGS_TUNING},
+   FK_FLAGS_TARGET | FK_FLAGS_COMPILER | FK_FLAGS_DEVICE | FK_FLAGS_CHECK | FK_FLAGS_TUNING | FK_FLAGS_JSON},
   {"bench", "[INPUT]", "time a problem on each variant that fits it",
    "--dtype bf16 --head-dim 128 --mask causal --q-len 8192", fk_command_bench, OPTIONAL_INPUT,
-   FK_FLAGS_TARGET | FK_FLAGS_COMPILER | FK_FLAGS_DEVICE | FK_FLAGS_PROBLEM | FK_FLAGS_BENCH | FK_FLAGS_TUNING},
+   FK_FLAGS_TARGET | FK_FLAGS_COMPILER | FK_FLAGS_DEVICE | FK_FLAGS_PROBLEM | FK_FLAGS_BENCH | FK_FLAGS_TUNING |
+   FK_FLAGS_JSON},
   {"tune", "[INPUT] [-o FILE.tsv]", "search for each problem's fastest variant, and write a tuning table",
    "--dtype bf16 --head-dim 128 --mask causal --batch 2 --q-len 3000", fk_command_tune, OPTIONAL_INPUT,
-   FK_FLAGS_OUTPUT | FK_FLAGS_TARGET | FK_FLAGS_COMPILER | FK_FLAGS_DEVICE | FK_FLAGS_PROBLEM | FK_FLAGS_TUNE},
+   FK_FLAGS_OUTPUT | FK_FLAGS_TARGET | FK_FLAGS_COMPILER | FK_FLAGS_DEVICE | FK_FLAGS_PROBLEM | FK_FLAGS_TUNE |
+   FK_FLAGS_JSON},
   {"targets", "[RECORD.lua]", "list the known GPUs or your own, their features, and how far each was verified",
-   "", fk_command_targets, OPTIONAL_INPUT, 0},
+   "", fk_command_targets, OPTIONAL_INPUT, FK_FLAGS_JSON},
   {"draft", "[-o RECORD.lua]", "draft a target record for the attached GPU",
    "-o my_gpu.lua", fk_command_draft, NO_INPUT, FK_FLAGS_OUTPUT | FK_FLAGS_FORCE | FK_FLAGS_DEVICE},
   {"templates", "-o DIR", "write the built-in templates and records, to be edited for FLASHKILN_OVERRIDES",
    "-o mine", fk_command_templates, NO_INPUT, FK_FLAGS_OUTPUT | FK_FLAGS_FORCE},
   {"cache", "[list|clear]", "list or clear the compiled kernels and measurements on disk",
-   "clear", fk_command_cache, OPTIONAL_INPUT, 0},
+   "clear", fk_command_cache, OPTIONAL_INPUT, FK_FLAGS_JSON},
 };
 // clang-format on
 
@@ -58,7 +63,7 @@ static void print_overview(FILE* to) {
   }
   fprintf(to,
           "\nAn INPUT is a spec, a generated folder, a bundle or a table.\n`flashkiln COMMAND --help` lists a "
-          "command's flags.\n");
+          "command's flags, with an example; `flashkiln --version` gives the version.\n");
 }
 
 static bool asks_for_help(const char* argument) { return !strcmp(argument, "--help") || !strcmp(argument, "-h"); }
@@ -68,11 +73,13 @@ static fk_status run(const subcommand* command, int count, char** arguments) {
     if (!asks_for_help(arguments[i])) continue;
     printf("usage: flashkiln %s %s\n\n%s\n\n", command->name, command->arguments, command->summary);
     fk_options_print(command->flags);
-    printf("example: flashkiln %s %s\n", command->name, command->example);
+    printf("example: flashkiln %s%s%s\n", command->name, *command->example ? " " : "", command->example);
     return FK_OK;
   }
   fk_options options;
-  FK_TRY(fk_options_parse(count, arguments, command->flags, &options));
+  const fk_status parsed = fk_options_parse(count, arguments, command->flags, &options);
+  if (options.json) fk_json_begin();
+  FK_TRY(parsed);
   const bool lacks_output = strstr(command->arguments, "-o ") && !strstr(command->arguments, "[-o ") && !options.output;
   if (lacks_output || command->input == (options.input ? NO_INPUT : NEEDS_INPUT)) {
     return FK_FAIL(FK_INVALID, "usage: flashkiln %s %s", command->name, command->arguments);
@@ -101,7 +108,7 @@ int main(int count, char** arguments) {
   signal(SIGXFSZ, SIG_IGN);  // so that a limit on file sizes is reported as a full disk is
   setvbuf(stdout, NULL, _IOLBF, 0);
   if (count < 2) return print_overview(stderr), 2;
-  fk_status status = dispatch(count - 1, arguments + 1);
+  fk_status status = fk_json_finish(dispatch(count - 1, arguments + 1));
   if (!status && (fflush(stdout) || ferror(stdout))) status = FK_FAIL(FK_IO_FAILED, "cannot write to standard output");
   if (!status) return 0;
   fprintf(stderr, "flashkiln: %s\n", fk_last_error());

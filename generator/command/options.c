@@ -77,6 +77,7 @@ static const flag flags[] = {
   PROBLEM("--workspace-limit", workspace_limit, "BYTES", "the most workspace that a variant may need"),
   {"--inputs", NULL, "KIND", "random (default), peaked, rising or falling scores", FK_FLAGS_BENCH, INPUT_KIND,
    AT(inputs)},
+  {"--json", NULL, NULL, "print one JSON object instead of text", FK_FLAGS_JSON, SWITCH, AT(json)},
 };
 // clang-format on
 
@@ -133,13 +134,14 @@ static fk_status refuse_flag(const char* argument, unsigned groups) {
     if (f->group & groups) items[names.count++] = f->name;
   }
   size_t index = 0;
-  if (!names.count) return FK_FAIL(FK_INVALID, "unknown flag '%s'; this command has none", argument);
   FK_TRY(fk_name_find(&names, (fk_text){argument, argument + strcspn(argument, "=")}, &index));
   return FK_FAIL(FK_INVALID, "unknown flag '%s'; did you mean '%s'?", argument, items[index]);
 }
 
 fk_status fk_options_parse(int count, char** arguments, unsigned groups, fk_options* options) {
   *options = (fk_options){.problem = {sizeof(fk_problem), .batch = 4, .heads = 16, .q_len = UNSET, .kv_len = UNSET}};
+  // First, so that a mistake in an earlier flag is reported in JSON too.
+  for (int i = 0; i < count && groups & FK_FLAGS_JSON; i++) options->json |= strcmp(arguments[i], "--json") == 0;
   for (int i = 0; i < count; i++) {
     if (arguments[i][0] != '-') {
       if (options->input) return FK_FAIL(FK_INVALID, "one input is taken, but '%s' is a second", arguments[i]);
@@ -168,7 +170,7 @@ void fk_options_print(unsigned groups) {
              f->value ? f->value : "");
     if (f->group & groups) printf("  %-24s %s\n", usage, f->help);
   }
-  if (groups) printf("\n");
+  printf("\n");
 }
 
 fk_status fk_options_problem(const fk_options* options, fk_problem* problem) {

@@ -63,17 +63,23 @@ void fk_device_name(const fk_device* device, char name[FK_NAME_BYTES]) {
   if (device->driver->cuDeviceGetName(name, FK_NAME_BYTES, device->handle)) snprintf(name, FK_NAME_BYTES, "a GPU");
 }
 
+static void print_targets(const target_list* targets) {
+  fk_say("%-10s  %-27s  %-10s  %-89s  %s\n", "target", "GPUs", "shared KiB", "features", "verified");
+  fk_open_list("targets");
+  for (const fk_target* t = targets->items; t < targets->items + targets->count; t++) {
+    fk_open_item();
+    fk_say("{target:%-10s}  {gpus:%-27s}  {shared_kib:%-10" PRId64 "}  {features:%-89s}  {verified:%s}", t->name,
+           t->gpus, t->device.shared_bytes / 1024, t->feature_list, t->evidence);
+    fk_say("{capability=%" PRId64 "}\n", t->device.capability);
+    fk_close();
+  }
+  fk_close();
+}
+
 fk_status fk_command_targets(const fk_options* options) {
   target_list targets;
   const fk_status status = read_targets(options, options->input, &targets);
-  static const char row[] = "%-10s  %-27s  %-10s  %-89s  %s\n";
-  if (!status) printf(row, "target", "GPUs", "shared KiB", "features", "verified");
-  for (size_t i = 0; !status && i < targets.count; i++) {
-    const fk_target* t = &targets.items[i];
-    char kib[24];
-    snprintf(kib, sizeof kib, "%" PRId64, t->device.shared_bytes / 1024);
-    printf(row, t->name, t->gpus, kib, t->feature_list, t->evidence);
-  }
+  if (!status) print_targets(&targets);
   free(targets.items);
   return status;
 }

@@ -16,8 +16,12 @@ static const char* bar_cell(void) {
   return locale && (strcasestr(locale, "utf-8") || strcasestr(locale, "utf8")) ? "\u2588" : "#";
 }
 
-static void print_bar(FILE* to, double fraction, int width) {
-  for (int i = 0; i < width; i++) fputs(i + 0.5 < fraction * width ? bar_cell() : " ", to);
+enum { BAR_BYTES = 128 };
+
+static const char* draw_bar(double fraction, int width, char text[BAR_BYTES]) {
+  char* end = text;
+  for (int i = 0; i < width; i++) end = stpcpy(end, i + 0.5 < fraction * width ? bar_cell() : " ");
+  return text;
 }
 
 void fk_progress_clear(void) {
@@ -27,16 +31,15 @@ void fk_progress_clear(void) {
 void fk_progress_show(double fraction, const char* format, ...) {
   enum { BAR = 20, BESIDE_LABEL = BAR + 9 };
   if (!isatty(STDERR_FILENO)) return;
-  char label[256];
+  char label[256], bar[BAR_BYTES];
   va_list arguments;
   va_start(arguments, format);
   vsnprintf(label, sizeof label, format, arguments);
   va_end(arguments);
   struct winsize window = {0};
   const int columns = ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col ? window.ws_col : 80;
-  fputs("\r[", stderr);
-  print_bar(stderr, fraction, BAR);
-  fprintf(stderr, "] %3.0f%% %.*s\033[K", 100 * fraction, columns > BESIDE_LABEL ? columns - BESIDE_LABEL : 0, label);
+  fprintf(stderr, "\r[%s] %3.0f%% %.*s\033[K", draw_bar(fraction, BAR, bar), 100 * fraction,
+          columns > BESIDE_LABEL ? columns - BESIDE_LABEL : 0, label);
 }
 
 static const char* tiling_of(const fk_entrant* entrant) {
@@ -48,15 +51,21 @@ void fk_print_chart(const fk_race* race, const fk_entrant* winner, double flops)
   enum { SHOWN = 8, BAR = 24 };
   int width = 0;
   for (size_t i = 0; i < race->count; i++) width = (int)fmax(width, (double)strlen(tiling_of(&race->entrants[i])));
+  fk_open_list("fastest");
   for (size_t i = 0; i < race->count && isfinite(race->entrants[i].median); i++) {
     const fk_entrant* e = &race->entrants[i];
     if (i >= SHOWN && !e->is_default && e != winner) continue;
     double low = INFINITY, high = 0;
     for (int round = 0; round < e->rounds; round++)
       low = fmin(low, e->samples[round]), high = fmax(high, e->samples[round]);
-    printf("%c %-*s ", e == winner ? '*' : ' ', width, tiling_of(e));
-    print_bar(stdout, race->entrants[0].median / e->median, BAR);
-    printf(" %9.1f us %6.1f TFLOP/s  spread %.1f%% in %d%s\n", 1e6 * e->median, flops / e->median / 1e12,
-           100 * (high - low) / e->median, e->rounds, e->is_default ? "  (default)" : "");
+    char bar[BAR_BYTES];
+    fk_open_item();
+    fk_say("%s %-*s %s{variant=%s}", e == winner ? "*" : " ", width, tiling_of(e),
+           draw_bar(race->entrants[0].median / e->median, BAR, bar), e->variant->descriptor.name);
+    fk_say(" {microseconds:%9.1f} us {tflops:%6.1f} TFLOP/s  spread {spread_percent:%.1f}%% in {rounds:%d}",
+           1e6 * e->median, flops / e->median / 1e12, 100 * (high - low) / e->median, e->rounds);
+    fk_say("%s{default?%d}\n", e->is_default ? "  (default)" : "", e->is_default);
+    fk_close();
   }
+  fk_close();
 }

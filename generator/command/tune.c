@@ -47,14 +47,14 @@ static fk_status keep_winner(tuner* t, const fk_facts* facts, const fk_outcome* 
   snprintf(row.notes[FK_NOTE_compiler], FK_NOTE_BYTES, "%.*s", FK_NOTE_BYTES - 1,
            winner->variant->descriptor.report.compiler);
   snprintf(row.notes[FK_NOTE_code_hash], FK_NOTE_BYTES, "%016" PRIx64, fk_variant_hash(winner->variant));
-  printf("%s wins", row.variant);
+  fk_say("{winner:%s} wins", row.variant);
   for (const fk_entrant* e = outcome->race.entrants; e < outcome->race.entrants + outcome->race.count; e++) {
     if (!e->is_default || !isfinite(e->median)) continue;
     snprintf(row.notes[FK_NOTE_default_microseconds], FK_NOTE_BYTES, "%.2f", 1e6 * e->median);
-    printf(", at %.3fx the default's speed", e->median / winner->median);
+    fk_say(", at {gain:%.3f}x the default's speed", e->median / winner->median);
     t->gains += log(e->median / winner->median), t->gain_count++;
   }
-  printf("%s\n", outcome->finished ? "" : ", as far as the budget reached");
+  fk_say("%s{finished?%d}\n", outcome->finished ? "" : ", as far as the budget reached", outcome->finished);
   t->tuned++;
   return fk_tuning_save(t->output, &row);
 }
@@ -87,12 +87,17 @@ static fk_status tune_problem(tuner* t) {
   t->unfinished += !status && !outcome.finished;
   if (status == FK_UNSUPPORTED || status == FK_OUT_OF_MEMORY) {
     fprintf(stderr, "cannot tune %s: %s\n", fk_problem_text(&facts, text), fk_last_error());
+    fk_open_item();
+    fk_say("{problem=%s}{error=%s}", text, fk_last_error());
+    fk_close();
     t->hopeless++;
     status = FK_OK;
   } else if (outcome.winner) {
-    printf("\n%s: %zu candidates\n", fk_problem_text(&facts, text), outcome.race.count);
+    fk_open_item();
+    fk_say("\n{problem:%s}: {candidates:%zu} candidates\n", fk_problem_text(&facts, text), outcome.race.count);
     fk_print_chart(&outcome.race, outcome.winner, fk_count_flops(&problem));
     status = keep_winner(t, &facts, &outcome);
+    fk_close();
   }
   free(outcome.race.entrants);
   return status;
@@ -122,13 +127,16 @@ static fk_status open_searcher(tuner* t, double budget) {
 }
 
 static fk_status conclude(const tuner* t) {
-  printf("\nTuned %zu of %zu problems in %.0f s, with %zu new samples and %zu from before", t->tuned,
-         t->work.problems.count, fk_now() - t->start, t->searcher.measured, t->searcher.recalled);
-  if (t->gain_count) printf("; the mean gain is %.3fx", exp(t->gains / (double)t->gain_count));
-  printf(".\n%s", t->unfinished ? "The budget is spent; the same command goes on from here.\n" : "");
-  if (fk_emulating()) printf("These times are the emulator's, and say nothing of a GPU.\n");
+  fk_say(
+      "\nTuned {tuned:%zu} of %zu problems in {seconds:%.0f} s, with {new_samples:%zu} new samples and "
+      "{old_samples:%zu} from before",
+      t->tuned, t->work.problems.count, fk_now() - t->start, t->searcher.measured, t->searcher.recalled);
+  if (t->gain_count) fk_say("; the mean gain is {mean_gain:%.3f}x", exp(t->gains / (double)t->gain_count));
+  fk_say(".\n%s{finished?%d}", t->unfinished ? "The budget is spent; the same command goes on from here.\n" : "",
+         !t->unfinished);
+  if (fk_emulating()) fk_say("These times are the emulator's, and say nothing of a GPU.\n");
   if (t->tuned) {
-    printf("wrote %s, which %s\n", t->output,
+    fk_say("wrote {output:%s}, which %s\n", t->output,
            !t->options.output ? "new processes and `build` will use" : "FLASHKILN_TUNING or --tuning can name");
   }
   if (t->hopeless)
@@ -141,11 +149,13 @@ static fk_status tune(tuner* t) {
   FK_TRY(choose_output(t));
   const double budget =
       t->options.budget ? (double)t->options.budget : BUDGET_FOR_A_PROBLEM * (double)t->work.problems.count;
-  printf("Tuning %zu problem%s on %s, within %.0f s\n", t->work.problems.count, t->work.problems.count == 1 ? "" : "s",
-         t->work.gpu, budget);
+  fk_say("Tuning {problems:%zu} problem%s on {gpu:%s}, within {budget_seconds:%.0f} s\n", t->work.problems.count,
+         t->work.problems.count == 1 ? "" : "s", t->work.gpu, budget);
   FK_TRY(fk_workload_compile(&t->work, t->start + budget / 2));
   FK_TRY(open_searcher(t, budget));
+  fk_open_list("results");
   for (t->current = 0; t->current < t->work.problems.count; t->current++) FK_TRY(tune_problem(t));
+  fk_close();
   return conclude(t);
 }
 

@@ -152,8 +152,10 @@ fk_status fk_workload_compile(fk_workload* w, double deadline) {
       fprintf(stderr, "dropped %s: it spills %" PRId64 " bytes\n", d->name, d->report.spill_bytes);
   }
   if (variants->count < wanted && fk_now() > deadline) {
-    printf("Half the budget compiled %zu of %zu candidates; the same command goes on from there.\n", variants->count,
-           wanted);
+    fk_say(
+        "Half the budget compiled {compiled:%zu} of {to_compile:%zu} candidates; the same command goes on from "
+        "there.\n",
+        variants->count, wanted);
   }
   return FK_OK;
 }
