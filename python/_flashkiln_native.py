@@ -24,6 +24,6 @@ def run_command() -> None:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
-        os.execve(command, [command, *sys.argv[1:]], os.environ | {"FLASHKILN_NVRTC_DIRS": folders})
+        os.execve(command, [str(command), *sys.argv[1:]], os.environ | {"FLASHKILN_NVRTC_DIRS": folders})
     except OSError as error:
         sys.exit(f"flashkiln: cannot run {command}: {error.strerror}")
