@@ -41,7 +41,7 @@ REFUSALS = {
     "cross": "ValueError: flashkiln: this rank has 4 queries and 8 keys",
     "axes": "ValueError: flashkiln: q has shape (8, 2, 64)",
     "dtype": "NotImplementedError: flashkiln: q is torch.float32",
-    "heads": "heads",
+    "heads": "ValueError: flashkiln: kv_heads is 2",
     "keyword": "TypeError: flashkiln: context-parallel attention does not take 'dropout'",
     "shapes": "ValueError: flashkiln: the ranks must agree, but rank 0 has q (1, 7, 2, 64)",
     "options": "causal=False",
@@ -75,11 +75,18 @@ def prepare(case):
 
 def launch(ranks, folder):
     """What each rank found."""
-    # Where PyTorch is installed without bytecode, the ranks use what the launcher compiled.
-    bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
     torchrun = "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"
     loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
-    run(sys.executable, *torchrun, *loopback, WORKER, folder, env=bytecode | {"GLOO_SOCKET_IFNAME": "lo"})
+    forking = ("--run-path", "--start-method=fork") if DEVICE == "cpu" else ()  # spares each rank importing PyTorch
+    run(
+        sys.executable,
+        *torchrun,
+        *loopback,
+        *forking,
+        WORKER,
+        folder,
+        env={"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+    )
     return [torch.load(folder / f"{ranks}-{rank}.pt", weights_only=True) for rank in range(ranks)]
 
 
