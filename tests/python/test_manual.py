@@ -15,7 +15,7 @@ PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs"
 TESTED_ELSEWHERE = {"install.md", "c.md", "pytorch.md", "context-parallel.md"}
 
 # Lines that install, or need a GPU's own tools or speed.
-CANNOT_RUN = re.compile(r"^(pip install |compute-sanitizer |.*benchmarks/scoreboard\.py ).*\n", re.MULTILINE)
+CANNOT_RUN = re.compile(r"^(sudo |pip install |compute-sanitizer |.*benchmarks/scoreboard\.py ).*\n", re.MULTILINE)
 
 # Small sizes; and since each kind of kernel must be compiled, the examples are brought to share a few.
 SMALLER = {
