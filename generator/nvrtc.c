@@ -149,7 +149,13 @@ static fk_status compile(const fk_compiler* self, fk_compilation* c) {
   FK_TRY(create_program(&api, c, &program));
   const int result = api.nvrtcCompileProgram(program, option_count, options);
   fk_status status = fetch(program, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog, &c->log);
-  if (!status && result) status = FK_FAIL(FK_COMPILE_FAILED, "%s gave error %d", c->compiler, result);
+  if (!status && result) {
+    const char* advice = api.major == 12 && api.minor < 9
+                             ? " (it may be too old: install nvidia-cuda-nvrtc-cu12 12.9 with pip's --target, and set "
+                               "FLASHKILN_NVRTC to the path of its libnvrtc.so.12)"
+                             : "";
+    status = FK_FAIL(FK_COMPILE_FAILED, "%s gave error %d%s", c->compiler, result, advice);
+  }
   if (!status) {
     status = fk_is_portable(c->descriptor->target) ? fetch(program, api.nvrtcGetPTXSize, api.nvrtcGetPTX, &c->code)
                                                    : fetch(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN, &c->code);
@@ -196,14 +202,26 @@ static bool find_nearby(const char* name, char path[FK_PATH_BYTES]) {
                                                 find_in_folders(root, "/deps/nvrtc", name, path));
 }
 
-static bool find_version(const char* folders, int64_t major, char path[FK_PATH_BYTES]) {
-  char name[40];
-  snprintf(name, sizeof name, "libnvrtc.so.%d", (int)major);
+static bool find_file(const char* folders, const char* name, char path[FK_PATH_BYTES]) {
   return find_in_folders(getenv("FLASHKILN_NVRTC_DIRS"), "", name, path) || find_in_folders(folders, "", name, path) ||
          find_in_folders(getenv("LD_LIBRARY_PATH"), "", name, path) ||
          find_in_folders(getenv("CUDA_HOME"), "/lib64", name, path) ||
-         find_in_folders("/usr/local/cuda", "/lib64", name, path) || find_nearby(name, path) ||
-         find_by_loader(name, path);
+         find_in_folders("/usr/local/cuda", "/lib64", name, path) || find_nearby(name, path);
+}
+
+// PyTorch may pin an earlier 12, which makes slow kernels for Hopper or none. Only the builtins' name shows the
+// release.
+static bool find_12_9(const char* folders, char path[FK_PATH_BYTES]) {
+  char builtins[FK_PATH_BYTES];
+  if (!find_file(folders, "libnvrtc-builtins.so.12.9", builtins)) return false;
+  *strrchr(builtins, '/') = '\0';
+  return find_in_folders(builtins, "", "libnvrtc.so.12", path);
+}
+
+static bool find_version(const char* folders, int64_t major, char path[FK_PATH_BYTES]) {
+  char name[40];
+  snprintf(name, sizeof name, "libnvrtc.so.%d", (int)major);
+  return (major == 12 && find_12_9(folders, path)) || find_file(folders, name, path) || find_by_loader(name, path);
 }
 
 static fk_status locate(const fk_toolchain* toolchain, const fk_descriptor* descriptor, char path[FK_PATH_BYTES]) {

@@ -8,7 +8,7 @@ import sys
 import zipfile
 
 import pytest
-from support import BUILD, LONG, NO_EMULATOR, ROOT, RUNNING_MEANS, SANITIZED, run, write_spec
+from support import BUILD, LONG, NO_EMULATOR, ROOT, RUNNING_MEANS, SANITIZED, command, run, write_spec
 
 import flashkiln
 
@@ -142,10 +142,10 @@ def test_a_missing_system_package_is_named(tmp_path):
     assert "libxxhash-dev" in output
 
 
-def plant_nvrtc(folder):
+def plant_nvrtc(folder, major=13):
     """A library that is not NVRTC, so that the error tells which file was chosen."""
     folder.mkdir(parents=True)
-    return shutil.copy(BUILD / "lib" / "libflashkiln.so", folder / "libnvrtc.so.13")
+    return shutil.copy(BUILD / "lib" / "libflashkiln.so", folder / f"libnvrtc.so.{major}")
 
 
 @pytest.mark.parametrize("package", ["nvidia/cu13", "torch"])
@@ -156,6 +156,15 @@ def test_the_launcher_finds_nvrtc_on_pythons_path_without_importing_torch(tmp_pa
     launch = "-c", "import _flashkiln_native; _flashkiln_native.run_command()"
     arguments = "build", write_spec(tmp_path, SMALL), "-o", tmp_path / "a.fkb"
     assert f"{planted} is not NVRTC" in run(sys.executable, *launch, *arguments, env=env, status=1)
+
+
+def test_nvrtc_12_9_is_preferred_to_an_earlier_12(tmp_path):
+    for release in ("12.4", "12.9"):
+        planted = plant_nvrtc(tmp_path / release, major=12)
+        (tmp_path / release / f"libnvrtc-builtins.so.{release}").touch()
+    env = NO_EMULATOR | {"FLASHKILN_NVRTC_DIRS": f"{tmp_path}/12.4:{tmp_path}/12.9", "FLASHKILN_NVRTC": ""}
+    arguments = "build", ROOT / "specs" / "demo.lua", "--target", "sm_70", "-o", tmp_path / "a.fkb"
+    assert f"{planted} is not NVRTC" in command(*arguments, env=env, status=1)
 
 
 def create_venv(folder):
