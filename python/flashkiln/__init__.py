@@ -15,6 +15,7 @@ from ._kernels import Problem, allow_jit, load_bundle, load_tuning, precompile
 from ._library import DEVICE_TYPE, VERSION
 from ._masks import PreparedMask, pack_bits, prepare_mask
 from ._merge import merge_states
+from ._routing import route_sdpa
 from ._sdpa import scaled_dot_product_attention
 
 __version__ = VERSION
@@ -41,5 +42,6 @@ __all__ = [
     "pack_bits",
     "precompile",
     "prepare_mask",
+    "route_sdpa",
     "scaled_dot_product_attention",
 ]

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack  # which PyTorch depends on
 
-from ._backward import Gradients, Outputs, attend, backward
+from ._attend import attend, autocast
+from ._backward import Gradients, Outputs, backward
 from ._features import as_batch, with_cache, with_features, with_masks
 from ._kernels import forced_variant, window_sides
 from ._library import DIAGONALS
 from ._masks import PreparedMask
 from ._narrow import Precision, with_channels_paired, with_narrow
+from ._operators import traced_backward
 from ._options import Cache, Extras, Options, half_dtype
 
 
@@ -189,7 +191,7 @@ def attention(
         variant: the kernel to use, by its name or by tags such as "warp" or "s3-classic".
         tile, warps: force a kernel with this tile of (queries, keys), or this many warps.
     """
-    (q, k, v), options, extras = _read([q, k, v], features, return_lse)
+    (q, k, v), options, extras = _read(autocast(q, k, v), features, return_lse)
     packed = options.sequences is not None
     result, lse = attend(q, k, v, options, extras, as_batch(out)[0] if packed and out is not None else out)
     if packed:
@@ -227,11 +229,12 @@ def attention_backward(
         )
     inputs, options, extras = _read([q, k, v], features, False)
     outputs, sums = Outputs(out, d_out, lse, d_lse), None if add_to is None else Gradients(*add_to)
+    run = traced_backward if torch.compiler.is_compiling() else backward
     if options.sequences is None:
-        return backward(inputs, outputs, options, extras or Extras(), sums, of_bias=True)
+        return run(inputs, outputs, options, extras or Extras(), sums, of_bias=True)
 
     out, d_out = as_batch(out, d_out)
     outputs = Outputs(out, d_out, lse.unsqueeze(0), None if d_lse is None else d_lse.unsqueeze(0))
     batched = sums and sums._replace(**dict(zip("qkv", as_batch(*sums[:3]), strict=True)))
-    found = backward(inputs, outputs, options, extras or Extras(), batched, of_bias=False)
+    found = run(inputs, outputs, options, extras or Extras(), batched, of_bias=False)
     return sums or Gradients(found.q[0], found.k[0], found.v[0], found.sinks)

@@ -1,11 +1,10 @@
-"""The backward pass, and the autograd function that joins it to the forward."""
+"""The backward pass, without autograd."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from . import _library as c
 from ._call import (
@@ -20,8 +19,7 @@ from ._call import (
     plain_copy,
     strides_like,
 )
-from ._forward import forward
-from ._options import TENSOR_EXTRAS, Extras, Options
+from ._options import Extras, Options
 
 
 class Gradients(NamedTuple):
@@ -53,20 +51,23 @@ def _checked(call: Call, q: Tensor, outputs: Outputs) -> Outputs:
     return Outputs(out, d_out, outputs.lse.contiguous(), None if outputs.d_lse is None else outputs.d_lse.contiguous())
 
 
-def _on_copies(
-    call: Call, inputs: Sequence[Tensor], outputs: Outputs, extras: Extras, into: Gradients | None, of_bias: bool
-) -> Gradients:
-    options = call.options._replace(scale=call.scale, accumulate=False)
-    outputs = outputs._replace(out=plain_copy(outputs.out), d_out=plain_copy(outputs.d_out))
-    found = backward([plain_copy(x) for x in inputs], outputs, options, extras, None, of_bias)
-    d_q, d_k, d_v = (cropped(gradient, x.size(3)) for gradient, x in zip(found[:3], inputs, strict=True))
-    found = found._replace(q=d_q, k=d_k, v=d_v)
+def add_gradients(found: Gradients, into: Gradients | None) -> Gradients:
     if into is None:
         return found
     for total, part in zip(into, found, strict=True):
         if total is not None and part is not None:
             total.add_(part)
     return into
+
+
+def _on_copies(
+    call: Call, inputs: Sequence[Tensor], outputs: Outputs, extras: Extras, into: Gradients | None, of_bias: bool
+) -> Gradients:
+    options = call.options._replace(scale=call.scale, accumulate=False)
+    outputs = outputs._replace(out=plain_copy(outputs.out), d_out=plain_copy(outputs.d_out))
+    found = backward([plain_copy(x) for x in inputs], outputs, options, extras, None, of_bias)
+    d_q, d_k, d_v = (cropped(gradient, x, x.size(3), options) for gradient, x in zip(found[:3], inputs, strict=True))
+    return add_gradients(found._replace(q=d_q, k=d_k, v=d_v), into)
 
 
 def backward(
@@ -106,51 +107,3 @@ def backward(
         return _on_copies(call, inputs, outputs, extras, into, of_bias)
     c.check(status)
     return gradients
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        sinks: Tensor | None,
-        bias: Tensor | None,
-        options: Options,
-        extras: Extras,
-    ) -> tuple[Tensor, Tensor]:
-        if isinstance(options.scale, Tensor):
-            options = options._replace(scale=float(options.scale))
-        out, lse = forward(q, k, v, options._replace(lse=True), extras, None)
-        ctx.save_for_backward(q, k, v, out, lse, *extras._replace(sinks=sinks, bias=bias)[:TENSOR_EXTRAS])
-        ctx.other_extras = extras[TENSOR_EXTRAS:]
-        ctx.options = options._replace(variant=None, wide=False)  # a forced variant is the forward's
-        ctx.set_materialize_grads(False)
-        return out, lse
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
-        q, k, v, out, lse, *extras = ctx.saved_tensors
-        outputs = Outputs(out, torch.zeros_like(out) if d_out is None else d_out, lse, d_lse)
-        of_bias = ctx.needs_input_grad[4]
-        return *backward((q, k, v), outputs, ctx.options, Extras(*extras, *ctx.other_extras), None, of_bias), None, None
-
-
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, extras: Extras | None = None, out: Tensor | None = None
-) -> tuple[Tensor, Any]:
-    """Return O, and the LSE as [batch, head, token] if the options ask for it. Both have gradients."""
-    learns = q.requires_grad or k.requires_grad or v.requires_grad
-    if extras is not None:
-        learns = learns or any(x is not None and x.requires_grad for x in (extras.sinks, extras.bias))
-    if not (learns and torch.is_grad_enabled()):
-        return forward(q, k, v, options, extras, out)
-    if options.precision or k.itemsize == 1 or v.itemsize == 1:
-        raise NotImplementedError("flashkiln: low precision has no gradient; call it under torch.no_grad()")
-    if out is not None:
-        raise ValueError("flashkiln: out cannot be used with inputs that require gradients")
-    extras = extras or Extras()
-    results: tuple[Tensor, Any] = _Attention.apply(q, k, v, extras.sinks, extras.bias, options, extras)
-    return results

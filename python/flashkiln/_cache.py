@@ -1,6 +1,6 @@
 """Writing to a KV cache, and what its kernels report."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from . import _library as c
 from ._call import address, cache_fields, scales_fields
 from ._features import as_batch, integers, read_cache, read_starts
-from ._helpers import adjacent, check_devices, helper_plan, rows_of, run_helper
+from ._helpers import adjacent, check_devices, define_operator, helper_plan, rows_of, run_helper
 from ._kernels import ordinal_of
 from ._narrow import read_descale
 from ._options import DTYPES, Cache, Scales, stored_dtype
@@ -50,19 +50,17 @@ def _rotary_fields(rotary: Rotary) -> dict[str, int]:
     return tables | {"rotary_len": len(cos), "rotary_dim": 2 * cos.size(1), "rotary_interleaved": bool(interleaved)}
 
 
-def append(
+def _run(
     caches: tuple[Tensor, Tensor],
     cache: Cache,
     new: tuple[Tensor, Tensor] | None,
     q: Tensor | None,
     rotary: Rotary | None,
-    *,
-    q_starts: Tensor | None = None,
-    slots: Tensor | None = None,
-    positions: Tensor | None = None,
-    scales: Scales | None = None,
+    scales: Scales,
+    q_starts: Tensor | None,
+    slots: Tensor | None,
+    positions: Tensor | None,
 ) -> Tensor | None:
-    """On 4 axes. Writes the new k and v, if there are any, and returns q rotated."""
     k_cache, v_cache = caches
     k, v = map(adjacent, new) if new else (None, None)
     cos, sin = (x.contiguous() for x in rotary[:2]) if rotary else (None, None)
@@ -97,11 +95,53 @@ def append(
     tensors = {"k": k_cache, "v": v_cache, "new_k": k, "new_v": v, "q": turned, "rotated_q": rotated}
     fields: dict[str, object] = {name: rows_of(x) for name, x in tensors.items()}
     fields |= {"q_starts": address(q_starts), "slots": address(slots), "new_positions": address(positions)}
-    fields["scales"] = scales_fields(scales or Scales())
+    fields["scales"] = scales_fields(scales)
     if rotary and cos is not None and sin is not None:
         fields |= _rotary_fields(Rotary(cos, sin, rotary[2]))
     run_helper(plan, device, serving=c.Serving(**cache_fields(cache, k_cache, batch)), **fields, **sizes)
-    return q if rotated is None else rotated
+    return rotated
+
+
+def _run_flat(k_cache: Tensor, v_cache: Tensor, k: Any, v: Any, q: Tensor | None, *rest: Any) -> Tensor:
+    cache, rotary, scales = Cache(*rest[:4]), Rotary(*rest[4:7]), Scales(None, *rest[7:9])
+    new = None if k is None else (k, v)
+    rotated = _run((k_cache, v_cache), cache, new, q, None if rest[4] is None else rotary, scales, *rest[9:])
+    return k_cache.new_empty(0) if rotated is None else rotated
+
+
+def _predict(k_cache: Tensor, _v_cache: Tensor, _k: Any, _v: Any, q: Tensor | None, *rest: Any) -> Tensor:
+    return k_cache.new_empty(0) if q is None or rest[4] is None else q.new_empty(q.shape)
+
+
+_operator = define_operator(
+    "append(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k, Tensor? v, Tensor? q, Tensor? lengths, SymInt added, "
+    "Tensor? left_pads, Tensor? page_table, Tensor? cos, Tensor? sin, bool interleaved, Tensor? k_descale, "
+    "Tensor? v_descale, Tensor? q_starts, Tensor? slots, Tensor? positions) -> Tensor",
+    _run_flat,
+    _predict,
+)
+
+
+def append(
+    caches: tuple[Tensor, Tensor],
+    cache: Cache,
+    new: tuple[Tensor, Tensor] | None,
+    q: Tensor | None,
+    rotary: Rotary | None,
+    *,
+    q_starts: Tensor | None = None,
+    slots: Tensor | None = None,
+    positions: Tensor | None = None,
+    scales: Scales | None = None,
+) -> Tensor | None:
+    """On 4 axes. Writes the new k and v, if there are any, and returns q rotated."""
+    scales, places = scales or Scales(), (q_starts, slots, positions)
+    if torch.compiler.is_compiling():
+        tokens, tables = (*(new or (None, None)), q), rotary or (None, None, False)
+        rotated = _operator(*caches, *tokens, *cache, *tables, scales.k_descale, scales.v_descale, *places)
+    else:
+        rotated = _run(caches, cache, new, q, rotary, scales, *places)
+    return q if q is None or rotary is None else rotated
 
 
 @torch.no_grad()

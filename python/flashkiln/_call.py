@@ -53,7 +53,7 @@ def scales_fields(scales: Scales) -> c.Scales:
     return fields
 
 
-def _per_item(x: Tensor) -> int:
+def per_item(x: Tensor) -> int:
     """Channels in one of the tensor's elements."""
     return 2 if stored_dtype(x.dtype) == c.NVFP4 else 1
 
@@ -75,7 +75,7 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
     if (
         k.shape[:3] != v.shape[:3]
         or (q.shape[0] != k.shape[0] and options.capacity is None)
-        or q.shape[3] * _per_item(q) != k.shape[3] * _per_item(k)
+        or q.shape[3] * per_item(q) != k.shape[3] * per_item(k)
     ):
         shapes = f"q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}"
         raise ValueError(f"flashkiln: {shapes} must agree in batch, q and k in head size, k and v in length and heads")
@@ -90,7 +90,7 @@ class Call:
         _check_inputs(q, k, v, options)
         batch, q_len, heads, head_dim = axes(q.shape, options)
         _, kv_len, kv_heads, v_head_dim = axes(v.shape, options)
-        head_dim, v_head_dim, dtypes = head_dim * _per_item(q), v_head_dim * _per_item(v), (q.dtype, k.dtype, v.dtype)
+        head_dim, v_head_dim, dtypes = head_dim * per_item(q), v_head_dim * per_item(v), (q.dtype, k.dtype, v.dtype)
         kv_len = kv_len if options.capacity is None else options.capacity
         self.options = options
         self.scale = 1 / math.sqrt(head_dim or 1) if options.scale is None else float(options.scale)
@@ -111,7 +111,7 @@ class Call:
         self.plan = c.Plan(problem_for(dtypes, options, device=self.ordinal, **sizes))
         lengths = (sequences, q_len, kv_len) if heads else (0, 0, 0)
         self.lengths_and_scale = c.LENGTHS_AND_SCALE.pack(*lengths, self.scale)
-        self.strides = [pack_strides(tuple(n * _per_item(x) for n in x.stride()), options) for x in (q, k, v)]
+        self.strides = [pack_strides(tuple(n * per_item(x) for n in x.stride()), options) for x in (q, k, v)]
         self.strides += [pack_strides(self.out_strides, options), c.STRIDES.pack(heads * q_len, 1, q_len)]
 
     def pack_tail(self, k: Tensor, extras: Extras, gradients: bytes = b"", d_bias: Tensor | None = None) -> bytes:
@@ -135,7 +135,7 @@ class Call:
         if d_bias is not None:
             serving.d_bias = _scores_tensor(d_bias)
         if extras.cells is not None:
-            data, serving.mask_batch, serving.mask_heads = extras.cells
+            data, serving.mask_batch, serving.mask_heads, _ = extras.cells
             serving.mask, serving.mask_bytes = data.data_ptr(), data.numel()
         scales = b"" if extras.scales is None else _NO_HELPERS + bytes(scales_fields(extras.scales))
         return features + (gradients or _NO_GRADIENTS) + bytes(serving) + scales
@@ -201,5 +201,9 @@ def plain_copy(x: Tensor, step: int = 8) -> Tensor:
     return padded.clone(memory_format=torch.contiguous_format).view(x.dtype)
 
 
-def cropped(x: Tensor, channels: int) -> Tensor:
-    return x if x.size(3) == channels else x[..., :channels].contiguous()
+def cropped(x: Tensor, like: Tensor, channels: int, options: Options) -> Tensor:
+    """A result of plain copies, as it would have been without them."""
+    strides = strides_like(like, channels, options)
+    if x.size(3) == channels and x.stride() == strides:
+        return x
+    return x.new_empty_strided((*x.shape[:3], channels), strides).copy_(x[..., :channels])

@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ._backward import attend
+from ._attend import attend, autocast
 from ._dropout_mask import signed_weights
 from ._features import as_batch, read_starts, with_cache, with_features
 from ._narrow import Precision, with_narrow
@@ -59,7 +59,7 @@ def _attend(
     longest: tuple[int, int] | None = None,
     narrow: Narrow | None = None,
 ) -> Any:
-    q, k, v = inputs if starts is None else as_batch(*inputs)
+    q, k, v = autocast(*inputs if starts is None else as_batch(*inputs))
     slopes = None if slopes is None else slopes.detach()
     options, extras = with_features(q, options, starts=starts, soft_cap=softcap, slopes=slopes, dropout=dropout_p)
     out, lse = attend(q, k, v, *narrowed([q, k, v], options, extras, narrow))
@@ -83,7 +83,7 @@ def _attend_paged(
 ) -> Any:
     if dropout_p and options.lse:
         raise NotImplementedError("flashkiln: the dropout mask cannot be returned with a block_table")
-    (q,), k, v = as_batch(inputs[0]), *inputs[1:]
+    q, k, v = autocast(*as_batch(inputs[0]), *inputs[1:])
     slopes = None if slopes is None else slopes.detach()
     features = with_features(q, options, starts=(q_starts, None), soft_cap=softcap, slopes=slopes, dropout=dropout_p)
     out, lse = attend(q, k, v, *narrowed([q, k, v], *with_cache(q, k, *features, cache), narrow))
@@ -116,6 +116,7 @@ def flash_attn_func(
     options = options_for(window_size, causal, softmax_scale, return_attn_probs, deterministic)
     if dropout_p or softcap or alibi_slopes is not None or return_attn_probs or narrow:
         return _attend([q, k, v], options, dropout_p, softcap, alibi_slopes, narrow=narrow)
+    q, k, v = autocast(q, k, v)
     return attend(q, k, v, options)[0]
 
 
@@ -129,10 +130,11 @@ def flash_attn_qkvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    **narrow: Unpack[Narrow],
 ) -> Any:
     """`flash_attn_func` on one [batch, token, 3, head, channel] tensor."""
     options = options_for(window_size, causal, softmax_scale, return_attn_probs, deterministic)
-    return _attend([*_unpacked("qkv", qkv, 3, 5)], options, dropout_p, softcap, alibi_slopes)
+    return _attend([*_unpacked("qkv", qkv, 3, 5)], options, dropout_p, softcap, alibi_slopes, narrow=narrow)
 
 
 def flash_attn_kvpacked_func(
@@ -146,10 +148,11 @@ def flash_attn_kvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    **narrow: Unpack[Narrow],
 ) -> Any:
     """`flash_attn_func` with K and V in one [batch, token, 2, head, channel] tensor."""
     options = options_for(window_size, causal, softmax_scale, return_attn_probs, deterministic)
-    return _attend([q, *_unpacked("kv", kv, 2, 5)], options, dropout_p, softcap, alibi_slopes)
+    return _attend([q, *_unpacked("kv", kv, 2, 5)], options, dropout_p, softcap, alibi_slopes, narrow=narrow)
 
 
 def flash_attn_varlen_func(
@@ -196,11 +199,12 @@ def flash_attn_varlen_qkvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    **narrow: Unpack[Narrow],
 ) -> Any:
     """`flash_attn_varlen_func` on one [token, 3, head, channel] tensor."""
     options = options_for(window_size, causal, softmax_scale, return_attn_probs, deterministic)
     packing = (cu_seqlens, cu_seqlens), (max_seqlen, max_seqlen)
-    return _attend([*_unpacked("qkv", qkv, 3, 4)], options, dropout_p, softcap, alibi_slopes, *packing)
+    return _attend([*_unpacked("qkv", qkv, 3, 4)], options, dropout_p, softcap, alibi_slopes, *packing, narrow=narrow)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -218,8 +222,9 @@ def flash_attn_varlen_kvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    **narrow: Unpack[Narrow],
 ) -> Any:
     """`flash_attn_varlen_func` with K and V in one [token, 2, head, channel] tensor."""
     options = options_for(window_size, causal, softmax_scale, return_attn_probs, deterministic)
     packing = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
-    return _attend([q, *_unpacked("kv", kv, 2, 4)], options, dropout_p, softcap, alibi_slopes, *packing)
+    return _attend([q, *_unpacked("kv", kv, 2, 4)], options, dropout_p, softcap, alibi_slopes, *packing, narrow=narrow)

@@ -10,6 +10,7 @@ from ._cache import Rotary, append
 from ._features import capacity_of, integers, with_cache, with_features
 from ._flash_attn import Narrow, narrowed, options_for, reported_lse
 from ._forward import forward
+from ._operators import traced_forward
 from ._options import Cache, Scales
 
 
@@ -98,5 +99,6 @@ def flash_attn_with_kvcache(
         )
         steps = options.left is not None or options.right is not None
         q = _append_and_rotate(q, (k_cache, v_cache), (k, v), cache, rotary, steps, extras.scales)
-    out, lse = forward(q, k_cache, v_cache, options, extras, None)
+    run = traced_forward if torch.compiler.is_compiling() else forward
+    out, lse = run(q, k_cache, v_cache, options, extras, None)
     return (out, reported_lse(lse)) if return_softmax_lse else out

@@ -15,7 +15,7 @@ def _on_copies(
 ) -> tuple[Tensor, Any]:
     q, k, v = map(plain_copy, inputs, (call.steps[0], *call.steps))
     result, lse = forward(q, k, v, call.options._replace(scale=call.scale), extras, None)
-    result = cropped(result, call.out_shape[3])
+    result = cropped(result, inputs[0], call.out_shape[3], call.options)
     return (result if out is None else out.copy_(result)), lse
 
 

@@ -1,6 +1,5 @@
 """Boolean masks, and the bits that the kernels take for them."""
 
-import math
 import operator
 from dataclasses import dataclass
 
@@ -19,11 +18,14 @@ def pack_bits(flags: Tensor, dtype: torch.dtype = torch.int32) -> Tensor:
         given = f"{tuple(flags.shape)}, {flags.dtype} into {dtype}"
         raise ValueError(f"flashkiln: cannot pack {given}; it takes booleans, into int32 or int64")
     width = 8 * dtype.itemsize
-    groups = pad(flags, (0, -flags.size(-1) % width)).unflatten(-1, (math.ceil(flags.size(-1) / width), width))
+    groups = pad(flags, (0, -flags.size(-1) % width)).unflatten(-1, ((flags.size(-1) + width - 1) // width, width))
     return (groups.to(dtype) << torch.arange(width, dtype=dtype, device=flags.device)).sum(-1, dtype=dtype)
 
 
-def _prepare_cells(source: Tensor, block: int, q_len: int, kv_len: int) -> Cells:
+def packed_cells(cells: Cells, q_len: int, kv_len: int) -> Cells:
+    source, block = cells.data, cells.block
+    if not block:
+        return cells
     batch, heads = source.shape[:2]
     source = adjacent(source.expand(-1, -1, -(-q_len // block), -(-kv_len // block)))
     sizes = {"batch": batch, "q_len": q_len, "kv_len": kv_len}
@@ -33,6 +35,11 @@ def _prepare_cells(source: Tensor, block: int, q_len: int, kv_len: int) -> Cells
         buffers = {"mask_source": rows_of(source.transpose(1, 2)), "workspace": data.data_ptr()}
         run_helper(plan, source.device, workspace_bytes=data.numel(), **buffers, **sizes)
     return Cells(data, batch, heads or 1)
+
+
+def _prepare_cells(source: Tensor, block: int, q_len: int, kv_len: int) -> Cells:
+    cells = Cells(source, source.size(0), source.size(1), block)
+    return cells if torch.compiler.is_compiling() else packed_cells(cells, q_len, kv_len)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +58,11 @@ class PreparedMask:
         if own_batch not in (1, batch) or heads % max(own_heads, 1) or (rows, columns) != (q_len, kv_len):
             wanted = (batch, heads, q_len, kv_len)
             raise ValueError(f"flashkiln: the mask has shape {self.shape}, which does not broadcast to {wanted}")
-        if self._source is None or self.shape[2:] == (q_len, kv_len):
-            return self._packed
-        return _prepare_cells(self._source, 1, q_len, kv_len)
+        if self._source is not None and self.shape[2:] != (q_len, kv_len):
+            return _prepare_cells(self._source, 1, q_len, kv_len)
+        if isinstance(self._packed, Cells) and self._packed.block:
+            return _prepare_cells(self._packed.data, self._packed.block, q_len, kv_len)
+        return self._packed
 
 
 def prepare_mask(mask: Tensor, *, block: int = 1, lengths: tuple[int, int] | None = None) -> PreparedMask:

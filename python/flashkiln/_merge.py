@@ -8,13 +8,13 @@ from torch.autograd.function import once_differentiable
 
 from . import _library as c
 from ._call import check_like
-from ._helpers import adjacent, check_devices, helper_plan, rows_of, run_helper
+from ._helpers import adjacent, check_devices, define_operator, helper_plan, rows_of, run_helper
 from ._options import DTYPES
 
 
-def _merge_into(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> None:
+def _run(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> None:
     if out.dim() == 3:
-        return _merge_into(out[None], lse[None], other_out[None], other_lse[None])
+        return _run(out[None], lse[None], other_out[None], other_lse[None])
     batch, q_len, heads, channels = out.shape
     if not out.numel():
         return None
@@ -23,6 +23,15 @@ def _merge_into(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) 
     other_out = adjacent(other_out)
     tensors = {"o": out, "lse": lse.transpose(1, 2), "other_o": other_out, "other_lse": other_lse.transpose(1, 2)}
     return run_helper(plan, out.device, batch=batch, q_len=q_len, **{name: rows_of(x) for name, x in tensors.items()})
+
+
+_operator = define_operator(
+    "merge(Tensor(a!) out, Tensor(b!) lse, Tensor other_out, Tensor other_lse) -> ()", _run, lambda *_: None
+)
+
+
+def _merge_into(*parts: Tensor) -> None:
+    (_operator if torch.compiler.is_compiling() else _run)(*parts)
 
 
 class _Merge(torch.autograd.Function):
@@ -59,7 +68,12 @@ def merge_states(
         in_place: write into `out` and `lse`, whose dtypes stay. There are then no gradients.
     """
     device = check_devices(out=out, lse=lse, other_out=other_out, other_lse=other_lse)
-    if out.dim() not in (3, 4) or out.shape != other_out.shape or not {out.dtype, other_out.dtype} <= DTYPES.keys():
+    if (
+        out.dim() not in (3, 4)
+        or out.shape != other_out.shape
+        or out.dtype not in DTYPES
+        or other_out.dtype not in DTYPES
+    ):
         given = f"{tuple(out.shape)}, {out.dtype} and {tuple(other_out.shape)}, {other_out.dtype}"
         raise ValueError(f"flashkiln: the outputs are {given}; they must be floats of one shape, with 3 or 4 axes")
     for name, x in (("lse", lse), ("other_lse", other_lse)):

@@ -44,6 +44,10 @@ class Options(NamedTuple):
     def with_on(self, **switches: bool) -> "Options":
         return self._replace(features=self.features | {name for name, is_on in switches.items() if is_on})
 
+    def for_gradients(self) -> "Options":
+        """Autograd's. A forced variant and an FP32 result are the forward's alone."""
+        return self._replace(variant=None, wide=False)
+
 
 class Cache(NamedTuple):
     """Sequence b has the keys from left_pads[b] to before lengths[b] + added."""
@@ -55,11 +59,12 @@ class Cache(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """A mask as the kernels read it."""
+    """A mask as the kernels read it. A traced call cannot know that size, so it keeps the booleans and their block."""
 
     data: Tensor
     batch: int
     heads: int
+    block: int = 0
 
 
 class Scales(NamedTuple):

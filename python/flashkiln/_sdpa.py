@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._backward import attend
+from ._attend import attend, autocast
 from ._features import with_features, with_masks
 from ._masks import PreparedMask
 from ._narrow import Precision, read_precision
@@ -85,6 +85,7 @@ def scaled_dot_product_attention(
     options = Options(True, "top_left", None, 0 if is_causal else None, scale)
     if precision is not None:
         options = options._replace(precision=read_precision(precision))
+    query, key, value = autocast(query, key, value)
     q, k, v = query.shape, key.shape, value.shape
     if len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1]):
         if not (dropout_p or attn_mask is not None):

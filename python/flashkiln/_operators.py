@@ -1,0 +1,139 @@
+"""The passes as PyTorch operators, which traced calls go through. An eager call saves the dispatcher's time.
+
+An operator's arguments are flat: its own tensors, and then the fields of Extras, Cache, Cells, Scales and Options.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._backward import Gradients, Outputs, add_gradients, backward
+from ._call import per_item, strides_like
+from ._forward import forward
+from ._helpers import define_operator, operators
+from ._masks import packed_cells
+from ._options import TENSOR_EXTRAS, Cache, Cells, Extras, Options, Scales, axes, half_dtype
+
+_FIELDS = ", ".join(
+    (
+        *(f"Tensor? {name}" for name in Extras._fields[:TENSOR_EXTRAS]),
+        "Tensor? lengths, SymInt added, Tensor? left_pads, Tensor? page_table",
+        "Tensor? cells, SymInt cells_batch, SymInt cells_heads, SymInt cells_block",
+        *(f"Tensor? {name}" for name in Scales._fields[:-1]),
+        "bool tiled, bool heads_first, str diagonal, SymInt? left, SymInt? right, float? scale, bool returns_lse",
+        "SymInt causal_offset, str? variant, bool wide, bool batch_invariant, SymInt spare_sms, float soft_cap",
+        "float dropout, SymInt? sequences, SymInt? capacity, str features, bool backward, bool accumulate",
+        "int[]? precision, bool[] scaled, ScalarType? half",
+    )
+)
+_CELLS = TENSOR_EXTRAS + len(Cache._fields)
+_SCALES = _CELLS + len(Cells._fields)
+_OPTIONS = _SCALES + len(Scales._fields)
+
+
+def flatten(options: Options, extras: Extras) -> tuple[Any, ...]:
+    features: Any = " ".join(sorted(options.features))
+    scale = None if options.scale is None else float(options.scale)
+    parts = *(extras.cache or Cache()), *(extras.cells or (None, 0, 0, 0)), *(extras.scales or Scales())
+    return *extras[:TENSOR_EXTRAS], *parts, *options._replace(features=features, scale=scale)
+
+
+def _gather(fields: Sequence[Any]) -> tuple[Options, Extras]:
+    flat: Any = Options(*fields[_OPTIONS:])
+    precision = flat.precision and tuple(flat.precision)
+    options = flat._replace(features=frozenset(flat.features.split()), precision=precision, scaled=tuple(flat.scaled))
+    cache = None if options.capacity is None else Cache(*fields[TENSOR_EXTRAS:_CELLS])
+    cells = None if fields[_CELLS] is None else Cells(*fields[_CELLS:_SCALES])
+    scales = Scales(*fields[_SCALES:_OPTIONS])
+    has_scales = any(x is not None for x in scales[:-1])
+    return options, Extras._make((*fields[:TENSOR_EXTRAS], cache, cells, scales if has_scales else None))
+
+
+def _gather_to_run(q: Tensor, k: Tensor, fields: Sequence[Any]) -> tuple[Options, Extras]:
+    options, extras = _gather(fields)
+    kv_len = axes(k.shape, options)[1] if options.capacity is None else options.capacity
+    cells = extras.cells and packed_cells(extras.cells, axes(q.shape, options)[1], kv_len)
+    return options, extras._replace(cells=cells)
+
+
+def _empty_result(like: Tensor, channels: int, dtype: torch.dtype, options: Options) -> Tensor:
+    shape, strides = (*like.shape[:3], channels), strides_like(like, channels, options)
+    return like.new_empty_strided(shape, strides, dtype=torch.float32 if options.wide else dtype)
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
+    options, extras = _gather_to_run(q, k, fields)
+    out, lse = forward(q, k, v, options, extras, None)
+    return out, q.new_empty(0, dtype=torch.float32) if lse is None else lse
+
+
+def _predict_forward(q: Tensor, _k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
+    options, _ = _gather(fields)
+    batch, q_len, heads, _ = axes(q.shape, options)
+    out = _empty_result(q, v.size(3) * per_item(v), half_dtype(q.dtype, v.dtype, options), options)
+    return out, q.new_empty((batch, heads, q_len) if options.lse else (0,), dtype=torch.float32)
+
+
+def _backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    options, extras = _gather_to_run(q, k, rest[5:])
+    found = backward((q, k, v), Outputs(*rest[:4]), options, extras, None, rest[4])
+    others = (q.new_empty(0, dtype=torch.float32) if x is None else x for x in found[3:])
+    return *found[:3], *others
+
+
+def _predict_backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    options, extras = _gather(rest[5:])
+    learnt = extras.sinks, extras.bias if rest[4] else None
+    others = (q.new_empty(0 if x is None else x.shape, dtype=torch.float32) for x in learnt)
+    return *(_empty_result(x, x.size(3), x.dtype, options) for x in (q, k, v)), *others
+
+
+_forward_operator = define_operator(
+    f"attention(Tensor q, Tensor k, Tensor v, {_FIELDS}) -> (Tensor, Tensor)", _forward, _predict_forward
+)
+_backward_operator = define_operator(
+    "attention_backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor d_out, Tensor lse, Tensor? d_lse, "
+    f"bool of_bias, {_FIELDS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _predict_backward,
+)
+
+
+def traced_forward(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, extras: Extras | None, out: Tensor | None
+) -> tuple[Tensor, Any]:
+    """As `forward`. It has gradients if the options ask for the LSE."""
+    result, lse = _forward_operator(q, k, v, *flatten(options, extras or Extras()))
+    return result if out is None else out.copy_(result), lse if options.lse else None
+
+
+def traced_backward(
+    inputs: Sequence[Tensor], outputs: Outputs, options: Options, extras: Extras, into: Gradients | None, of_bias: bool
+) -> Gradients:
+    """As `backward`."""
+    fields = flatten(options._replace(wide=options.wide or into is not None), extras)
+    d_q, d_k, d_v, d_sinks, d_bias = _backward_operator(*inputs, *outputs, of_bias, *fields)
+    has_sinks, has_bias = extras.sinks is not None, of_bias and extras.bias is not None
+    return add_gradients(Gradients(d_q, d_k, d_v, d_sinks if has_sinks else None, d_bias if has_bias else None), into)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *(x if isinstance(x, Tensor) else None for x in inputs))
+    ctx.inputs = [None if isinstance(x, Tensor) else x for x in inputs]
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    out, lse, *tensors = ctx.saved_tensors
+    inputs = [other if x is None else x for x, other in zip(tensors, ctx.inputs, strict=True)]
+    options, extras = _gather(inputs[3:])
+    outputs = Outputs(out, torch.zeros_like(out) if d_out is None else d_out, lse, d_lse)
+    sinks_at, bias_at = (3 + Extras._fields.index(name) for name in ("sinks", "bias"))
+    found = traced_backward(inputs[:3], outputs, options.for_gradients(), extras, None, ctx.needs_input_grad[bias_at])
+    gradients = dict(zip((0, 1, 2, sinks_at, bias_at), found, strict=True))
+    return tuple(gradients.get(i) for i in range(len(inputs)))
+
+
+torch.library.register_autograd("flashkiln::attention", _differentiate, setup_context=_save, lib=operators)

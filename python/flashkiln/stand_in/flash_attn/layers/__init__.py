@@ -1,0 +1,1 @@
+"""Of flash_attn's layers, only the rotary embedding."""

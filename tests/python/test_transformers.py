@@ -1,0 +1,166 @@
+"""The transformers backend, against eager attention."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from support import DEVICE, LONG
+
+import flashkiln.transformers  # noqa: F401
+
+LENGTH, DIM = (300, 64) if DEVICE == "cuda" else (24, 32)
+SIZES = {"hidden_size": 4 * DIM, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+TEXT = {
+    **SIZES,
+    "vocab_size": 50,
+    "num_key_value_heads": 2,
+    "head_dim": DIM,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+}
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**TEXT),
+    "gemma2": lambda: transformers.Gemma2Config(
+        **TEXT, sliding_window=LENGTH // 3, attn_logit_softcapping=2.0, query_pre_attn_scalar=DIM
+    ),
+}
+
+
+def variants(model):
+    """Exact, usual and ours, with the same weights."""
+    model = model.to(DEVICE, torch.bfloat16).eval()
+    for dtype, name in ((torch.float32, "eager"), (torch.bfloat16, "eager"), (torch.bfloat16, "kiln")):
+        variant = copy.deepcopy(model).to(dtype)
+        variant.set_attn_implementation(name)
+        assert variant.config._attn_implementation == name
+        yield variant
+
+
+def language_model(name):
+    return transformers.AutoModelForCausalLM.from_config(CONFIGS[name]())
+
+
+def assert_as_close_as_eager(model, run):
+    """`run` returns tensors. Each may have twice the error that eager attention has in the same dtype."""
+    for exact, usual, ours in zip(*map(run, variants(model)), strict=True):
+        assert (ours - exact).norm() <= 2 * (usual - exact).norm()
+        assert (usual - exact).norm() <= 0.1 * exact.norm()  # or the line above would say little
+
+
+def with_gradients(model, logits):
+    weights = torch.randn(logits.shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    gradients = torch.autograd.grad((logits.float() * weights).sum(), list(model.parameters()), allow_unused=True)
+    return logits.detach(), torch.cat([x.flatten() for x in gradients if x is not None])
+
+
+def batch(padding):
+    tokens, mask = torch.randint(1, 50, (2, LENGTH), device=DEVICE), torch.ones(2, LENGTH, device=DEVICE).long()
+    mask[1, {"left": slice(7), "right": slice(-7, None)}.get(padding, slice(0))] = 0
+    return tokens, mask
+
+
+def case(name, *others, is_quick=False):
+    reason = "needs a Hopper GPU, or FLASHKILN_TEST_LONG=1"
+    return pytest.param(name, *others, marks=pytest.mark.skipif(not (LONG or is_quick), reason=reason))
+
+
+@pytest.mark.parametrize(
+    ("name", "padding"),
+    [
+        case(name, padding, is_quick=name == "llama" and padding != "documents")
+        for name in CONFIGS
+        for padding in ("none", "left", "right", "documents")
+    ],
+)
+def test_logits_and_gradients(name, padding):
+    tokens, mask = batch(padding)
+    given = {"attention_mask": None if padding == "none" else mask}
+    if padding == "documents":
+        given = {"position_ids": torch.arange(LENGTH, device=DEVICE)[None] % (LENGTH // 2 + 1)}
+    assert_as_close_as_eager(
+        language_model(name), lambda m: with_gradients(m, m(tokens, use_cache=False, **given).logits[mask.bool()])
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "cache"),
+    [case(name, cache, is_quick=name == "gemma2") for name in CONFIGS for cache in ("static", "dynamic")],
+)
+def test_generation_from_a_left_padded_cache(name, cache):
+    tokens, mask = batch("left")
+
+    def run(model):
+        def forced(index, so_far):
+            return [int(tokens[index, len(so_far)])]
+
+        options = {
+            "output_logits": True,
+            "return_dict_in_generate": True,
+            "disable_compile": True,
+            "eos_token_id": None,
+        }
+        out = model.generate(
+            tokens[:, :-4],
+            attention_mask=mask[:, :-4],
+            max_new_tokens=4,
+            cache_implementation=cache,
+            prefix_allowed_tokens_fn=forced,
+            **options,
+        )
+        return [torch.stack(out.logits)]
+
+    assert_as_close_as_eager(language_model(name), run)
+
+
+def test_a_vision_transformer():
+    side = 64 if DEVICE == "cuda" else 16
+    config = transformers.ViTConfig(**SIZES, image_size=side, patch_size=4, num_labels=50, initializer_range=0.1)
+    pixels = torch.randn(2, 3, side, side, device=DEVICE).bfloat16()
+    model = transformers.ViTForImageClassification(config)
+    assert_as_close_as_eager(model, lambda m: with_gradients(m, m(pixels.to(m.dtype)).logits))
+
+
+def test_packed_lengths_keep_documents_apart():
+    *_, model = variants(language_model("llama"))
+    tokens, starts = batch("none")[0], torch.tensor([0, LENGTH, 2 * LENGTH], device=DEVICE)
+    positions = torch.arange(LENGTH, device=DEVICE).repeat(1, 2)
+    with torch.no_grad():
+        packed = model(tokens.view(1, -1), position_ids=positions, cu_seq_lens_q=starts, cu_seq_lens_k=starts).logits
+        torch.testing.assert_close(packed.view(2, LENGTH, -1), model(tokens).logits, atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize("name", [case(name) for name in CONFIGS])
+def test_a_padded_model_compiles_whole(name):
+    *_, model = variants(language_model(name))
+    tokens, mask = batch("left")
+    traced = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch.no_grad():
+        got, wanted = (run(tokens, attention_mask=mask, use_cache=False).logits for run in (traced, model))
+    torch.testing.assert_close(got[mask.bool()], wanted[mask.bool()], atol=0.1, rtol=0)
+
+
+def test_an_fp32_model_is_refused_by_name():
+    model = language_model("llama").to(DEVICE)
+    model.set_attn_implementation("kiln")
+    with pytest.raises(NotImplementedError, match=r"torch\.float32"):
+        model(batch("none")[0])
+
+
+@pytest.mark.skipif(
+    not LONG or DEVICE == "cuda", reason="downloads GPT-2; needs FLASHKILN_TEST_LONG=1 and the emulator"
+)
+def test_pretrained_gpt2_is_as_close_to_fp32_as_with_sdpa():
+    name = "openai-community/gpt2"
+    prompt = "A kiln is an oven that hardens clay. Potters load it at night, and open it when it has"
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt")
+
+    @torch.no_grad()
+    def logits(dtype, backend):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation=backend)
+        return model(**tokens).logits.float()
+
+    exact = logits(torch.float32, "eager")
+    usual, ours = ((logits(torch.float16, backend) - exact).norm() for backend in ("sdpa", "kiln"))
+    print(f"error of the logits: SDPA {usual / exact.norm():.2e}, flashkiln {ours / exact.norm():.2e}")
+    assert ours <= 1.25 * usual  # the other layers' roundings differ by chance
