@@ -20,29 +20,35 @@ DEVICE void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::c
 
 DEVICE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
+// Before CUDA 12.8 a load can name only the cluster's shared memory, of which the CTA's is part.
+#if defined(__CUDACC_VER_MAJOR__) && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1208
+#define LOAD_SPACE ".shared::cluster"
+#else
+#define LOAD_SPACE ".shared::cta"
+#endif
+
 // Elements outside the tensor read as 0, and count towards the barrier's bytes.
 DEVICE void tma_load(void* to, Barrier& full, const TensorMap& map, int channel, int token, int head, int batch) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5, %6}], [%1];" ::
-          "r"(shared_address(to)),
-      "r"(shared_address(&full)), "l"(&map), "r"(channel), "r"(token), "r"(head), "r"(batch)
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.4d" LOAD_SPACE
+               ".global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5, %6}], [%1];" ::"r"(shared_address(to)),
+               "r"(shared_address(&full)), "l"(&map), "r"(channel), "r"(token), "r"(head), "r"(batch)
+               : "memory");
 }
 
 DEVICE void tma_load(void* to, Barrier& full, const TensorMap& map, const int (&at)[5]) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5, %6, %7}], "
-      "[%1];" ::"r"(shared_address(to)),
-      "r"(shared_address(&full)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.5d" LOAD_SPACE
+               ".global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5, %6, %7}], "
+               "[%1];" ::"r"(shared_address(to)),
+               "r"(shared_address(&full)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+               : "memory");
 }
 
 // Adjacent bytes, in multiples of 16.
 DEVICE void bulk_load(void* to, Barrier& full, const void* from, u32 bytes) {
-  asm volatile(
-      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];" ::"r"(shared_address(to)),
-      "r"(shared_address(&full)), "l"(from), "r"(bytes)
-      : "memory");
+  asm volatile("cp.async.bulk" LOAD_SPACE
+               ".global.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];" ::"r"(shared_address(to)),
+               "r"(shared_address(&full)), "l"(from), "r"(bytes)
+               : "memory");
 }
 
 DEVICE void tma_prefetch(const TensorMap& map, int channel, int token, int head, int batch) {
