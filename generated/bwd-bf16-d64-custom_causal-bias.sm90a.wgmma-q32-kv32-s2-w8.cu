@@ -299,8 +299,8 @@ class Consumer {
   const int warpgroup, warp;
   Cursor<OWN_STAGES<Sweep>> own_cursor;
   Cursor<STAGES<Sweep>> cursor;
-  Fragment<HEAD_DIM> d_qk;
-  Fragment<V_HEAD_DIM> d_v;
+  Fragment<HEAD_DIM> d_qk = {};  // if a sum begins undefined, CUDA before 12.9 serialises its products
+  Fragment<V_HEAD_DIM> d_v = {};
 
   DEVICE void walk(const Work& work, const Path<Sweep>& path, const Blocks& blocks,
                    const OwnStatistics<Sweep, Scores>& rows, int warp_row, int member) {

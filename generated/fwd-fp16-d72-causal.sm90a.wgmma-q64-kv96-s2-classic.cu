@@ -200,7 +200,7 @@ class QueryOwner {
   Path<Side> path;
 
   Scores scores;
-  Outputs outputs;
+  Outputs outputs = {};  // if a sum begins undefined, CUDA before 12.9 serialises its products
   Softmax<Scores> softmax;
 
   DEVICE QueryOwner(const Arguments& args, Shared& shared, int warpgroup, int warp)

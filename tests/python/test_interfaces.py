@@ -1,6 +1,5 @@
 """The Python functions."""
 
-import inspect
 import logging
 
 import pytest
@@ -15,7 +14,7 @@ def test_the_arguments_are_those_of_flash_attn_and_of_pytorch():
     assert positional(flash_attn_func) == (
         "q k v dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic return_attn_probs"
     )
-    assert " ".join(inspect.signature(scaled_dot_product_attention).parameters) == (
+    assert positional(scaled_dot_product_attention) == (
         "query key value attn_mask dropout_p is_causal scale enable_gqa"
     )
 

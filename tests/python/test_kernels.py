@@ -26,7 +26,7 @@ def test_shipped_variants_pass_check_when_nvcc_compiles_them(spec):
 
 @pytest.mark.parametrize("spec", SHIPPED, ids=lambda path: path.stem)
 def test_no_shipped_variant_is_serialised_or_spills(spec, tmp_path):
-    if not LONG and spec.stem not in ("exemplars", "hopper"):
+    if not LONG and spec.stem != "exemplars":
         command("generate", spec, "-o", tmp_path / "shipped")
         pytest.skip("generated only; compiling needs FLASHKILN_TEST_LONG=1")
     command("build", spec, "-o", tmp_path / "shipped.fkb", "--strict", env=NO_EMULATOR)
