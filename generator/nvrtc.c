@@ -209,7 +209,7 @@ static bool find_file(const char* folders, const char* name, char path[FK_PATH_B
          find_in_folders("/usr/local/cuda", "/lib64", name, path) || find_nearby(name, path);
 }
 
-// PyTorch may pin an earlier 12, which makes slow kernels for Hopper or none. Only the builtins' name shows the
+// PyTorch may pin an earlier 12, which may be too old for Hopper. Only the builtins' name shows the
 // release.
 static bool find_12_9(const char* folders, char path[FK_PATH_BYTES]) {
   char builtins[FK_PATH_BYTES];

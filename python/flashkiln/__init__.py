@@ -1,5 +1,7 @@
 """Attention kernels for NVIDIA GPUs, generated and compiled on first use."""
 
+import torch
+
 from ._attention import attention, attention_backward
 from ._cache import Rotary, append_to_cache, cache_errors
 from ._flash_attn import (
@@ -45,3 +47,9 @@ __all__ = [
     "route_sdpa",
     "scaled_dot_product_attention",
 ]
+
+# An older torch.compile cannot follow the code that reads the arguments, so it takes each call whole.
+if torch.__version__ < "2.11":
+    for _name in __all__:
+        if "attention" in _name or _name.startswith(("flash_attn", "merge", "append")):
+            torch.compiler.allow_in_graph(globals()[_name])

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.compiler import is_compiling
 
 from ._backward import Outputs, backward
 from ._forward import forward
+from ._helpers import is_traced
 from ._library import DEVICE_TYPE
 from ._operators import traced_forward
 from ._options import DTYPES, TENSOR_EXTRAS, Extras, Options
@@ -59,14 +59,14 @@ def attend(
     learns = q.requires_grad or k.requires_grad or v.requires_grad
     if extras is not None:
         learns = learns or any(x is not None and x.requires_grad for x in (extras.sinks, extras.bias))
-    run = traced_forward if is_compiling() else forward
+    run = traced_forward if is_traced(q) else forward
     if not (learns and torch.is_grad_enabled()):
         return run(q, k, v, options, extras, out)
     if options.precision or k.itemsize == 1 or v.itemsize == 1:
         raise NotImplementedError("flashkiln: low precision has no gradient; call it under torch.no_grad()")
     if out is not None:
         raise ValueError("flashkiln: out cannot be used with inputs that require gradients")
-    if is_compiling():
+    if is_traced(q):
         return traced_forward(q, k, v, options._replace(lse=True), extras, None)
     extras = extras or Extras()
     results: tuple[Tensor, Any] = _Attention.apply(q, k, v, extras.sinks, extras.bias, options, extras)

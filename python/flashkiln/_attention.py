@@ -10,6 +10,7 @@ from typing_extensions import Unpack  # which PyTorch depends on
 from ._attend import attend, autocast
 from ._backward import Gradients, Outputs, backward
 from ._features import as_batch, with_cache, with_features, with_masks
+from ._helpers import is_traced
 from ._kernels import forced_variant, window_sides
 from ._library import DIAGONALS
 from ._masks import PreparedMask
@@ -229,7 +230,7 @@ def attention_backward(
         )
     inputs, options, extras = _read([q, k, v], features, False)
     outputs, sums = Outputs(out, d_out, lse, d_lse), None if add_to is None else Gradients(*add_to)
-    run = traced_backward if torch.compiler.is_compiling() else backward
+    run = traced_backward if is_traced(q) else backward
     if options.sequences is None:
         return run(inputs, outputs, options, extras or Extras(), sums, of_bias=True)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from . import _library as c
 from ._call import address, cache_fields, scales_fields
 from ._features import as_batch, integers, read_cache, read_starts
-from ._helpers import adjacent, check_devices, define_operator, helper_plan, rows_of, run_helper
+from ._helpers import adjacent, check_devices, define_operator, helper_plan, is_traced, rows_of, run_helper
 from ._kernels import ordinal_of
 from ._narrow import read_descale
 from ._options import DTYPES, Cache, Scales, stored_dtype
@@ -136,7 +136,7 @@ def append(
 ) -> Tensor | None:
     """On 4 axes. Writes the new k and v, if there are any, and returns q rotated."""
     scales, places = scales or Scales(), (q_starts, slots, positions)
-    if torch.compiler.is_compiling():
+    if is_traced(caches[0]):
         tokens, tables = (*(new or (None, None)), q), rotary or (None, None, False)
         rotated = _operator(*caches, *tokens, *cache, *tables, scales.k_descale, scales.v_descale, *places)
     else:

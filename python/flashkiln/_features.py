@@ -32,7 +32,7 @@ def integers(name: str, x: Tensor | None, shape: tuple[int, ...], q: Tensor) -> 
 
 def read_starts(name: str, starts: Tensor, like: Tensor, q: Tensor) -> Tensor:
     fits = starts.dtype in _INTEGERS and starts.shape == like.shape and starts.dim() == 1
-    _check(name, starts, q, fits and len(starts) > 0, "integers, one more than there are sequences")
+    _check(name, starts, q, fits and starts.size(0) > 0, "integers, one more than there are sequences")
     return _narrowed(starts).contiguous()
 
 
@@ -66,7 +66,7 @@ def with_features(
     if starts is not None:
         q_starts = read_starts("the queries' starts", starts[0], starts[0], q)
         kv_starts = None if starts[1] is None else read_starts("the keys' starts", starts[1], starts[0], q)
-        batch = len(q_starts) - 1
+        batch = q_starts.size(0) - 1
     if slopes is not None:
         _check(
             "the ALiBi slopes", slopes, q, slopes.shape in ((heads,), (batch, heads)), f"({heads},) or {batch, heads}"
@@ -100,7 +100,7 @@ def read_cache(cache: Cache, batch: int, k: Tensor) -> tuple[Cache, int]:
     """Return it as the kernels take it, and its capacity."""
     table = cache.page_table
     if table is not None:
-        fits = table.dtype in _INTEGERS and table.dim() == 2 and len(table) == batch
+        fits = table.dtype in _INTEGERS and table.dim() == 2 and table.size(0) == batch
         _check("the page table", table, k, fits, f"integers, with {batch} rows")
         table = _narrowed(table)
         table = adjacent(table) if table.stride(0) >= table.size(1) else table.contiguous()

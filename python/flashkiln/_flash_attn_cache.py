@@ -10,6 +10,7 @@ from ._cache import Rotary, append
 from ._features import capacity_of, integers, with_cache, with_features
 from ._flash_attn import Narrow, narrowed, options_for, reported_lse
 from ._forward import forward
+from ._helpers import is_traced
 from ._operators import traced_forward
 from ._options import Cache, Scales
 
@@ -40,7 +41,7 @@ def _append_and_rotate(
         rotated = append(caches, cache, new, None if rotary is None else q, rotary, scales=scales)
     else:
         append(caches, cache, new, None, rotary, scales=scales)
-        first = torch.zeros(len(q), dtype=torch.int32, device=q.device) if cache.lengths is None else cache.lengths
+        first = torch.zeros(q.size(0), dtype=torch.int32, device=q.device) if cache.lengths is None else cache.lengths
         positions = first[:, None] + (cache.added - count) + torch.arange(q.size(1), device=q.device) * steps
         rotated = append(caches, cache, None, q, rotary, positions=positions)
     return q if rotated is None else rotated
@@ -87,7 +88,7 @@ def flash_attn_with_kvcache(
     )
     slopes = None if alibi_slopes is None else alibi_slopes.detach()
     options, extras = with_features(q, options, soft_cap=softcap, slopes=slopes)
-    if (rows := integers("cache_batch_idx", cache_batch_idx, (len(q),), q)) is not None:
+    if (rows := integers("cache_batch_idx", cache_batch_idx, (q.size(0),), q)) is not None:
         block_table = rows[:, None]  # a contiguous cache has one page for each sequence
     cache = _cache_after(
         cache_seqlens, 0 if k is None else k.size(1), Cache(None, 0, cache_leftpad, block_table), k_cache
@@ -99,6 +100,6 @@ def flash_attn_with_kvcache(
         )
         steps = options.left is not None or options.right is not None
         q = _append_and_rotate(q, (k_cache, v_cache), (k, v), cache, rotary, steps, extras.scales)
-    run = traced_forward if torch.compiler.is_compiling() else forward
+    run = traced_forward if is_traced(q) else forward
     out, lse = run(q, k_cache, v_cache, options, extras, None)
     return (out, reported_lse(lse)) if return_softmax_lse else out

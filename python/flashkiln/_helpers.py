@@ -7,12 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from . import _library as c
 from ._call import MAX_PREPARED
 from ._state import current_stream
 
 operators = torch.library.Library("flashkiln", "DEF")
+
+
+def is_traced(x: Tensor) -> bool:
+    return is_compiling() or type(x) not in (Tensor, torch.nn.Parameter)
 
 
 def define_operator(schema: str, run: Callable[..., Any], predict: Callable[..., Any]) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from . import _library as c
-from ._helpers import adjacent, check_devices, helper_plan, rows_of, run_helper
+from ._helpers import adjacent, check_devices, helper_plan, is_traced, rows_of, run_helper
 from ._options import Cells
 
 
@@ -39,7 +39,7 @@ def packed_cells(cells: Cells, q_len: int, kv_len: int) -> Cells:
 
 def _prepare_cells(source: Tensor, block: int, q_len: int, kv_len: int) -> Cells:
     cells = Cells(source, source.size(0), source.size(1), block)
-    return cells if torch.compiler.is_compiling() else packed_cells(cells, q_len, kv_len)
+    return cells if is_traced(source) else packed_cells(cells, q_len, kv_len)
 
 
 @dataclass(frozen=True, eq=False)

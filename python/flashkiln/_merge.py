@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from . import _library as c
 from ._call import check_like
-from ._helpers import adjacent, check_devices, define_operator, helper_plan, rows_of, run_helper
+from ._helpers import adjacent, check_devices, define_operator, helper_plan, is_traced, rows_of, run_helper
 from ._options import DTYPES
 
 
@@ -31,7 +31,7 @@ _operator = define_operator(
 
 
 def _merge_into(*parts: Tensor) -> None:
-    (_operator if torch.compiler.is_compiling() else _run)(*parts)
+    (_operator if is_traced(parts[0]) else _run)(*parts)
 
 
 class _Merge(torch.autograd.Function):

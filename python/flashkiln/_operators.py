@@ -35,7 +35,10 @@ _OPTIONS = _SCALES + len(Scales._fields)
 
 def flatten(options: Options, extras: Extras) -> tuple[Any, ...]:
     features: Any = " ".join(sorted(options.features))
-    scale = None if options.scale is None else float(options.scale)
+    scale: Any = options.scale
+    if isinstance(scale, torch.SymFloat):  # which float() does not take in PyTorch 2.4
+        scale = scale.node.guard_float(__file__, 0)
+    scale = None if scale is None else float(scale)
     parts = *(extras.cache or Cache()), *(extras.cells or (None, 0, 0, 0)), *(extras.scales or Scales())
     return *extras[:TENSOR_EXTRAS], *parts, *options._replace(features=features, scale=scale)
 

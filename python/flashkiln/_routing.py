@@ -62,20 +62,29 @@ def _obstacle(inputs: list[Tensor]) -> str | None:
     return None
 
 
-def _routed(query: Tensor, key: Tensor, value: Tensor, *others: Any, **keywords: Any) -> Tensor:
+def _routed(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *others: Any,
+    **keywords: Any,
+) -> Tensor:
     if choice.routes_sdpa:
         q, k, v = autocast(query, key, value)
         obstacle = _obstacle([q, k, v])
         if obstacle is None:
-            given = {**dict(zip(("attn_mask", "dropout_p"), others, strict=False)), **keywords}
-            is_plain = given.get("attn_mask") is None and not given.get("dropout_p")
+            is_plain = attn_mask is None and not dropout_p
             precision = chosen_precision(q, k, v, k.size(-2), is_plain)
             try:
-                return scaled_dot_product_attention(q, k, v, *others, **keywords, precision=precision)
+                return scaled_dot_product_attention(
+                    q, k, v, attn_mask, dropout_p, *others, **keywords, precision=precision
+                )
             except (NotImplementedError, ValueError) as error:
                 obstacle = str(error).removeprefix("flashkiln: ")
         _report_once(f"scaled_dot_product_attention goes on to PyTorch where {obstacle}")
-    return _pytorchs(query, key, value, *others, **keywords)
+    return _pytorchs(query, key, value, attn_mask, dropout_p, *others, **keywords)
 
 
 def _rebind(old: object, new: object) -> None:

@@ -20,8 +20,12 @@ DEVICE void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::c
 
 DEVICE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 6
+#error "kernels that use TMA need CUDA 12.6 or later; from earlier compilers they fault"
+#endif
+
 // Before CUDA 12.8 a load can name only the cluster's shared memory, of which the CTA's is part.
-#if defined(__CUDACC_VER_MAJOR__) && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1208
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 8
 #define LOAD_SPACE ".shared::cluster"
 #else
 #define LOAD_SPACE ".shared::cta"

@@ -29,7 +29,7 @@ def _governed(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        precision = _precision({**dict(zip(names, arguments, strict=False)), **keywords})
+        precision = _precision({**{names[i]: x for i, x in enumerate(arguments[: len(names)])}, **keywords})
         return function(*arguments, **keywords if precision is None else {"precision": precision, **keywords})
 
     return call
