@@ -3,3 +3,4 @@ max_line_length = 120
 files["generator/lua"] = { read_globals = { "host" } }
 files["specs"] = { read_globals = { "attention" } }
 files["benchmarks"] = { read_globals = { "attention" } }
+files["examples"] = { read_globals = { "attention" } }

@@ -3,12 +3,14 @@
 import importlib.metadata
 import importlib.util
 import math
+import re
 import sys
 
 import pytest
 import torch
+import transformers
 from caches import rotated
-from support import DEVICE, integers, positional, randn, random_qkv, run, starts_of
+from support import DEVICE, ROOT, assert_accurate, integers, positional, randn, random_qkv, run, starts_of
 
 import flashkiln
 from flashkiln import stand_in
@@ -66,6 +68,18 @@ def test_it_compiles_at_the_chosen_precision():
     with flashkiln.route_sdpa("e4m3"):
         out = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")(*inputs)
     assert torch.equal(out, flashkiln.flash_attn_func(*inputs, causal=True, precision="e4m3"))
+
+
+def test_the_manuals_examples(uninstalls, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes)).save_pretrained(tmp_path)
+    names = dict(zip("qkv", random_qkv(40, 40, dim=32), strict=True))
+    names |= {"torch": torch, "flashkiln": flashkiln, "transformers": transformers, "name": tmp_path}
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "pytorch.md").read_text(), re.DOTALL):
+        exec(example.replace("dynamic=True", "dynamic=True, backend='aot_eager'"), names)
+    assert_accurate(names["out"].transpose(1, 2), *(names[name] for name in "qkv"))
+    assert names["model"].config._attn_implementation == "kiln"
+    assert sys.modules["flash_attn"] is stand_in.flash_attn
 
 
 def test_padding_there_and_back():
