@@ -131,8 +131,8 @@ create_venv() {
 
 install_python_packages() {
   create_venv
-  local package missing=()
-  for package in "$@"; do "$VENV/bin/pip" show -q "${package%%[=<>]*}" 2>/dev/null || missing+=("$package"); done
+  local package missing=() find='import importlib.metadata as m, sys; m.version(sys.argv[1])'
+  for package in "$@"; do "$VENV/bin/python" -c "$find" "${package%%[=<>]*}" 2>/dev/null || missing+=("$package"); done
   if ((${#missing[@]})); then
     say "installing into build/deps/venv: ${missing[*]}"
     "$VENV/bin/pip" install -q --no-compile "${missing[@]}"
@@ -141,4 +141,8 @@ install_python_packages() {
 
 install_test_packages() {
   install_python_packages "$TORCH" numpy pytest pytest-xdist nvidia-cuda-nvdisasm transformers==5.27.1
+  # Tests start many interpreters, so what they import gets its bytecode, also where Python is told to write none.
+  [[ -e $VENV/has_bytecode ]] ||
+    PYTHONDONTWRITEBYTECODE='' "$VENV/bin/python" -c 'import pytest, torch._inductor.compile_fx, transformers.modeling_utils'
+  touch "$VENV/has_bytecode"
 }

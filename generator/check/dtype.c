@@ -48,11 +48,11 @@ uint16_t fk_dtype_encode(fk_dtype dtype, double value) {
 double fk_dtype_decode(fk_dtype dtype, uint16_t bits) {
   if (dtype == FK_DTYPE_INT8) return (int8_t)bits;
   const unsigned magnitude = bits & (sign_bit(dtype) - 1), one = 1U << fraction_bits(dtype);
-  const int field = (int)(magnitude / one);
+  const int field = (int)(magnitude >> fraction_bits(dtype));
   double size = magnitude == layouts[dtype].infinity ? INFINITY : NAN;
   if (magnitude <= layouts[dtype].largest) {
     const double step = power_of_two((field ? field : 1) - exponent_bias(dtype) - fraction_bits(dtype));
-    size = (magnitude % one + (field ? one : 0)) * step;
+    size = ((magnitude & (one - 1)) + (field ? one : 0)) * step;
   }
   return bits & sign_bit(dtype) ? -size : size;
 }

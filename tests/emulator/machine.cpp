@@ -23,6 +23,24 @@ bool can_run(const Thread& thread) {
 
 void yield() { machine.thread->fiber.switch_to(machine.scheduler); }
 
+// A warp's lanes take turns in the order of their index XOR machine.lane_order. Returns null if none can run.
+Thread* next_lane(Warp& warp, u32 first_turn) {
+  for (u32 turn = first_turn; turn < first_turn + LANES; turn++) {
+    Thread& thread = warp.lanes[turn % LANES ^ machine.lane_order];
+    if (can_run(thread)) return &thread;
+  }
+  return nullptr;
+}
+
+// For a thread that cannot run. Going through the scheduler would take twice the switches, each mispredicted.
+void yield_to_next_lane() {
+  Thread& thread = *machine.thread;
+  Thread* const next = next_lane(*thread.warp, (thread.index % LANES ^ machine.lane_order) + 1);
+  if (!next) return yield();
+  machine.thread = next;
+  thread.fiber.switch_to(next->fiber);
+}
+
 void thread_main() {
   machine.launch.kernel(machine.launch.argument);
   Thread& thread = *machine.thread;
@@ -33,7 +51,7 @@ void thread_main() {
   }
   thread.done = true;
   if (--thread.cta->running_threads == 0 && thread.cta->pending_loads) fault("the CTA ended with TMA loads in flight");
-  yield();
+  yield_to_next_lane();
 }
 
 // Fibers keep their stacks from launch to launch.
@@ -71,20 +89,10 @@ void start_cta(Cta& cta, int index) {
 }
 
 void run_warp(Warp& warp) {
-  const u32 order = machine.random() % LANES;
-  machine.preempted = false;
-  for (bool ran = true; ran;) {
-    ran = false;
-    for (u32 i = 0; i < LANES; i++) {
-      Thread& thread = warp.lanes[i ^ order];
-      if (!can_run(thread)) continue;
-      machine.thread = &thread;
-      machine.scheduler.switch_to(thread.fiber);
-      machine.thread = nullptr;
-      if (machine.preempted || !failure.empty()) return;
-      ran = true;
-    }
-  }
+  machine.lane_order = machine.random() % LANES;
+  machine.thread = next_lane(warp, 0);
+  machine.scheduler.switch_to(machine.thread->fiber);
+  machine.thread = nullptr;
 }
 
 std::string describe_deadlock(const std::vector<Cta>& ctas) {
@@ -178,13 +186,12 @@ void fault(const char* format, ...) {
 
 void block(const Wait& wait) {
   machine.thread->wait = wait;
-  if (!can_run(*machine.thread)) yield();
+  if (!can_run(*machine.thread)) yield_to_next_lane();
   machine.thread->wait = {};
 }
 
 void maybe_preempt() {
-  machine.preempted = machine.random() % 2;
-  if (machine.preempted) yield();
+  if (machine.random() % 2) yield();
 }
 
 bool gather(const char* instruction, void* operand) {

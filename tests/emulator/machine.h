@@ -104,7 +104,8 @@ struct Machine {
   Fiber scheduler;
   Thread* thread = nullptr;  // the running one
   std::vector<std::function<void()>> pending_loads;
-  bool preempted = false, awaited_earlier_launch = false;
+  u32 lane_order = 0;
+  bool awaited_earlier_launch = false;
   u64 wavefronts = 0, conflicts = 0;
 };
 
