@@ -4,20 +4,44 @@ The name has no "flash" in it, or transformers would treat it as FlashAttention.
 
 A mask travels from `make_mask` to `attend` as a tensor of 4 axes, which transformers passes on untouched. Most are a
 band: int32 [batch, 1, reach, word]. A query then sees the `reach` keys that end at its own, if their bits are set;
-there are no words without padding. Any other mask is boolean or additive, as for PyTorch.
+there are no words without padding. Any other mask is boolean or additive, as for PyTorch. A model that may read its
+mask itself gets eager attention's.
 """
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 
 from ._attention import attention
 from ._masks import pack_bits
 from ._routing import chosen_precision
 
 NAME = "kiln"
+
+
+def _descendants(model: Any) -> Iterator[Any]:
+    for child in model.__subclasses__():
+        yield child
+        yield from _descendants(child)
+
+
+@functools.cache
+def _supports_flash_attention(config: type) -> bool:
+    for kind in config.__mro__:
+        if models := [model for model in _descendants(PreTrainedModel) if model.config_class is kind]:
+            return all(model._supports_flash_attn for model in models)
+    return False
+
+
+# The compiler would trace through a bare cache.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _leaves_masks_alone(config: type) -> bool:
+    """Models that can run FlashAttention do, since its masks are no squares either."""
+    return _supports_flash_attention(config)
 
 
 def _reach(given: dict[str, Any]) -> int | None:
@@ -41,6 +65,8 @@ def _valid_keys(given: dict[str, Any]) -> Tensor:
 
 
 def make_mask(**given: Any) -> Tensor | None:
+    if not _leaves_masks_alone(type(given.get("config"))):
+        return masking_utils.eager_mask(**given)
     is_padded, reach = given.get("attention_mask") is not None, _reach(given)
     if reach is not None:
         none = torch.empty(given["batch_size"], 1, 1, 0, dtype=torch.int32, device=given.get("device"))
@@ -69,6 +95,17 @@ def _in_16_bits(module: torch.nn.Module, *inputs: Tensor) -> list[Tensor]:
     return [x.to(halves[0]) if halves else x for x in inputs]
 
 
+def _refuse_unsupported(mask: Tensor | None, given: dict[str, Any]) -> None:
+    has_selection = given.get("indices") is not None or given.get("block_indices") is not None
+    for feature, is_asked in {
+        "continuous batching's paged cache": type(given.get("cache")).__name__ == "PagedAttentionCache",
+        "a sink for each token": given.get("sinks") is not None,
+        "indices of keys in place of a mask": has_selection and (mask is None or mask.dtype == torch.int32),
+    }.items():
+        if is_asked:
+            raise NotImplementedError(f"flashkiln: the transformers backend does not take {feature}")
+
+
 def attend(
     module: torch.nn.Module,
     query: Tensor,
@@ -80,8 +117,7 @@ def attend(
     **given: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, head, token, channel], and returns [batch, token, head, channel]."""
-    if type(given.get("cache")).__name__ == "PagedAttentionCache":
-        raise NotImplementedError("flashkiln: the transformers backend does not take continuous batching's paged cache")
+    _refuse_unsupported(attention_mask, given)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if torch.float32 in (q.dtype, k.dtype, v.dtype):
         q, k, v = _in_16_bits(module, q, k, v)
@@ -91,6 +127,7 @@ def attend(
         features["bias"] = bias + features["bias"] if "bias" in features else bias
     is_plain = all(name in ("causal", "window") for name in features)
     features |= {"scale": scaling, "dropout": dropout, "soft_cap": given.get("softcap"), "sinks": given.get("s_aux")}
+    features["deterministic"] = bool(given.get("deterministic"))
     if (precision := chosen_precision(q, k, v, k.size(1), is_plain and not dropout and q.size(1) > 1)) is not None:
         features["precision"] = precision
     if is_plain and given.get("cu_seq_lens_q") is not None:  # otherwise the mask keeps the documents apart

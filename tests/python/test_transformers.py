@@ -7,7 +7,7 @@ import torch
 import transformers
 from support import DEVICE, LONG
 
-import flashkiln.transformers  # noqa: F401
+import flashkiln.transformers
 
 LENGTH, DIM = (300, 64) if DEVICE == "cuda" else (24, 32)
 SIZES = {"hidden_size": 4 * DIM, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -111,6 +111,55 @@ def test_generation_from_a_left_padded_cache(name, cache):
         return [torch.stack(out.logits)]
 
     assert_as_close_as_eager(language_model(name), run)
+
+
+@pytest.mark.parametrize("name", [case("gpt_oss"), case("doge", is_quick=True)])
+def test_sinks_and_a_model_that_adds_to_its_mask(name):
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": LENGTH // 3}
+    config = transformers.AutoConfig.for_model(name, **TEXT, **(experts if name == "gpt_oss" else {}))
+    model, (tokens, mask) = transformers.AutoModelForCausalLM.from_config(config), batch("left")
+    model.set_experts_implementation("eager")
+    assert_as_close_as_eager(
+        model, lambda m: with_gradients(m, m(tokens, attention_mask=mask, use_cache=False).logits[mask.bool()])
+    )
+
+
+@pytest.mark.parametrize("name", [case("t5")])
+def test_a_learned_position_bias(name):
+    config = transformers.AutoConfig.for_model(name, vocab_size=50, d_model=64, d_kv=DIM, d_ff=64, num_layers=2)
+    model, (tokens, mask) = transformers.AutoModelForSeq2SeqLM.from_config(config), batch("right")
+    given = {"attention_mask": mask, "decoder_input_ids": tokens[:, :9], "use_cache": False}
+    assert_as_close_as_eager(model, lambda m: with_gradients(m, m(tokens, **given).logits))
+
+
+@pytest.mark.parametrize("name", ["bloom", "mpnet"])
+def test_a_model_with_attention_of_its_own_is_unchanged(name):
+    def states(backend):
+        torch.manual_seed(1)
+        config = transformers.AutoConfig.for_model(name, **SIZES, vocab_size=50)
+        model = transformers.AutoModel.from_config(config, attn_implementation=backend).to(DEVICE).eval()
+        return model(tokens, attention_mask=mask).last_hidden_state
+
+    tokens, mask = batch("left")
+    assert torch.equal(states("kiln"), states("eager"))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_padded_causal_mask_is_no_square(name):
+    config = language_model(name).config
+    config._attn_implementation = "kiln"
+    states = torch.zeros(2, LENGTH, 8, device=DEVICE)
+    mask = transformers.masking_utils.create_causal_mask(config, states, batch("left")[1], None)
+    assert mask.untyped_storage().nbytes() == 2 * 4 * -(-LENGTH // 32)
+
+
+@pytest.mark.parametrize(
+    ("option", "reason"), [("sinks", "each token"), ("indices", "keys"), ("block_indices", "keys")]
+)
+def test_what_would_change_the_result_is_refused(option, reason):
+    x = torch.zeros(1, 1, 8, DIM, dtype=torch.bfloat16, device=DEVICE)
+    with pytest.raises(NotImplementedError, match=reason):
+        flashkiln.transformers.attend(torch.nn.Module(), x, x, x, None, **{option: x})
 
 
 def test_a_vision_transformer():
