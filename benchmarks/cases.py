@@ -25,11 +25,12 @@ class Case:
     kv_heads: int
     dim: int
     mask: str
+    model: str = ""  # that has these heads
 
     @property
     def name(self) -> str:
         shape = f"b{self.batch} {self.q_len}x{self.kv_len} h{self.heads}/{self.kv_heads} d{self.dim}"
-        return f"{self.suite} {self.dtype} {shape} {self.mask}"
+        return f"{self.suite} {self.dtype} {shape} {self.mask}" + (f" ({self.model})" if self.model else "")
 
     @property
     def backward(self) -> bool:

@@ -30,10 +30,31 @@ from contenders import OURS, contenders_for
 from timing import RESTED, SUSTAINED, measure, prepare_gpu
 
 FA3 = "flash_attn_interface"
+FA3_NAMES = ("fa3", "fa3*")
 
 
 def fastest(micros: dict[str, float], *left_out: str) -> float:
     return min((taken for name, taken in micros.items() if name not in left_out), default=0.0)
+
+
+def ratio(micros: dict[str, float], *left_out: str) -> float:
+    return fastest(micros, OURS, *left_out) / micros.get(OURS, math.inf)
+
+
+def summarise(ratios: list[float]) -> str:
+    mean = statistics.geometric_mean(ratios) if min(ratios) > 0 else 0.0
+    return f"geometric mean {mean:.3f}x, worst {min(ratios):.3f}x"
+
+
+def report(rows: list[dict[str, Any]]) -> None:
+    """Cases that have no record of FlashAttention 3 compare only with a suite's figures without it."""
+    for suite in dict.fromkeys(row["suite"] for row in rows):
+        times = [row["micros"] for row in rows if row["suite"] == suite]
+        line = f"{suite}: {summarise([ratio(micros) for micros in times])}, {len(times)} cases"
+        if any(name in micros for micros in times for name in FA3_NAMES):
+            print(f"{line}; without FlashAttention 3, {summarise([ratio(micros, *FA3_NAMES) for micros in times])}")
+        else:
+            print(f"{line}; FlashAttention 3 is not among the peers")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -76,21 +97,14 @@ def main() -> int:
             record_path.write_text(json.dumps(record, indent=1) + "\n")
         if use_record and case.name in fa3_ratios:
             micros["fa3*"] = fa3_ratios[case.name] * fastest(micros, OURS)
-        ratio = fastest(micros, OURS) / micros.get(OURS, math.inf)
         cells = " | ".join(f"{name} {t:.1f}us {case.rate(t)}".strip() for name, t in micros.items())
-        print(f"{case.name}: {cells}" + (f" => {ratio:.2f}x" if ours else ""), flush=True)
-        rows.append({"suite": case.suite, "case": case.name, "micros": micros, "ratio": ratio})
+        print(f"{case.name}: {cells}" + (f" => {ratio(micros):.2f}x" if ours else ""), flush=True)
+        rows.append({"suite": case.suite, "case": case.name, "micros": micros, "ratio": ratio(micros)})
         if args.json:
             args.json.write_text(json.dumps({"setup": setup, "method": method.name, "rows": rows}, indent=1))
     if args.record:
         return 0
-
-    for suite in dict.fromkeys(row["suite"] for row in rows):
-        ratios = [row["ratio"] for row in rows if row["suite"] == suite]
-        mean = statistics.geometric_mean(ratios) if min(ratios) > 0 else 0.0
-        print(f"{suite}: geometric mean {mean:.3f}x, worst {min(ratios):.3f}x, {len(ratios)} cases")
-    if not any(name.startswith("fa3") for row in rows for name in row["micros"]):
-        print("FlashAttention 3 is not among the peers of this run")
+    report(rows)
     return int(not rows or any(row["ratio"] == 0 for row in rows))
 
 

@@ -8,7 +8,7 @@ import signal
 import subprocess
 
 import pytest
-from support import BUILD, NO_EMULATOR, RUNNING_MEANS, command, edit, full_disk, python, run, write_spec
+from support import BUILD, NO_EMULATOR, ROOT, RUNNING_MEANS, command, edit, full_disk, python, run, write_spec
 
 SIZES = ("--batch", 1, "--heads", 1, "--q-len", 8)
 KIND = 'dtype = "bf16", head_dim = 16'
@@ -160,3 +160,14 @@ def test_what_is_not_a_table_is_not_overwritten(spec):
     assert "the output exists, and is not a table" in command("tune", spec, *SIZES, "-o", spec, status=2)
     assert spec.read_text() == text
     assert "its dtype is not the one" in command("tune", spec, "--dtype", "fp16", "-o", spec.parent / "t", status=2)
+
+
+def test_the_shipped_tables_hold_no_shape_that_stands_for_untuned_models():
+    def shapes(table):
+        return {tuple(row[name] for name in ("batch", "q_len", "kv_len", "heads", "kv_heads")) for row in table}
+
+    models = shapes(csv.DictReader((ROOT / "benchmarks" / "models.csv").read_text().splitlines()))
+    tuned = shapes(row for table in (ROOT / "specs" / "tuning").glob("*.tsv") for row in rows(table))
+    assert len(models) == 20
+    assert tuned
+    assert not models & tuned
