@@ -185,7 +185,7 @@ class Walker {
   DEVICE void load_own(Buffer& buffer, const Strided<u16>& tensor, const Work& work) {
     Loader<Buffer, CHANNELS> loader(buffer);
     loader.fetch({tensor, Sweep::own_span(args, work), Sweep::own_head(work)}, work.row);
-    loader.finish();
+    if (loader.HOLDS_REGISTERS) loader.finish();
   }
 
   DEVICE void fetch_vo(const Walk& walk, int block) {

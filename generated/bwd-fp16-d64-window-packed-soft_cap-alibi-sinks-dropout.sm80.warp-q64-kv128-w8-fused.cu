@@ -234,6 +234,7 @@ class Walker {
   DEVICE void load_own(Buffer& buffer, const Strided<u16>& tensor, const Work& work) {
     Loader<Buffer, CHANNELS> loader(buffer);
     loader.fetch(SeenKeys<Sweep>{args, work, tensor}, work.row);
+    if (loader.HOLDS_REGISTERS) loader.finish();
   }
 
   DEVICE void fetch_vo(const Walk& walk, int block) {

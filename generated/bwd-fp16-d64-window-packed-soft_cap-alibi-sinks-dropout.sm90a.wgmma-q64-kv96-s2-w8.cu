@@ -341,7 +341,7 @@ class Consumer {
   }
 
   DEVICE void differentiate_late(const Gradient<Sweep, Scores>& gradient, Scores& weighed, Weights& weights,
-                            Weights& d_scores, bool adds) {
+                                 Weights& d_scores, bool adds) {
     Scores d_weights;
     issue_d_weights(d_weights);
     issue_sum(d_v, weights, shared.walked_vo[cursor.stage], adds);

@@ -139,6 +139,7 @@ static fk_status compile(const fk_compiler* self, fk_compilation* c) {
 
   char architecture[FK_NAME_BYTES + 8];
   snprintf(architecture, sizeof architecture, "-arch=%s", c->descriptor->target);
+  // Not --split-compile: NVRTC's changes the code, and ptxas's sends its warnings to stderr instead of the log.
   const char* options[5] = {architecture, "-std=c++17", "--ptxas-options=-v"};
   int option_count = 3;
   if (c->toolchain->line_info) options[option_count++] = "-lineinfo";

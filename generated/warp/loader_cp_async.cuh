@@ -6,6 +6,8 @@
 template <class Buffer, int CHANNELS>
 class Loader {
  public:
+  static constexpr bool HOLDS_REGISTERS = false;
+
   DEVICE explicit Loader(Buffer& buffer) : buffer(buffer) {}
 
   template <class Rows = Source>

@@ -6,6 +6,8 @@
 template <class Buffer, int CHANNELS>
 class Loader {
  public:
+  static constexpr bool HOLDS_REGISTERS = true;  // from fetch to finish
+
   DEVICE explicit Loader(Buffer& buffer) : buffer(buffer) {}
 
   // It does not branch on `wanted`, or the last tile would stay live in these registers.

@@ -186,14 +186,15 @@ class Softmax {
 
   // Far from 0, the rounding of a shift would show in the weights. Such a row subtracts its reference from its
   // scores instead, and so must be looked at in every block.
-  DEVICE bool lies_far(int r) const { return fabsf(reference[r]) * factor > FAR_EXPONENT; }
+  DEVICE float distance_of(int r) const { return fabsf(reference[r]) * factor; }
+  DEVICE bool lies_far(int r) const { return distance_of(r) > FAR_EXPONENT; }
   DEVICE float subtracted(int r) const { return lies_far(r) ? reference[r] : 0.f; }
   DEVICE float shift_of(int r) const { return fmaf(subtracted(r) - reference[r], factor, REFERENCE_LOG2); }
 
   DEVICE void subtract_far_references(Scores& scores) {
     float distance[ROWS];
     UNROLL
-    for (int r = 0; r < ROWS; r++) distance[r] = fabsf(reference[r]) * factor;
+    for (int r = 0; r < ROWS; r++) distance[r] = distance_of(r);
     is_far = any_row_exceeds(distance, FAR_EXPONENT);
     if (__builtin_expect(!is_far, 1)) return;
     wary_blocks = max(wary_blocks, 1);

@@ -95,8 +95,9 @@ function family.default(v)
     return { { tile_q = 128, tile_kv = is_tight and 64 or 128, stages = widest <= 128 and 3 or 2 } }
   end
   -- Three consumers have no registers to spare, except for a cache alone beside blocks of 64.
-  local is_only_cached = v.cached and feature_registers(v) == 10 and widest > 96 and widest <= 128
-  if feature_registers(v) >= 10 and not is_only_cached then
+  local beside_cache = feature_registers(util.merge(v, { is_ragged = false, gathers = false }))
+  local fits_three = feature_registers(v) < 10 or v.cached and beside_cache == 0 and widest > 96 and widest <= 128
+  if not fits_three then
     local is_tight = feature_registers(v) >= 30
     local tile_kv = widest <= 96 and 128 or widest <= 128 and (is_tight and 96 or 128) or is_tight and 48 or 64
     tile_kv = feature_registers(v) < 50 and tile_kv or widest <= 128 and 64 or 32
