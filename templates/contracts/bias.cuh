@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../ptx/matrix.cuh"
+#include "../ptx/memory.cuh"
 #include "soft_dtypes.cuh"
 #include "work.cuh"
 
@@ -38,9 +39,14 @@ class Bias {
       }
       return;
     }
-    UNROLL
-    for (int i = 0; i < Scores::COUNT; i += 2) {
-      pairs[i / 2] = pair_of(*bias_at(args, work, args.bias, place, i), *bias_at(args, work, args.bias, place, i + 1));
+    if constexpr (Where::OF_KEYS) {
+      UNROLL
+      for (int i = 0; i < Scores::COUNT; i += 2) {
+        pairs[i / 2] =
+            pair_of(*bias_at(args, work, args.bias, place, i), *bias_at(args, work, args.bias, place, i + 1));
+      }
+    } else {
+      read_singly(args, work, place, first_key + Scores::first_column());
     }
   }
 
@@ -52,6 +58,23 @@ class Bias {
   struct alignas(8) Floats {
     float value[2];
   };
+
+  // A row has one address, which the compiler must not find anew for each value.
+  DEVICE void read_singly(const Arguments& args, const Work& work, const Where& place, int lane_key) {
+    UNROLL
+    for (int r = 0; r < Scores::ROWS; r++) {
+      const int query = clamp(place.rows[r], 0, args.q_len - 1);
+      const Item* const row = args.bias.row(work.sequence.batch, query, place.head(work, r)) + lane_key;
+      const auto* const first = reinterpret_cast<const Item*>(opaque(reinterpret_cast<const u16*>(row)));
+      const auto item = [&](int i) {
+        return load_global_if(first + Scores::column_of(i), Scores::column_of(i) <= args.last_key - lane_key);
+      };
+      UNROLL
+      for (int i = 0; i < Scores::COUNT; i += 2) {
+        if (Scores::row_of(i) == r) pairs[i / 2] = pair_of(item(i), item(i + 1));
+      }
+    }
+  }
 
   DEVICE void read_staged(const typename Where::Staged& staged) {
     const u32 lane = lane_index(), offset = lane % 16 * 128 + (lane % 8 ^ lane / 16) * 16;
