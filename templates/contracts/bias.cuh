@@ -1,8 +1,6 @@
 // Stage: an additive bias, [batch, query, head, key]. It comes straight from global memory, in pairs where it can.
 #pragma once
 
-#include "../ptx/matrix.cuh"
-#include "../ptx/memory.cuh"
 #include "soft_dtypes.cuh"
 #include "work.cuh"
 
@@ -21,12 +19,6 @@ class Bias {
 
  public:
   DEVICE Bias(const Arguments& args, const Work& work, const Where& place) {
-    if constexpr (sizeof(Item) == 2 && Scores::IS_IN_QUADS && Scores::ROWS == 2) {
-      if (place.staged.is_there) {
-        read_staged(place.staged);
-        return;
-      }
-    }
     const int first_key = work.sequence.keys(args).start + place.first_column;
     const bool has_pairs = !Where::OF_KEYS && Scores::column_of(1) == 1 && args.bias_has_pairs;
     if (has_pairs && !any_lane(first_key % 2 || first_key > args.last_key - Scores::WIDTH + 1)) {
@@ -39,14 +31,9 @@ class Bias {
       }
       return;
     }
-    if constexpr (Where::OF_KEYS) {
-      UNROLL
-      for (int i = 0; i < Scores::COUNT; i += 2) {
-        pairs[i / 2] =
-            pair_of(*bias_at(args, work, args.bias, place, i), *bias_at(args, work, args.bias, place, i + 1));
-      }
-    } else {
-      read_singly(args, work, place, first_key + Scores::first_column());
+    UNROLL
+    for (int i = 0; i < Scores::COUNT; i += 2) {
+      pairs[i / 2] = pair_of(*bias_at(args, work, args.bias, place, i), *bias_at(args, work, args.bias, place, i + 1));
     }
   }
 
@@ -58,34 +45,6 @@ class Bias {
   struct alignas(8) Floats {
     float value[2];
   };
-
-  // A row has one address, which the compiler must not find anew for each value.
-  DEVICE void read_singly(const Arguments& args, const Work& work, const Where& place, int lane_key) {
-    UNROLL
-    for (int r = 0; r < Scores::ROWS; r++) {
-      const int query = clamp(place.rows[r], 0, args.q_len - 1);
-      const Item* const row = args.bias.row(work.sequence.batch, query, place.head(work, r)) + lane_key;
-      const auto* const first = reinterpret_cast<const Item*>(opaque(reinterpret_cast<const u16*>(row)));
-      const auto item = [&](int i) {
-        return load_global_if(first + Scores::column_of(i), Scores::column_of(i) <= args.last_key - lane_key);
-      };
-      UNROLL
-      for (int i = 0; i < Scores::COUNT; i += 2) {
-        if (Scores::row_of(i) == r) pairs[i / 2] = pair_of(item(i), item(i + 1));
-      }
-    }
-  }
-
-  DEVICE void read_staged(const typename Where::Staged& staged) {
-    const u32 lane = lane_index(), offset = lane % 16 * 128 + (lane % 8 ^ lane / 16) * 16;
-    UNROLL
-    for (int i = 0; i < Scores::WIDTH / 16; i++) {
-      u32 words[4];
-      load_matrices(words, staged.rows + i / 4 * staged.panel_bytes + (offset ^ i % 4 * 32));
-      UNROLL
-      for (int j = 0; j < 4; j++) pairs[4 * i + j] = words[j];
-    }
-  }
 
   DEVICE static u32 pair_of(u16 low, u16 high) { return low | u32{high} << 16; }
   DEVICE static Floats pair_of(float low, float high) { return {{low, high}}; }

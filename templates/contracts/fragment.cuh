@@ -52,13 +52,6 @@ struct Place {
   int members[Scores::ROWS];  // each row's query head, counted from the work's
   int first_column;
 
-  // The warp's rows of a 16-bit bias, if the schedule has brought them: in swizzled panels of 64 columns.
-  struct Staged {
-    bool is_there = false;
-    const char* rows = nullptr;
-    int panel_bytes = 0;
-  } staged;
-
   DEVICE Place(int first_row, int first_column, int member = 0) : first_column(first_column) {
     UNROLL
     for (int r = 0; r < Scores::ROWS; r++) rows[r] = first_row + Scores::row(r), members[r] = member;

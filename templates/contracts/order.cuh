@@ -10,18 +10,17 @@
 template <class Side>
 DEVICE Work work_at(const Arguments& args, u32 index) {
   if (index >= args.tiles) return {};
-  // Heads are counted through the whole batch. Each is taken in a run of batch entries, which share what they read.
+  // Heads are counted through the whole batch.
   const bool is_last = index >= args.last_section * args.head_tiles;
   const u32 first_head =
       is_last ? args.last_section : index / (args.section_heads * args.head_tiles) * args.section_heads;
   const u32 heads = is_last ? args.batch_heads - first_head : min(args.section_heads, args.last_section - first_head);
   const u32 place = index - first_head * args.head_tiles;
-  const u32 batch_head = first_head + place % heads, run = batch_run(args), head = batch_head / run % args.heads;
-  const u32 batch_entry = batch_head / run / args.heads * run + batch_head % run;
+  const u32 batch_head = first_head + place % heads, head = batch_head % args.heads;
   const u32 tile = Side::OF_KEYS ? place / heads : args.head_tiles - 1 - place / heads;
 
   Work work;
-  const bool has_rows = work.sequence.find<Side>(args, batch_entry, tile, work.row);
+  const bool has_rows = work.sequence.find<Side>(args, batch_head / args.heads, tile, work.row);
   work.head = Side::OF_KEYS ? head * args.group : head;
   work.kv_head = Side::OF_KEYS ? head : head / args.group;
   work.read_descales(args, work.sequence.batch, work.kv_head);

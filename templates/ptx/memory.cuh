@@ -41,14 +41,6 @@ DEVICE float load_global_if(const float* from, bool reads) {
   return __int_as_float(load_global_if(reinterpret_cast<const int*>(from), reads, 0));
 }
 
-DEVICE u16 load_global_if(const u16* from, bool reads) {
-  u16 half = 0;
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u16 %0, [%1]; }"
-               : "+h"(half)
-               : "l"(from), "r"(u32{reads}));
-  return half;
-}
-
 DEVICE u64 load_global_if(const u64* from, bool reads) {
   u64 bytes = 0;
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u64 %0, [%1]; }"

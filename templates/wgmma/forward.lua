@@ -31,16 +31,9 @@ local function product_registers(v)
   return slice, math.max(v.tile_kv // 2, v.tile_kv // 8 + slice) + v.v_head_dim // 2
 end
 
--- Blocks must begin on 16 bytes. A stage's bias is read before the stage ahead of it is free.
-local function stages_bias(v)
-  local suits = v.bias and not (v.fp32_bias or v.gathers or v.has_lower or v.is_narrow)
-  return suits and v.tile_kv % 64 == 0 and v.stages >= 3 or false
-end
-
 local function shared_bytes(v, q_stages, o_stages)
   local q = q_stages * tile_bytes(v.tile_q, qk_columns(v))
   local values = v.v_format.is_narrow and operands.laid_bytes(v) or tile_bytes(v.tile_kv, v.v_head_dim)
-  values = values + (stages_bias(v) and tile_bytes(v.tile_q, v.tile_kv) or 0)
   local kv = v.stages * (tile_bytes(v.tile_kv, qk_columns(v)) + values)
   return q + kv + o_stages * tile_bytes(64, v.v_head_dim) + shape.barrier_bytes(v)
 end
@@ -104,9 +97,7 @@ function family.default(v)
   -- Three consumers have no registers to spare, except for a cache alone beside blocks of 64.
   local beside_cache = feature_registers(util.merge(v, { is_ragged = false, gathers = false }))
   local fits_three = feature_registers(v) < 10 or v.cached and beside_cache == 0 and widest > 96 and widest <= 128
-  if widest <= 128 and feature_registers(v) < 50 and stages_bias(util.merge(v, { tile_kv = 64, stages = 3 })) then
-    return { { tile_q = 128, tile_kv = widest <= 64 and 128 or 64, stages = 3 } }
-  elseif not fits_three then
+  if not fits_three then
     local is_tight = feature_registers(v) >= 30
     local tile_kv = widest <= 96 and 128 or widest <= 128 and (is_tight and 96 or 128) or is_tight and 48 or 64
     tile_kv = feature_registers(v) < 50 and tile_kv or widest <= 128 and 64 or 32
@@ -172,7 +163,6 @@ function family.derive(v)
   local q_stages, o_stages = buffers(v)
   local scores, values = { dtype = v.k_format, n = v.tile_kv }, { dtype = v.v_format, n = (product_registers(v)) }
   return util.merge(shape.threads(v, consumers), {
-    stages_bias = stages_bias(v),
     q_stages = q_stages,
     o_stages = o_stages,
     shared_bytes = shared_bytes(v, q_stages, o_stages),

@@ -218,7 +218,6 @@ inline int load_global_if(const int* from, bool reads, int otherwise) { return r
 inline float load_global_if(const float* from, bool reads) { return reads ? *from : 0.f; }
 
 inline Chunk load_global_if(const Chunk* from, bool reads) { return reads ? load_global(from) : Chunk{}; }
-inline u16 load_global_if(const u16* from, bool reads) { return reads ? *from : 0; }
 inline u64 load_global_if(const u64* from, bool reads) { return reads ? *from : 0; }
 
 inline Chunk load_shared(const void* from) {
