@@ -202,3 +202,18 @@ def test_a_toolkit_that_is_too_new_for_the_driver_or_the_gpu(tmp_path):
     for gpu, driver, version in (("sm_70", 13000, "13.0"), ("sm_86", 12040, "12.4")):
         remedy = rf"{gpu} with a driver for CUDA {version} needs NVRTC 12, but \S+ is NVRTC 13.*nvidia-cuda-nvrtc-cu12"
         assert re.search(remedy, on(gpu, driver, **newest))
+
+
+@pytest.mark.skipif(not LONG or DEVICE == "cuda", reason="installs NVRTCs; needs FLASHKILN_TEST_LONG=1, and no GPU")
+@pytest.mark.parametrize(("version", "is_too_old"), [("12.4.127", True), ("12.6.77", False), ("12.8.93", False)])
+def test_the_nvrtcs_that_pytorch_pins_build_hopper_well_or_are_refused(version, is_too_old, tmp_path):
+    run(sys.executable, "-m", "pip", "install", "-q", "--target", tmp_path, f"nvidia-cuda-nvrtc-cu12=={version}")
+    kind = 'target = "sm_90a", head_dim = 128, mask = "causal"'
+    spec = write(
+        tmp_path,
+        f"""attention {{ {kind}, dtype = "bf16", pass = {{ "forward", "backward" }} }}
+            attention {{ {kind}, dtype = "e4m3" }}""",
+    )
+    env = {**NO_EMULATOR, "FLASHKILN_NVRTC": str(tmp_path / "nvidia" / "cuda_nvrtc" / "lib" / "libnvrtc.so.12")}
+    output = command("build", spec, "-o", tmp_path / "a.fkb", "--strict", status=int(is_too_old), env=env)
+    assert ("need CUDA 12.6 or later" if is_too_old else f"NVRTC {version[:4]}") in output
