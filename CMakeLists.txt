@@ -55,6 +55,7 @@ target_include_directories(tune PUBLIC generator/tune)
 target_link_libraries(tune PUBLIC runtime generator check)
 
 set(wrap_streams -Wl,--wrap=stdin,--wrap=stdout,--wrap=stderr) # see lua_streams.c
+set_source_files_properties(generator/lua_streams.c PROPERTIES COMPILE_OPTIONS -g0) # or a partial link crashes GNU ld
 flashkiln_shared_library(flashkiln runtime)
 flashkiln_shared_library(flashkiln_jit runtime generator)
 target_link_options(flashkiln_jit PRIVATE ${wrap_streams})
