@@ -95,7 +95,7 @@ function family.default(v)
     return { { tile_q = 128, tile_kv = is_tight and 64 or 128, stages = widest <= 128 and 3 or 2 } }
   end
   -- Three consumers have no registers to spare, except for a cache alone beside blocks of 64.
-  local beside_cache = feature_registers(util.merge(v, { is_ragged = false, gathers = false }))
+  local beside_cache = v.cached and feature_registers(util.merge(v, { is_ragged = false, gathers = false }))
   local fits_three = feature_registers(v) < 10 or v.cached and beside_cache == 0 and widest > 96 and widest <= 128
   if not fits_three then
     local is_tight = feature_registers(v) >= 30

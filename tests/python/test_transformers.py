@@ -146,7 +146,7 @@ def test_a_model_with_attention_of_its_own_is_unchanged(name):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_padded_causal_mask_is_no_square(name):
-    config = language_model(name).config
+    config = language_model(name).config  # the mask depends on the model's class, which this imports
     config._attn_implementation = "kiln"
     states = torch.zeros(2, LENGTH, 8, device=DEVICE)
     mask = transformers.masking_utils.create_causal_mask(config, states, batch("left")[1], None)
