@@ -27,7 +27,7 @@ match sinks = 0
 match dropout = 0
 require deterministic, deterministic == 0, "a fused backward adds to dQ in any order"
 require batch_invariant, batch_invariant == 0, "only the first default tiling serves that"
-require device.shared_bytes, device.shared_bytes >= 199968, "it must be at least 199968"
+require device.shared_bytes, device.shared_bytes >= 204576, "it must be at least 204576"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -89,7 +89,8 @@ let rows = batch_entries * args.q_len * heads
 require planned_rows, planned_rows < 2147483648, "the count of queries times heads must be below 2^31"
 region delta scratch = 4 * planned_rows
 let head_sums = ceil_div(batch_entries * args.q_len, 8) * 1024
-region sums scratch = heads * ceil_div(planned_rows / heads, 8) * 4096
+let count_chunks = ceil_div(batch_entries * kv_heads, 4)
+region sums scratch = heads * ceil_div(planned_rows / heads, 8) * 4096 + 16 * ceil_div(batch * kv_heads, 4)
 
 step prepare
   let clears = accumulate == 0 and attends == 0
@@ -128,7 +129,7 @@ step prepare
   i64 delta_token_stride = 1
   i64 delta_head_stride = args.q_len
   float* sums = sums
-  i64 sum_chunks = heads * head_sums / 4
+  i64 sum_chunks = heads * head_sums / 4 + count_chunks
   int* q_starts = args.q_starts
   int* kv_starts = args.kv_starts
   u32 rows = rows
@@ -153,6 +154,7 @@ step bwd_bf16_d128_causal_sm90a_wgmma_q64_kv128_s2_w8_fused_dk_dv
   let dk_dv_last_section = max(dk_dv_section, ceil_div(2 * ctas, dk_dv_head_tiles))
   u32 section_heads = dk_dv_section
   u32 last_section = max(0, dk_dv_groups - dk_dv_last_section)
+  u32 tile_run = select(group > 1, min(ceil_div(dk_dv_head_tiles, 8), 8), 1)
   u32 tiles = dk_dv_tiles
   u32 head_tiles = dk_dv_head_tiles
   u32 batch_heads = dk_dv_batch_heads
@@ -166,7 +168,7 @@ step bwd_bf16_d128_causal_sm90a_wgmma_q64_kv128_s2_w8_fused_dk_dv
   float scale = args.scale
   when attends
   threads 512
-  shared 199968
+  shared 204576
   region dk_dv_counter zeroed = 4
   u32* counter = select(dk_dv_tiles > ctas, dk_dv_counter, 0)
   grid min(dk_dv_tiles, ctas)
@@ -208,6 +210,7 @@ step bwd_bf16_d128_causal_sm90a_wgmma_q64_kv128_s2_w8_fused_dk_dv
   i64 d_v_head_stride = args.d_v.head_stride
   float* sums = sums
   i64 head_sums = head_sums
+  u32* tile_counts = sums + 4 * heads * head_sums
   int accumulates = accumulate
 
 step store_query_sums
@@ -217,10 +220,13 @@ step store_query_sums
   threads 256
   float* sums = sums
   i64 head_sums = head_sums
+  u32* tile_counts = sums + 4 * heads * head_sums
   u16* d_q = args.d_q.data
   i64 d_q_batch_stride = args.d_q.batch_stride
   i64 d_q_token_stride = args.d_q.token_stride
   i64 d_q_head_stride = args.d_q.head_stride
+  u32 full_count = 4 * dk_dv_head_tiles
+  u32 group = group
   u32 bands = bands
   u32 head_bands = ceil_div(args.q_len, 16)
   u32 heads = heads
@@ -233,7 +239,8 @@ let mean_keys = (planned_keys + planned_first_keys) / 2
 let dk_dv_longest = (group * ceil_div(planned_keys * planned_queries / planned_length, 64) + 2) * 3296
 let dk_dv_share = (group * ceil_div(mean_keys * planned_queries / planned_length, 64) + 2) * 3296 * dk_dv_planned_tiles / ctas
 let sweeping = max(dk_dv_share, max(0, dk_dv_longest))
-# The sums are cleared and stored. They also fall out of L2, where a tile walks several long heads.
-let thrashes = group > 1 and group * planned_queries * 2048 > device.l2_bytes
+# The sums are cleared and stored, which is quicker within L2.
+let row_cycles = select(planned_rows * 2048 > device.l2_bytes, 140, 51)
+let grouping = (group > 1) * dk_dv_longest / 7  # such tiles are dealt in runs, less evenly
 let saves_little = planned_keys <= 128  # for twice Q's size in workspace
-cost sweeping + thrashes * sweeping / 4 + saves_little * sweeping + planned_rows * 140 / ctas + 6000
+cost sweeping + grouping + saves_little * sweeping + planned_rows * row_cycles / ctas + 6000

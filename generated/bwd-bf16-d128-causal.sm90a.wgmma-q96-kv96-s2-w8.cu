@@ -8,9 +8,7 @@
 //   Q, dO     K, V      Q K', dO V'           dQ += dS K
 //   K, V      Q, dO     K Q', V dO'           dK += dS Q,  dV += P dO
 //
-// Warpgroup 0 moves data, and each later one is a Consumer of 64 rows. A consumer issues a block's S and dP with
-// the last sum of the block before, and finds P and dS beside the others' products. Two sums leave no registers for
-// S and dP at once, so there dP comes late, with dV.
+// Warpgroup 0 moves data, and each later one is a Consumer of 64 rows.
 #include "contracts/span.cuh"
 #include "ptx/math.cuh"
 #include "ptx/tma.cuh"
@@ -29,6 +27,7 @@ constexpr bool FUSES_DQ = false;
 struct Arguments {
   u32 section_heads;
   u32 last_section;
+  u32 tile_run;
   u32 tiles;
   u32 head_tiles;
   u32 batch_heads;
@@ -81,7 +80,11 @@ constexpr bool OVERLAPS = true;
 [[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;
 #include "contracts/stream.cuh"
 #include "contracts/no_descales.cuh"
+struct CellRow {
+  DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
+};
 #include "contracts/batch_dense.cuh"
+DEVICE u32 bias_sharers(const Arguments& /*args*/) { return 1; }
 #include "contracts/order.cuh"
 #include "contracts/path_band.cuh"
 #include "contracts/score.cuh"
@@ -98,8 +101,8 @@ using Sieve = SieveOf<>;
 #include "contracts/prepare.cuh"
 #include "contracts/sweep.cuh"
 
-template <class Sweep, class Scores>
-using Gradient = GradientOf<Sweep, Scores, NoBias>;
+template <class Sweep, class Scores, class Columns = Statistics<Sweep::BLOCK>>
+using Gradient = GradientOf<Sweep, Scores, Columns, NoBias>;
 
 using KeySweep = SweepOf<SideOf<Mask, 128, 96, /*KEYS=*/true>, /*QK=*/true, /*V=*/true, /*FIRST=*/true>;
 using QuerySweep = SweepOf<SideOf<Mask, 128, 96, /*KEYS=*/false>, /*QK=*/true, /*V=*/false, /*FIRST=*/false>;
@@ -107,22 +110,33 @@ using QuerySweep = SweepOf<SideOf<Mask, 128, 96, /*KEYS=*/false>, /*QK=*/true, /
 constexpr int WARPGROUPS = 2;
 constexpr int THREADS = 128 * (1 + WARPGROUPS + FUSES_DQ);
 
-// Buffers for each warpgroup's own rows, and for the walked blocks.
+// OWN_STAGES are the buffers for each warpgroup's own rows, and STAGES those for the walked blocks. The first
+// HELD_STEPS of S take the own rows from registers, which spares the shared memory where blocks are short.
 template <class Sweep>
 constexpr int OWN_STAGES = 0;
 template <class Sweep>
 constexpr int STAGES = 0;
+template <class Sweep>
+constexpr int HELD_STEPS = 0;
 template <>
 constexpr int OWN_STAGES<KeySweep> = 1;
 template <>
 constexpr int STAGES<KeySweep> = 3;
 template <>
+constexpr int HELD_STEPS<KeySweep> = 0;
+template <>
 constexpr int OWN_STAGES<QuerySweep> = 1;
 template <>
 constexpr int STAGES<QuerySweep> = 3;
+template <>
+constexpr int HELD_STEPS<QuerySweep> = 0;
 
 #include "wgmma/load_tma.cuh"
 #include "wgmma/pipe.cuh"
+#include "wgmma/step.cuh"
+
+template <int COUNT>
+using Columns = Statistics<COUNT>;
 
 template <class Sweep>
 struct Shared {
@@ -130,7 +144,7 @@ struct Shared {
   Tile<Sweep::BLOCK, HEAD_DIM> walked_qk[STAGES<Sweep>];
   Tile<Sweep::BLOCK, V_HEAD_DIM> walked_vo[STAGES<Sweep>];
   Tile<Sweep::GIVES_QK ? 64 : 1, V_HEAD_DIM> own_vo[WARPGROUPS][OWN_STAGES<Sweep>];  // dV alone does without
-  Statistics<Sweep::BLOCK> statistics[STAGES<Sweep>];
+  Columns<Sweep::BLOCK> statistics[STAGES<Sweep>];
   Gate own_gates[WARPGROUPS][OWN_STAGES<Sweep>], walked_gates[STAGES<Sweep>];
   Barrier work_wanted;  // the walk is near the end of its tile
   WorkQueue queue;
@@ -184,13 +198,10 @@ DEVICE void fill_stages(const Arguments& args, Shared<Sweep>& shared, Fill fill)
     if (!work.blocks) return;
     const Path<Sweep> path(args, work);
     NO_UNROLL
-    for (int member = 0; member < Sweep::members(args); member++) {
-      NO_UNROLL
-      for (int block = 0; block < work.blocks; block++, cursor.advance()) {
-        cursor.wait_free(shared.walked_gates);
-        const bool nears_end = member == Sweep::members(args) - 1 && block == max(work.blocks - 2, 0);
-        fill(cursor.stage, work, Sweep::walked_head(work, member), path.column(block), nears_end);
-      }
+    for (Step<Sweep> step(args, 0, work.blocks); step.left; step.advance(args), cursor.advance()) {
+      cursor.wait_free(shared.walked_gates);
+      const bool nears_end = step.left == min(work.blocks, 2);
+      fill(cursor.stage, work, step.head(work), path.column(step.block), nears_end);
     }
   }
 }
@@ -227,13 +238,15 @@ DEVICE void load_statistics(const Arguments& args, Shared<Sweep>& shared) {
     for (int i = 0; i < SHARE; i++) own[i] = source.at(args, row + 32 * i + lane_index());
     UNROLL
     for (int i = 0; i < SHARE; i++) {
-      if (32 * i + lane_index() < Sweep::BLOCK) shared.statistics[stage].set(32 * i + lane_index(), own[i]);
+      if (32 * i + lane_index() < Sweep::BLOCK) shared.statistics[stage].set(args, 32 * i + lane_index(), own[i]);
     }
     sync_warp();
     shared.walked_gates[stage].full.arrive(lane_index() == 0);
   });
 }
 
+// A consumer issues a block's S and dP with the last sum of the block before, and finds P and dS beside the others'
+// products. Two sums leave no registers for S and dP at once, so there dP comes late, with dV.
 template <class Sweep>
 class Consumer {
  public:
@@ -247,16 +260,7 @@ class Consumer {
       const int tile_blocks = uniform(work.blocks), first_row = uniform(work.row) + 64 * warpgroup;
       if (!tile_blocks) return;
       const int warp_row = first_row + 16 * warp;
-      const Path<Sweep> path(args, work);
-      const Blocks blocks = uniform(Path<Sweep>::blocks(args, work, first_row, 64));
-      const OwnStatistics<Sweep, Scores> rows(args, work, warp_row);
-      own_cursor.wait_full(shared.own_gates[warpgroup]);
-      NO_UNROLL
-      for (int member = 0; member < Sweep::members(args); member++) {
-        skip_blocks(blocks.begin);
-        walk(work, path, blocks, rows, warp_row, member);
-        skip_blocks(tile_blocks - blocks.end);
-      }
+      walk(work, uniform(Path<Sweep>::blocks(args, work, first_row, 64)), tile_blocks, warp_row);
       if (Sweep::GIVES_QK) store_gradient<Sweep, HEAD_DIM>(args, work, args.d_qk, warp_row, d_qk, args.scale);
       if (Sweep::GIVES_V) store_gradient<Sweep, V_HEAD_DIM>(args, work, args.d_v, warp_row, d_v, Dropout::gain(args));
     }
@@ -267,58 +271,67 @@ class Consumer {
   static constexpr bool DP_IS_LATE = Sweep::GIVES_QK && Sweep::GIVES_V, DP_IS_EARLY = Sweep::GIVES_QK && !DP_IS_LATE;
   using Scores = Fragment<BLOCK>;
   using Weights = PackedFragment<Element, BLOCK>;
+  using OwnColumns = Columns<BLOCK>;
+  using BlockGradient = Gradient<Sweep, Scores, OwnColumns>;
 
   const Arguments& args;
   Shared<Sweep>& shared;
   const int warpgroup, warp;
   Cursor<OWN_STAGES<Sweep>> own_cursor;
   Cursor<STAGES<Sweep>> cursor;
+  u32 held[4 * HELD_STEPS<Sweep> + 1];
   Fragment<HEAD_DIM> d_qk = {};  // if a sum begins undefined, CUDA before 12.9 serialises its products
   Fragment<V_HEAD_DIM> d_v = {};
 
-  DEVICE void walk(const Work& work, const Path<Sweep>& path, const Blocks& blocks,
-                   const OwnStatistics<Sweep, Scores>& rows, int warp_row, int member) {
+  DEVICE void walk(const Work& work, const Blocks& blocks, int tile_blocks, int warp_row) {
+    const Path<Sweep> path(args, work);
+    const OwnStatistics<Sweep, Scores> rows(args, work, warp_row);
     Scores scores, d_weights;
     Weights weights, d_scores;
     Weights& factors = Sweep::GIVES_QK ? d_scores : weights;  // of the sum that waits for the next block's S
+    Step<Sweep> step(args, blocks.begin, blocks.end);
+    own_cursor.wait_full(shared.own_gates[warpgroup]);
+    shared.own_qk[warpgroup][own_cursor.stage].read_rows(16 * warp, held);
+    skip_blocks(step.descends(args) ? tile_blocks - blocks.end : blocks.begin);
     auto before = cursor;
     cursor.wait_full(shared.walked_gates);
     issue_scores(scores, d_weights);
 
-    const auto adds = [&](int block) { return member > 0 || block > blocks.begin; };
-    int block = blocks.begin;
+    bool adds = false;
     NO_UNROLL
-    for (;; block++) {
-      Gradient<Sweep, Scores> gradient(args, work, {warp_row, path.column(block), member}, rows,
-                                       shared.statistics[cursor.stage]);
-      const bool is_easy = gradient.is_easy(blocks.is_full(block));
+    for (;; adds = true) {
+      const OwnColumns& columns = shared.statistics[cursor.stage];
+      BlockGradient gradient(args, work, {warp_row, path.column(step.block), step.member}, rows, columns);
+      gradient.survey(blocks.is_full(step.block));
+      step.advance(args);
       await_sums(factors);
       pin(scores.value);
       if constexpr (DP_IS_EARLY) pin(d_weights.value);
-      before.release(shared.walked_gates, block > blocks.begin);
-      gradient.weigh(is_easy, scores, weights, [&] {
+      before.release(shared.walked_gates, adds);
+      gradient.weigh(scores, weights, [&] {
         if constexpr (DP_IS_EARLY) gradient.differentiate(scores, d_weights, d_scores);
       });
-      if constexpr (DP_IS_LATE) differentiate_late(gradient, scores, weights, d_scores, adds(block));
+      if constexpr (DP_IS_LATE) differentiate_late(gradient, scores, weights, d_scores, adds);
 
       before = cursor;
       cursor.advance();
-      if (block + 1 == blocks.end) break;
+      if (!step.left) break;
       cursor.wait_full(shared.walked_gates);
       issue_scores(scores, d_weights);
-      issue_last_sum(factors, before.stage, adds(block));
+      issue_last_sum(factors, before.stage, adds);
     }
-    own_cursor.release(shared.own_gates[warpgroup], member == Sweep::members(args) - 1);
-    issue_last_sum(factors, before.stage, adds(block));
+    own_cursor.release(shared.own_gates[warpgroup]);
+    issue_last_sum(factors, before.stage, adds);
     await_sums(factors);
     before.release(shared.walked_gates);
+    skip_blocks(step.descends(args) ? blocks.begin : tile_blocks - blocks.end);
   }
 
-  DEVICE void differentiate_late(const Gradient<Sweep, Scores>& gradient, Scores& weighed, Weights& weights,
+  DEVICE void differentiate_late(const BlockGradient& gradient, Scores& weighed, Weights& weights,
                                  Weights& d_scores, bool adds) {
     Scores d_weights;
     issue_d_weights(d_weights);
-    issue_sum(d_v, weights, shared.walked_vo[cursor.stage], adds);
+    issue_sum(d_v, weights, operand(shared.walked_vo, cursor.stage), adds);
     wgmma_wait<0>();
     pin(d_weights.value), pin(d_v.value), pin(weights.pair);
     gradient.unpack(weights, weighed);
@@ -328,7 +341,7 @@ class Consumer {
   // The buffers of blocks that only other warpgroups see must still go round.
   DEVICE void skip_blocks(int count) {
     NO_UNROLL
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < count * Sweep::members(args); i++) {
       skip(cursor, shared.walked_gates);
     }
   }
@@ -337,30 +350,35 @@ class Consumer {
   DEVICE u32 own_stage() const { return own_cursor.stage + opaque(cursor.lap) / 2; }
 
   DEVICE void issue_scores(Scores& scores, Scores& d_weights) {
-    issue_products<HEAD_DIM>(scores, shared.own_qk[warpgroup][own_stage()], shared.walked_qk[cursor.stage]);
+    multiply<HEAD_DIM, HELD_STEPS<Sweep>>(scores, shared.own_qk[warpgroup], shared.walked_qk);
+    wgmma_commit();
     if constexpr (DP_IS_EARLY) issue_d_weights(d_weights);
   }
 
   DEVICE void issue_d_weights(Scores& d_weights) {
-    issue_products<V_HEAD_DIM>(d_weights, shared.own_vo[warpgroup][own_stage()], shared.walked_vo[cursor.stage]);
+    multiply<V_HEAD_DIM, 0>(d_weights, shared.own_vo[warpgroup], shared.walked_vo);
+    wgmma_commit();
   }
 
   DEVICE void issue_last_sum(Weights& factors, u32 stage, bool adds) {
     if constexpr (Sweep::GIVES_QK) {
-      issue_sum(d_qk, factors, shared.walked_qk[stage], adds);
+      issue_sum(d_qk, factors, operand(shared.walked_qk, stage), adds);
     } else {
-      issue_sum(d_v, factors, shared.walked_vo[stage], adds);
+      issue_sum(d_v, factors, operand(shared.walked_vo, stage), adds);
     }
   }
 
-  template <int DEPTH, class Own, class Walked>
-  DEVICE static void issue_products(Scores& products, const Own& own, const Walked& walked) {
+  template <int DEPTH, int HELD, class Own, class Walked>
+  DEVICE void multiply(Scores& products, const Own* own_ring, const Walked* walked_ring) const {
     using Product = Wgmma<Element, BLOCK>;
+    const auto own = operand(own_ring, own_stage());
+    const auto walked = operand(walked_ring, cursor.stage);
     wgmma_fence();
-    Product::set(products.value, own.columns(0), walked.columns(0));
+    HELD ? Product::set_held(products.value, held, walked.columns(0)) : Product::set(products.value, own.columns(0), walked.columns(0));
     UNROLL
-    for (int i = 1; i < (DEPTH + 15) / 16; i++) Product::add(products.value, own.columns(i), walked.columns(i));
-    wgmma_commit();
+    for (int i = 1; i < HELD; i++) Product::add_held(products.value, &held[4 * i], walked.columns(i));
+    UNROLL
+    for (int i = max(HELD, 1); i < (DEPTH + 15) / 16; i++) Product::add(products.value, own.columns(i), walked.columns(i));
   }
 
   template <int CHANNELS, class Walked>
@@ -392,7 +410,8 @@ DEVICE void run_sweep(const Arguments& args) {
   }
   fence_shared_for_async();
   sync_cta();
-  Sweep::IS_FIRST ? join_stream() : begin_beside_earlier();
+  // The first sweep follows `prepare`, which has joined the stream, and writes nothing that warps 0 and 1 load.
+  if (warp >= 2) Sweep::IS_FIRST ? join_stream() : begin_beside_earlier();
 
   if (warp < 4) {
     release_registers<40>();

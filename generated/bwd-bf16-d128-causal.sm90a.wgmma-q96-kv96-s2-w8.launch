@@ -151,6 +151,7 @@ step bwd_bf16_d128_causal_sm90a_wgmma_q96_kv96_s2_w8_dk_dv
   let dk_dv_last_section = max(dk_dv_section, ceil_div(2 * ctas, dk_dv_head_tiles))
   u32 section_heads = dk_dv_section
   u32 last_section = max(0, dk_dv_groups - dk_dv_last_section)
+  u32 tile_run = select(group > 1, min(ceil_div(dk_dv_head_tiles, 8), 8), 1)
   u32 tiles = dk_dv_tiles
   u32 head_tiles = dk_dv_head_tiles
   u32 batch_heads = dk_dv_batch_heads
@@ -219,6 +220,7 @@ step bwd_bf16_d128_causal_sm90a_wgmma_q96_kv96_s2_w8_dq
   let dq_last_section = max(dq_section, ceil_div(2 * ctas, group * dq_head_tiles))
   u32 section_heads = group * dq_section
   u32 last_section = group * max(0, dq_groups - dq_last_section)
+  u32 tile_run = 1
   u32 tiles = dq_tiles
   u32 head_tiles = dq_head_tiles
   u32 batch_heads = dq_batch_heads

@@ -143,6 +143,7 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dk
   require dk_planned_tiles, dk_planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
   u32 section_heads = 1
   u32 last_section = dk_batch_heads
+  u32 tile_run = select(group > 1, min(ceil_div(dk_head_tiles, 8), 8), 1)
   u32 tiles = dk_tiles
   u32 head_tiles = dk_head_tiles
   u32 batch_heads = dk_batch_heads
@@ -208,6 +209,7 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dv
   require dv_planned_tiles, dv_planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
   u32 section_heads = 1
   u32 last_section = dv_batch_heads
+  u32 tile_run = select(group > 1, min(ceil_div(dv_head_tiles, 8), 8), 1)
   u32 tiles = dv_tiles
   u32 head_tiles = dv_head_tiles
   u32 batch_heads = dv_batch_heads
@@ -273,6 +275,7 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dq
   require dq_planned_tiles, dq_planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
   u32 section_heads = 1
   u32 last_section = dq_batch_heads
+  u32 tile_run = 1
   u32 tiles = dq_tiles
   u32 head_tiles = dq_head_tiles
   u32 batch_heads = dq_batch_heads

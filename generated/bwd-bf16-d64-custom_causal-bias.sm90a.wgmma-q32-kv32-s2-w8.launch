@@ -154,11 +154,14 @@ step bwd_bf16_d64_custom_causal_bias_sm90a_wgmma_q32_kv32_s2_w8_dk_dv
   let dk_dv_batch_heads = batch_entries * kv_heads
   let dk_dv_tiles = dk_dv_batch_heads * dk_dv_head_tiles
   require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  let dk_dv_bias_sharers = select(args.bias.batch_stride == 0, max(batch_entries, 1), 1)
+  u32 bias_sharers = dk_dv_bias_sharers
   let dk_dv_groups = dk_dv_batch_heads
   let dk_dv_section = min(dk_dv_groups, max(1, device.l2_bytes / 6 / (args.q_len * group * 256)))
   let dk_dv_last_section = max(dk_dv_section, ceil_div(2 * ctas, dk_dv_head_tiles))
   u32 section_heads = dk_dv_section
   u32 last_section = max(0, dk_dv_groups - dk_dv_last_section)
+  u32 tile_run = select(group > 1, min(ceil_div(dk_dv_head_tiles, 8), 8), 1)
   u32 tiles = dk_dv_tiles
   u32 head_tiles = dk_dv_head_tiles
   u32 batch_heads = dk_dv_batch_heads
@@ -257,11 +260,14 @@ step bwd_bf16_d64_custom_causal_bias_sm90a_wgmma_q32_kv32_s2_w8_dq
   let dq_batch_heads = batch_entries * heads
   let dq_tiles = dq_batch_heads * dq_head_tiles
   require dq_planned_tiles, dq_planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  let dq_bias_sharers = select(args.bias.batch_stride == 0, max(batch_entries, 1), 1)
+  u32 bias_sharers = dq_bias_sharers
   let dq_groups = dq_batch_heads / group
   let dq_section = min(dq_groups, max(1, device.l2_bytes / 6 / (keys * 256)))
   let dq_last_section = max(dq_section, ceil_div(2 * ctas, group * dq_head_tiles))
   u32 section_heads = group * dq_section
   u32 last_section = group * max(0, dq_groups - dq_last_section)
+  u32 tile_run = 1
   u32 tiles = dq_tiles
   u32 head_tiles = dq_head_tiles
   u32 batch_heads = dq_batch_heads

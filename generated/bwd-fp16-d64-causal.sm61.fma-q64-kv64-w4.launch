@@ -150,6 +150,7 @@ step bwd_fp16_d64_causal_sm61_fma_q64_kv64_w4_dk_dv
   let dk_dv_last_section = max(dk_dv_section, ceil_div(2 * ctas, dk_dv_head_tiles))
   u32 section_heads = dk_dv_section
   u32 last_section = max(0, dk_dv_groups - dk_dv_last_section)
+  u32 tile_run = 1
   u32 tiles = dk_dv_tiles
   u32 head_tiles = dk_dv_head_tiles
   u32 batch_heads = dk_dv_batch_heads
@@ -212,6 +213,7 @@ step bwd_fp16_d64_causal_sm61_fma_q64_kv64_w4_dq
   let dq_last_section = max(dq_section, ceil_div(2 * ctas, group * dq_head_tiles))
   u32 section_heads = group * dq_section
   u32 last_section = group * max(0, dq_groups - dq_last_section)
+  u32 tile_run = 1
   u32 tiles = dq_tiles
   u32 head_tiles = dq_head_tiles
   u32 batch_heads = dq_batch_heads

@@ -23,6 +23,7 @@ constexpr bool FUSES_DQ = false;
 struct Arguments {
   u32 section_heads;
   u32 last_section;
+  u32 tile_run;
   u32 tiles;
   u32 head_tiles;
   u32 batch_heads;
@@ -94,9 +95,13 @@ constexpr bool OVERLAPS = false;
 [[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;
 #include "contracts/stream.cuh"
 #include "contracts/no_descales.cuh"
+struct CellRow {
+  DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
+};
 #include "contracts/batch_ragged.cuh"
 using Sequence = RaggedSequence<PackedKeys>;
 
+DEVICE u32 bias_sharers(const Arguments& /*args*/) { return 1; }
 #include "contracts/order.cuh"
 #include "contracts/path_band.cuh"
 #include "contracts/score.cuh"
@@ -117,8 +122,8 @@ using Sieve = SieveOf<>;
 #include "contracts/sweep.cuh"
 #include "contracts/sink_gradient.cuh"
 
-template <class Sweep, class Scores>
-using Gradient = GradientOf<Sweep, Scores, NoBias>;
+template <class Sweep, class Scores, class Columns = Statistics<Sweep::BLOCK>>
+using Gradient = GradientOf<Sweep, Scores, Columns, NoBias>;
 
 using KeySweep = SweepOf<SideOf<Mask, 64, 32, /*KEYS=*/true>, /*QK=*/true, /*V=*/true, /*FIRST=*/true>;
 using QuerySweep = SweepOf<SideOf<Mask, 128, 32, /*KEYS=*/false>, /*QK=*/true, /*V=*/false, /*FIRST=*/false>;
@@ -233,7 +238,7 @@ class Walker {
 
   DEVICE void finish_qk() {
     if (!EAGER) qk_loader.finish();
-    if (Sweep::OF_KEYS && thread_index() < BLOCK) shared.statistics.set(thread_index(), statistic);
+    if (Sweep::OF_KEYS && thread_index() < BLOCK) shared.statistics.set(args, thread_index(), statistic);
   }
 
   DEVICE void multiply_d_weights(Scores& d_weights) {
@@ -247,7 +252,8 @@ class Walker {
     Scores scores;
     typename VoAtom::Weights weights;
     QkAtom().multiply_scores(scores, shared.own_qk, first_row, shared.walked_qk);
-    gradient.weigh(gradient.is_easy(walk.own.is_full(block)), scores, weights, [&] {
+    gradient.survey(walk.own.is_full(block));
+    gradient.weigh(scores, weights, [&] {
       if (Sweep::GIVES_QK) gradient.differentiate(scores, d_weights, d_scores);
     });
     if (Sweep::GIVES_V) VoAtom::add_outputs(d_v, weights, shared.walked_vo);

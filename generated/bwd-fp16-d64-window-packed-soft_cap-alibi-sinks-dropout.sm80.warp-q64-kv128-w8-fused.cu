@@ -26,6 +26,7 @@ constexpr int SUM_RUN = 1;  // floats that one atomic adds
 struct Arguments {
   u32 section_heads;
   u32 last_section;
+  u32 tile_run;
   u32 tiles;
   u32 head_tiles;
   u32 batch_heads;
@@ -56,6 +57,7 @@ struct Arguments {
   Strided<u16> d_v;
   float* sums;
   i64 head_sums;
+  u32* tile_counts;
   int accumulates;
 };
 
@@ -85,7 +87,10 @@ struct PrepareArguments {
 struct StoreArguments {
   float* sums;
   i64 head_sums;
+  u32* tile_counts;
   Strided<u16> d_q;
+  u32 full_count;
+  u32 group;
   u32 bands;
   u32 head_bands;
   u32 heads;
@@ -111,9 +116,13 @@ constexpr bool OVERLAPS = false;
 [[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;
 #include "contracts/stream.cuh"
 #include "contracts/no_descales.cuh"
+struct CellRow {
+  DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
+};
 #include "contracts/batch_ragged.cuh"
 using Sequence = RaggedSequence<PackedKeys>;
 
+DEVICE u32 bias_sharers(const Arguments& /*args*/) { return 1; }
 #include "contracts/order.cuh"
 #include "contracts/path_band.cuh"
 #include "contracts/score.cuh"
@@ -139,8 +148,8 @@ DEVICE bool may_read(const Arguments& args, const Work& work, int key) {
 #include "contracts/query_sums.cuh"
 #include "contracts/sink_gradient.cuh"
 
-template <class Sweep, class Scores>
-using Gradient = GradientOf<Sweep, Scores, NoBias>;
+template <class Sweep, class Scores, class Columns = Statistics<Sweep::BLOCK>>
+using Gradient = GradientOf<Sweep, Scores, Columns, NoBias>;
 
 using KeySweep = SweepOf<SideOf<Mask, 128, 64, /*KEYS=*/true>, /*QK=*/true, /*V=*/true, /*FIRST=*/true>;
 
@@ -196,6 +205,7 @@ class Walker {
       NO_UNROLL
       for (int block = 0; block < work.blocks; block++) Sweep::ADDS_Q ? step_fused(walk, block) : step(walk, block);
     }
+    if (Sweep::ADDS_Q) count_tile(args, work);
     if (Sweep::GIVES_QK) store_gradient<Sweep, HEAD_DIM>(args, work, args.d_qk, warp_row, d_qk, args.scale);
     if (Sweep::GIVES_V) store_gradient<Sweep, V_HEAD_DIM>(args, work, args.d_v, warp_row, d_v, Dropout::gain(args));
   }
@@ -256,7 +266,7 @@ class Walker {
 
   DEVICE void finish_qk() {
     if (!EAGER) qk_loader.finish();
-    if (Sweep::OF_KEYS && thread_index() < BLOCK) shared.statistics.set(thread_index(), statistic);
+    if (Sweep::OF_KEYS && thread_index() < BLOCK) shared.statistics.set(args, thread_index(), statistic);
   }
 
   DEVICE void multiply_d_weights(Scores& d_weights) {
@@ -270,7 +280,8 @@ class Walker {
     Scores scores;
     typename VoAtom::Weights weights;
     QkAtom().multiply_scores(scores, shared.own_qk, first_row, shared.walked_qk);
-    gradient.weigh(gradient.is_easy(walk.own.is_full(block)), scores, weights, [&] {
+    gradient.survey(walk.own.is_full(block));
+    gradient.weigh(scores, weights, [&] {
       if (Sweep::GIVES_QK) gradient.differentiate(scores, d_weights, d_scores);
     });
     if (Sweep::GIVES_V) VoAtom::add_outputs(d_v, weights, shared.walked_vo);

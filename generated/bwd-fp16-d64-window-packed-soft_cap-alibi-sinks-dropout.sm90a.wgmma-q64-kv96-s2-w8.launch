@@ -150,6 +150,7 @@ step bwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q64_kv9
   let dk_dv_last_section = max(dk_dv_section, ceil_div(2 * ctas, dk_dv_head_tiles))
   u32 section_heads = dk_dv_section
   u32 last_section = max(0, dk_dv_groups - dk_dv_last_section)
+  u32 tile_run = select(group > 1, min(ceil_div(dk_dv_head_tiles, 8), 8), 1)
   u32 tiles = dk_dv_tiles
   u32 head_tiles = dk_dv_head_tiles
   u32 batch_heads = dk_dv_batch_heads
@@ -234,6 +235,7 @@ step bwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q64_kv9
   let dq_last_section = max(dq_section, ceil_div(2 * ctas, group * dq_head_tiles))
   u32 section_heads = group * dq_section
   u32 last_section = group * max(0, dq_groups - dq_last_section)
+  u32 tile_run = 1
   u32 tiles = dq_tiles
   u32 head_tiles = dq_head_tiles
   u32 batch_heads = dq_batch_heads

@@ -76,6 +76,9 @@ constexpr bool OVERLAPS = true;
 [[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;
 #include "contracts/stream.cuh"
 #include "contracts/no_descales.cuh"
+struct CellRow {
+  DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
+};
 #include "contracts/batch_ragged.cuh"
 #include "contracts/cache.cuh"
 using Sequence = RaggedSequence<CachedKeys>;
@@ -113,6 +116,7 @@ using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
 #include "warp/atom_m16n8.cuh"
 #include "decode/copy_cp_async.cuh"
 #include "decode/join.cuh"
+#include "decode/warm_up.cuh"
 
 using Atom = M16N8Atom<WARP_ROWS, TILE_KV, HEAD_DIM, SLICE_DIM, MmaM16N8K16<Element>, /*HOLDS_QUERIES=*/false>;
 
@@ -165,7 +169,11 @@ class Teammate {
     softmax.begin(outputs);
     auto place = Place<Scores>(piece.work.row + first_row, key).grouped(args.group);
     NO_UNROLL
-    for (; key < piece.end_key; key += ROUND, place.first_column = key) step(place);
+    for (; key < piece.end_key; key += ROUND, place.first_column = key) {
+      // The next launch warms up as this one ends. Any sooner, it would only take this one's bandwidth.
+      if (piece.is_last && piece.end_key - key <= 2 * ROUND) allow_later_launch();
+      step(place);
+    }
     await_all_fetches();
     sync_team();  // the buffers are free to hold the result
     write_partial();
@@ -254,7 +262,10 @@ class Teammate {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS) dec_bf16_d128_causal_packed_cached_sm90a_warp_q64_kv64_w4(const Arguments args) {
-  join_stream();
+  Arguments guess = args;
+  guess.errors = nullptr;
+  warm_up(guess);
+  await_earlier_launch();
   Shared& shared = shared_memory<Shared>();
   const int warp = uniform(thread_index() / 32);
   each_piece(args, [&](const Piece& piece) {
@@ -262,5 +273,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS) dec_bf16_d1
     sync_cta();  // every team has its result
     finish_piece(args, piece, [&](int team) -> const Partial& { return shared.teams[team].partial; }, shared.is_last);
     sync_cta();  // the results are joined
+    return true;
   });
 }

@@ -88,6 +88,9 @@ constexpr bool OVERLAPS = true;
 using KeyFormat = E4m3;
 using ValueFormat = E4m3;
 #include "narrow/descales.cuh"
+struct CellRow {
+  DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
+};
 #include "contracts/batch_ragged.cuh"
 #include "contracts/cache.cuh"
 using Sequence = RaggedSequence<CachedKeys>;
@@ -184,7 +187,9 @@ class Teammate {
     softmax.begin(outputs);
     auto place = Place<Scores>(piece.work.row + first_row, key).grouped(args.group);
     NO_UNROLL
-    for (; key < piece.end_key; key += ROUND, place.first_column = key) step(place);
+    for (; key < piece.end_key; key += ROUND, place.first_column = key) {
+      step(place);
+    }
     await_all_fetches();
     sync_team();  // the buffers are free to hold the result
     write_partial();
@@ -289,5 +294,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS) dec_bf16_d6
     sync_cta();  // every team has its result
     finish_piece(args, piece, [&](int team) -> const Partial& { return shared.teams[team].partial; }, shared.is_last);
     sync_cta();  // the results are joined
+    return true;
   });
 }

@@ -74,6 +74,9 @@ constexpr bool OVERLAPS = false;
 [[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;
 #include "contracts/stream.cuh"
 #include "contracts/no_descales.cuh"
+struct CellRow {
+  DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
+};
 #include "contracts/batch_dense.cuh"
 #include "contracts/path_band.cuh"
 #include "contracts/score.cuh"
@@ -165,7 +168,9 @@ class Teammate {
     softmax.begin(outputs);
     auto place = Place<Scores>(piece.work.row + first_row, key).grouped(args.group);
     NO_UNROLL
-    for (; key < piece.end_key; key += ROUND, place.first_column = key) step(place);
+    for (; key < piece.end_key; key += ROUND, place.first_column = key) {
+      step(place);
+    }
     await_all_fetches();
     sync_team();  // the buffers are free to hold the result
     write_partial();
@@ -262,5 +267,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS) dec_fp16_d6
     sync_cta();  // every team has its result
     finish_piece(args, piece, [&](int team) -> const Partial& { return shared.teams[team].partial; }, shared.is_last);
     sync_cta();  // the results are joined
+    return true;
   });
 }

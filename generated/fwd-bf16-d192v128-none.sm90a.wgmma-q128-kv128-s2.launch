@@ -73,6 +73,7 @@ step fwd_bf16_d192v128_none_sm90a_wgmma_q128_kv128_s2
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
   u32 section_heads = 1
   u32 last_section = batch_heads
+  u32 tile_run = 1
   u32 tiles = tiles
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads

@@ -28,6 +28,7 @@ constexpr int Q_STAGES = 1;
 constexpr int O_STAGES = 1;  // one for each consumer, or one that they pass round
 constexpr int WARPGROUPS = TILE_Q / 64;
 constexpr int THREADS = 128 * (1 + WARPGROUPS);
+constexpr bool PEELS_MIXED = false;  // blocks that a mask cuts have a loop of their own
 constexpr int PRECISION_BITS = 8;
 constexpr int REFERENCE_LOG2 = -32;
 constexpr int HEADROOM_LOG2 = 24;
@@ -35,6 +36,7 @@ constexpr int HEADROOM_LOG2 = 24;
 struct Arguments {
   u32 section_heads;
   u32 last_section;
+  u32 tile_run;
   u32 tiles;
   u32 head_tiles;
   u32 batch_heads;
@@ -71,7 +73,11 @@ constexpr bool OVERLAPS = true;
 [[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;
 #include "contracts/stream.cuh"
 #include "contracts/no_descales.cuh"
+struct CellRow {
+  DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
+};
 #include "contracts/batch_dense.cuh"
+DEVICE u32 bias_sharers(const Arguments& /*args*/) { return 1; }
 #include "contracts/order.cuh"
 #include "contracts/path_band.cuh"
 #include "contracts/score.cuh"
@@ -120,6 +126,16 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= 230400, "the launch descriptor must grant more shared memory");
 
+// While the launch before drains.
+DEVICE void warm_up(const Arguments& args, const Work& work) {
+  const Span queries = work.sequence.queries(args), keys = work.sequence.keys(args);
+  const int key = Path<Side>(args, work).column(0);
+  NO_UNROLL
+  for (int w = 0; w < WARPGROUPS; w++) Tile<64, QK_COLUMNS>::prefetch(args.q, work.row + 64 * w, work.head, queries);
+  Tile<TILE_KV, QK_COLUMNS>::prefetch(args.k, key, work.kv_head, keys);
+  Tile<TILE_KV, V_HEAD_DIM>::prefetch(args.v, key, work.kv_head, keys);
+}
+
 DEVICE void load_queries(const Arguments& args, Shared& shared) {
   Cursor<Q_STAGES> cursor;
   u32 index = cta_index();
@@ -128,6 +144,7 @@ DEVICE void load_queries(const Arguments& args, Shared& shared) {
     const Work work = work_past_gaps<Side>(args, index);
     shared.queue.post(n, work);
     if (!work.blocks) return;
+    if (n == 0) warm_up(args, work), join_stream();
     const Span queries = work.sequence.queries(args);
     // One buffer comes free just before it is needed, so come as near as L2. Rows that split sectors lose by that.
     if (Q_STAGES == 1 && QK_COLUMNS % 16 == 0 && n > 0) {
@@ -219,10 +236,17 @@ class QueryOwner {
     q_cursor.wait_full(shared.q_gates[warpgroup]);
   }
 
+  DEVICE bool is_mixed(int block) const {
+    return PEELS_MIXED ? Mask::tests_as_mixed(blocks, block) : !blocks.is_full(block);
+  }
+
+  // Of a block whose V is, or will be, at this cursor.
+  DEVICE Place<Scores> place_of(int block, Cursor<STAGES> /*cursor*/) const { return {warp_query, path.column(block)}; }
+
   DEVICE void issue_scores() {
     using Product = Wgmma<Element, TILE_KV>;
-    const auto& q = shared.q[warpgroup][q_cursor.stage];
-    const auto& k = shared.k[k_cursor.stage];
+    const auto q = operand(shared.q[warpgroup], q_cursor.stage);
+    const auto k = operand(shared.k, k_cursor.stage);
     wgmma_fence();
     Product::set(scores.value, q.columns(0), k.columns(0));
     UNROLL
@@ -274,44 +298,58 @@ class Consumer : QueryOwner {
     for (u32 n = 0; scored || has_work(n); n++) {
       if (!scored) {
         begin_tile(n);
+        NO_UNROLL
+        for (int i = 0; i < first_seen(); i++) turns.take(), turns.pass(), skip_block();
         multiply_scores_only();
       }
       const Work& work = shared.queue.peek(n);
-      const Scoring<Scores> scoring(args, work, {warp_query, path.column(0)});
-      scoring.adjust(scores, !blocks.is_full(0));
+      const int first = first_seen();
+      const Scoring<Scores> scoring(args, work, place_of(first, v_cursor));
+      scoring.adjust(scores, !blocks.is_full(first));
       softmax.set_unit(score_unit(work.scale(args)));
       softmax.first_block(scores, weights);
       scoring.thin(weights);
 
-      int block = 1;
+      int block = first + 1;
       NO_UNROLL
-      for (; block < Mask::untested_end(blocks); block++) step(work, block, false);
+      for (; PEELS_MIXED && block < Mask::untested_end(blocks); block++) step(work, block, false);
       NO_UNROLL
-      for (; block < blocks.end; block++) step(work, block, Mask::tests_as_mixed(blocks, block));
+      for (; block < blocks.end; block++) step(work, block, is_mixed(block));
       q_cursor.advance();
 
       // The last P V shares a turn with the next tile's first Q K', so the tensor cores never drain.
       const int unseen_blocks = uniform(work.blocks) - block;
-      scored = !unseen_blocks && has_work(n + 1);
+      scored = !unseen_blocks && has_work(n + 1) && sees_first_block(shared.queue.peek(n + 1));
       if (scored) {
         begin_tile(n + 1);
         multiply_both(0, block > 1);
         await_outputs();
         v_cursor.advance();
       } else {
-        finish_alone(unseen_blocks, block > 1);
+        finish_alone(unseen_blocks, block > first + 1);
       }
       write_results(n);
     }
   }
 
  private:
+  // Under a window, later warpgroups may see nothing of the first blocks. Those would leave their rows no reference.
+  static constexpr bool IS_STAGGERED = Mask::HAS_LOWER && TILE_Q - 64 >= TILE_KV;
+
   const Turns turns;
   PackedFragment<Element, TILE_KV> weights;
 
+  DEVICE int first_seen() const { return IS_STAGGERED ? blocks.begin : 0; }
+
+  DEVICE bool sees_first_block(const Work& work) const {
+    return !IS_STAGGERED || uniform(Path<Side>::blocks(args, work, work.row + 64 * warpgroup, 64).begin) == 0;
+  }
+
   DEVICE void step(const Work& work, int block, bool is_mixed) {
-    const Scoring<Scores> scoring(args, work, {warp_query, path.column(block)});
-    multiply_both(block, block > 1);
+    auto next = v_cursor;
+    next.advance();
+    const Scoring<Scores> scoring(args, work, place_of(block, next));
+    multiply_both(block, block > first_seen() + 1);
     scoring.adjust(scores, is_mixed);
     softmax.next_block_blind(scores, weights, [&](bool first_time) { await_outputs(first_time); });
     scoring.thin(weights);
@@ -333,7 +371,7 @@ class Consumer : QueryOwner {
     turns.take();
     issue_scores();
     turns.pass();
-    await_scores<0>(0);
+    await_scores<0>(first_seen());
   }
 
   // The last P V, when no Q K' can share its turn: the work is at an end, or the tile has blocks that only other
@@ -354,7 +392,7 @@ class Consumer : QueryOwner {
   // A tile's first P V overwrites the outputs.
   DEVICE void issue_outputs(bool adds) {
     using Product = Wgmma<Element, V_HEAD_DIM>;
-    const auto& v = shared.v[v_cursor.stage];
+    const auto v = operand(shared.v, v_cursor.stage);
     softmax.catch_up(outputs);  // beside Q K', if that is under way
     v_cursor.wait_full(shared.v_gates);
     pin(outputs.value);
@@ -385,7 +423,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   }
   fence_shared_for_async();
   sync_cta();
-  join_stream();
+  if (warp > 0) join_stream();
 
   if (warp < 4) {
     release_registers<24>();

@@ -72,6 +72,7 @@ step fwd_bf16_d576v512_none_sm80_warp_q64_kv32_w4
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 64 rows must be below 2^31"
   u32 section_heads = 1
   u32 last_section = batch_heads
+  u32 tile_run = 1
   u32 tiles = tiles
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads
@@ -139,6 +140,7 @@ step fwd_bf16_d576v512_none_sm80_warp_q64_kv32_w4
   require slice_planned_tiles, slice_planned_tiles < 2147483648, "batch * heads * tiles of 64 rows must be below 2^31"
   u32 section_heads = 1
   u32 last_section = slice_batch_heads
+  u32 tile_run = 1
   u32 tiles = slice_tiles
   u32 head_tiles = slice_head_tiles
   u32 batch_heads = slice_batch_heads

@@ -25,6 +25,7 @@ constexpr int RESIDENT_CTAS = 2;
 struct Arguments {
   u32 section_heads;
   u32 last_section;
+  u32 tile_run;
   u32 tiles;
   u32 head_tiles;
   u32 batch_heads;
@@ -80,9 +81,13 @@ constexpr bool OVERLAPS = true;
 using KeyFormat = Nvfp4;
 using ValueFormat = Nvfp4;
 #include "narrow/descales.cuh"
+struct CellRow {
+  DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
+};
 #include "contracts/batch_ragged.cuh"
 using Sequence = RaggedSequence<PackedKeys>;
 
+DEVICE u32 bias_sharers(const Arguments& /*args*/) { return 1; }
 #include "contracts/order.cuh"
 #include "contracts/path_band.cuh"
 #include "contracts/score.cuh"
@@ -99,6 +104,7 @@ using Sieve = SieveOf<>;
 #include "narrow/centring.cuh"
 #include "contracts/output.cuh"
 constexpr bool TESTS_SIGNS = false;  // of the softmax's references, for a quicker maximum
+constexpr int TOTAL_CHANNELS = 0;  // of ones after V's, whose product is each row's total
 #include "narrow/softmax.cuh"
 
 using Sink = NoSink;
@@ -214,14 +220,13 @@ class Walker {
     if (mixes_all(work.scale(args))) own.mix_all();
     int block = 0;
     NO_UNROLL
+    for (; Mask::HAS_LOWER && block < own.begin; block++) skip_block(keys, block);
+    NO_UNROLL
     for (; block < Mask::untested_end(own); block++) step(work, keys, block, false);
     NO_UNROLL
     for (; block < own.end; block++) step(work, keys, block, Mask::tests_as_mixed(own, block));
     NO_UNROLL
-    for (; block < work.blocks; block++) {  // only other warps see these, but this one loads its share
-      await_keys(keys, block);
-      await_values(keys, block);
-    }
+    for (; block < work.blocks; block++) skip_block(keys, block);
     write_results(work);
   }
 
@@ -256,6 +261,12 @@ class Walker {
     v_loader.finish();
     named_sync<THREADS>(1);  // V is full, and K is free
     k_loader.fetch(keys.k, keys.path.column(block + 1), block + 1 < keys.blocks);
+  }
+
+  // Only other warps see it, but this one loads its share.
+  DEVICE void skip_block(const Keys& keys, int block) {
+    await_keys(keys, block);
+    await_values(keys, block);
   }
 
   DEVICE void step(const Work& work, const Keys& keys, int block, bool is_mixed) {

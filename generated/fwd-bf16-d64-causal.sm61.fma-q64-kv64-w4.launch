@@ -80,6 +80,7 @@ step fwd_bf16_d64_causal_sm61_fma_q64_kv64_w4
   let last_section = max(section, ceil_div(2 * ctas, group * head_tiles))
   u32 section_heads = group * section
   u32 last_section = group * max(0, groups - last_section)
+  u32 tile_run = 1
   u32 tiles = tiles
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads

@@ -83,11 +83,14 @@ step fwd_bf16_d64_custom_causal_bias_sm90a_wgmma_q128_kv64_s3
   let batch_heads = batch_entries * heads
   let tiles = batch_heads * head_tiles
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  let bias_sharers = select(args.bias.batch_stride == 0, max(batch_entries, 1), 1)
+  u32 bias_sharers = bias_sharers
   let groups = batch_heads / group
   let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 256)))
   let last_section = max(section, ceil_div(2 * ctas, group * head_tiles))
   u32 section_heads = group * section
   u32 last_section = group * max(0, groups - last_section)
+  u32 tile_run = 1
   u32 tiles = tiles
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads

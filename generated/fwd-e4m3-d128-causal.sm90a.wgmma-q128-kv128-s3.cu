@@ -27,10 +27,12 @@ constexpr int Q_STAGES = 2;
 constexpr int O_STAGES = 2;  // one for each consumer, or one that they pass round
 constexpr int WARPGROUPS = TILE_Q / 64;
 constexpr int THREADS = 128 * (1 + WARPGROUPS);
+constexpr bool PEELS_MIXED = true;  // blocks that a mask cuts have a loop of their own
 
 struct Arguments {
   u32 section_heads;
   u32 last_section;
+  u32 tile_run;
   u32 tiles;
   u32 head_tiles;
   u32 batch_heads;
@@ -79,7 +81,11 @@ constexpr bool OVERLAPS = true;
 using KeyFormat = E4m3;
 using ValueFormat = E4m3;
 #include "narrow/descales.cuh"
+struct CellRow {
+  DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
+};
 #include "contracts/batch_dense.cuh"
+DEVICE u32 bias_sharers(const Arguments& /*args*/) { return 1; }
 #include "contracts/order.cuh"
 #include "contracts/path_band.cuh"
 #include "contracts/score.cuh"
@@ -97,6 +103,7 @@ using Restore = NoRestore;
 DEVICE void restore_lse(const Arguments& /*args*/, const Work& /*work*/, int /*query*/, float& /*lse*/) {}
 #include "contracts/output.cuh"
 constexpr bool TESTS_SIGNS = true;  // of the softmax's references, for a quicker maximum
+constexpr int TOTAL_CHANNELS = 0;  // of ones after V's, whose product is each row's total
 #include "narrow/softmax.cuh"
 
 using Sink = NoSink;
@@ -214,7 +221,7 @@ DEVICE void store_outputs(const Arguments& args, Shared& shared) {
 class QueryOwner {
  protected:
   using Scores = Fragment<TILE_KV>;
-  using Outputs = Fragment<V_HEAD_DIM>;
+  using Outputs = Fragment<LaidBlock::CHANNELS>;
 
   const Arguments& args;
   Shared& shared;
@@ -245,10 +252,17 @@ class QueryOwner {
     q_cursor.wait_full(shared.q_gates[warpgroup]);
   }
 
+  DEVICE bool is_mixed(int block) const {
+    return PEELS_MIXED ? Mask::tests_as_mixed(blocks, block) : !blocks.is_full(block);
+  }
+
+  // Of a block whose V is, or will be, at this cursor.
+  DEVICE Place<Scores> place_of(int block, Cursor<STAGES> /*cursor*/) const { return {warp_query, path.column(block)}; }
+
   DEVICE void issue_scores() {
     using Product = Wgmma<KeyFormat, TILE_KV>;
-    const auto& q = shared.q[warpgroup][q_cursor.stage];
-    const auto& k = shared.k[k_cursor.stage];
+    const auto q = operand(shared.q[warpgroup], q_cursor.stage);
+    const auto k = operand(shared.k, k_cursor.stage);
     wgmma_fence();
     Product::set(scores.value, q.columns(0), k.columns(0));
     UNROLL
@@ -310,9 +324,9 @@ class Consumer : QueryOwner {
 
       int block = 1;
       NO_UNROLL
-      for (; block < Mask::untested_end(blocks); block++) step(work, block, false);
+      for (; PEELS_MIXED && block < Mask::untested_end(blocks); block++) step(work, block, false);
       NO_UNROLL
-      for (; block < blocks.end; block++) step(work, block, Mask::tests_as_mixed(blocks, block));
+      for (; block < blocks.end; block++) step(work, block, is_mixed(block));
       q_cursor.advance();
 
       v_cursor.wait_full(shared.v_gates);
@@ -355,13 +369,14 @@ class Consumer : QueryOwner {
   // With no swizzle, the descriptor's two distances are from a strip to the next, and from 8 channels to the next 8.
   DEVICE void issue_product(Product& product, int slice) {
     using Instruction = Wgmma<ValueFormat, SLICE_DIM>;
-    const u32 first = (shared_address(&shared.v[v_cursor.stage]) / 16 | V_HEAD_DIM << 16) + slice * SLICE_DIM;
-    const auto descriptor = [&](int step) { return u64{128 / 16} << 32 | (first + 2 * step * V_HEAD_DIM); };
+    constexpr u32 STRIP = LaidBlock::CHANNELS;
+    const u32 first = shared_address(shared.v) / 16 + v_cursor.stage * (LaidBlock::BYTES / 16) + slice * SLICE_DIM;
+    const auto descriptor = [&](int step) { return u64{128 / 16} << 32 | (first + (STRIP << 16) + 2 * step * STRIP); };
     if (slice == 0) pin(weights.word);
     wgmma_fence();
-    Instruction::set_from_e4m3(product.value, weights.word, descriptor(0));
+    Instruction::set_held(product.value, weights.word, descriptor(0));
     UNROLL
-    for (int i = 1; i < TILE_KV / 32; i++) Instruction::add_from_e4m3(product.value, &weights.word[4 * i], descriptor(i));
+    for (int i = 1; i < TILE_KV / 32; i++) Instruction::add_held(product.value, &weights.word[4 * i], descriptor(i));
     wgmma_commit();
   }
 

@@ -28,6 +28,7 @@ constexpr int HEADROOM_LOG2 = 11;
 struct Arguments {
   u32 section_heads;
   u32 last_section;
+  u32 tile_run;
   u32 tiles;
   u32 head_tiles;
   u32 batch_heads;
@@ -63,7 +64,11 @@ constexpr bool OVERLAPS = false;
 [[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;
 #include "contracts/stream.cuh"
 #include "contracts/no_descales.cuh"
+struct CellRow {
+  DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
+};
 #include "contracts/batch_dense.cuh"
+DEVICE u32 bias_sharers(const Arguments& /*args*/) { return 1; }
 #include "contracts/order.cuh"
 #include "contracts/path_band.cuh"
 #include "contracts/score.cuh"
@@ -131,14 +136,13 @@ class Walker {
     if (mixes_all(work.scale(args))) own.mix_all();
     int block = 0;
     NO_UNROLL
+    for (; Mask::HAS_LOWER && block < own.begin; block++) skip_block(keys, block);
+    NO_UNROLL
     for (; block < Mask::untested_end(own); block++) step(work, keys, block, false);
     NO_UNROLL
     for (; block < own.end; block++) step(work, keys, block, Mask::tests_as_mixed(own, block));
     NO_UNROLL
-    for (; block < work.blocks; block++) {  // only other warps see these, but this one loads its share
-      await_keys(keys, block);
-      await_values(keys, block);
-    }
+    for (; block < work.blocks; block++) skip_block(keys, block);
     write_results(work);
   }
 
@@ -173,6 +177,12 @@ class Walker {
     v_loader.finish();
     named_sync<THREADS>(1);  // V is full, and K is free
     k_loader.fetch(keys.k, keys.path.column(block + 1), block + 1 < keys.blocks);
+  }
+
+  // Only other warps see it, but this one loads its share.
+  DEVICE void skip_block(const Keys& keys, int block) {
+    await_keys(keys, block);
+    await_values(keys, block);
   }
 
   DEVICE void step(const Work& work, const Keys& keys, int block, bool is_mixed) {

@@ -81,6 +81,7 @@ step fwd_fp16_d72_causal_sm90a_wgmma_q64_kv96_s2_classic
   let last_section = max(section, ceil_div(2 * ctas, group * head_tiles))
   u32 section_heads = group * section
   u32 last_section = group * max(0, groups - last_section)
+  u32 tile_run = 1
   u32 tiles = tiles
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads

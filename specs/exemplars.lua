@@ -17,8 +17,8 @@ attention { target = "sm_75", dtype = "fp16", head_dim = 64 }
 attention { target = "sm_80", dtype = "bf16", head_dim = 128, mask = "causal" }
 attention { target = "sm_120", dtype = "fp16", head_dim = 128, loader = "tma" }
 
-hopper { pass = "backward", dtype = "bf16", head_dim = 128, mask = "causal" }
-hopper { pass = "backward", dtype = "bf16", head_dim = 256, out_dtype = "fp32" } -- dK and dV in sweeps of their own
+hopper { pass = "backward", dtype = "bf16", head_dim = 128, mask = "causal", warps = 8, dq = { "swept", "fused" } }
+hopper { pass = "backward", dtype = "bf16", head_dim = 256, out_dtype = "fp32", warps = 8 } -- dK and dV swept apart
 
 attention { target = { "sm_61", "sm_70", "sm_75" }, pass = "backward", dtype = "fp16", head_dim = 64, mask = "causal" }
 

@@ -1,6 +1,8 @@
-// Stage: an additive bias, [batch, query, head, key]. It comes straight from global memory, in pairs where it can.
+// Stage: an additive bias, [batch, query, head, key]. Unless the schedule brings it, it comes straight from global
+// memory, in pairs where it can.
 #pragma once
 
+#include "../ptx/memory.cuh"
 #include "soft_dtypes.cuh"
 #include "work.cuh"
 
@@ -18,7 +20,9 @@ class Bias {
   using Scores = typename Where::Scores;
 
  public:
-  DEVICE Bias(const Arguments& args, const Work& work, const Where& place) {
+  template <class AnyPlace>
+  DEVICE Bias(const Arguments& args, const Work& work, const AnyPlace& place) {
+    if (place.gives_bias(pairs)) return;
     const int first_key = work.sequence.keys(args).start + place.first_column;
     const bool has_pairs = !Where::OF_KEYS && Scores::column_of(1) == 1 && args.bias_has_pairs;
     if (has_pairs && !any_lane(first_key % 2 || first_key > args.last_key - Scores::WIDTH + 1)) {
@@ -31,9 +35,14 @@ class Bias {
       }
       return;
     }
-    UNROLL
-    for (int i = 0; i < Scores::COUNT; i += 2) {
-      pairs[i / 2] = pair_of(*bias_at(args, work, args.bias, place, i), *bias_at(args, work, args.bias, place, i + 1));
+    if constexpr (Where::OF_KEYS) {
+      UNROLL
+      for (int i = 0; i < Scores::COUNT; i += 2) {
+        pairs[i / 2] =
+            pair_of(*bias_at(args, work, args.bias, place, i), *bias_at(args, work, args.bias, place, i + 1));
+      }
+    } else {
+      read_singly(args, work, place, first_key + Scores::first_column());
     }
   }
 
@@ -45,6 +54,23 @@ class Bias {
   struct alignas(8) Floats {
     float value[2];
   };
+
+  // A row has one address, which the compiler must not find anew for each value.
+  DEVICE void read_singly(const Arguments& args, const Work& work, const Where& place, int lane_key) {
+    UNROLL
+    for (int r = 0; r < Scores::ROWS; r++) {
+      const int query = clamp(place.rows[r], 0, args.q_len - 1);
+      const Item* const row = args.bias.row(work.sequence.batch, query, place.head(work, r)) + lane_key;
+      const auto* const first = reinterpret_cast<const Item*>(opaque(reinterpret_cast<const u16*>(row)));
+      const auto item = [&](int i) {
+        return load_global_if(first + Scores::column_of(i), Scores::column_of(i) <= args.last_key - lane_key);
+      };
+      UNROLL
+      for (int i = 0; i < Scores::COUNT; i += 2) {
+        if (Scores::row_of(i) == r) pairs[i / 2] = pair_of(item(i), item(i + 1));
+      }
+    }
+  }
 
   DEVICE static u32 pair_of(u16 low, u16 high) { return low | u32{high} << 16; }
   DEVICE static Floats pair_of(float low, float high) { return {{low, high}}; }

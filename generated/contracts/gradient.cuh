@@ -5,6 +5,9 @@
 #include "../ptx/memory.cuh"
 #include "score.cuh"
 
+// Beyond this, one fused multiply-add could lose the difference between a score and its LSE.
+constexpr float FAR_LSE = 1024.f;
+
 // What the backward knows of a query beforehand.
 struct Statistic {
   float lse, delta;
@@ -26,12 +29,19 @@ struct StatisticSource {
   }
 };
 
-// Those of a block of queries, in shared memory.
+// Those of a block of queries, in shared memory. wgmma/folded.cuh and held.cuh have the same members.
 template <int COUNT>
 struct alignas(16) Statistics {
-  float lse[COUNT], shift[COUNT], delta[COUNT];
+  float lse[COUNT], shifts[COUNT], deltas[COUNT];
 
-  DEVICE void set(int i, const Statistic& of) { lse[i] = of.lse, shift[i] = of.shift(), delta[i] = of.delta; }
+  DEVICE void set(const Arguments& /*args*/, int i, const Statistic& of) {
+    lse[i] = of.lse, shifts[i] = of.shift(), deltas[i] = of.delta;
+  }
+
+  // From a lane's first column.
+  DEVICE float shift(int first, int offset) const { return shifts[first + offset]; }
+  DEVICE float delta(int first, int offset) const { return deltas[first + offset]; }
+  DEVICE static bool is_far(float lse) { return !(fabsf(lse) <= FAR_LSE); }  // or NaN
 };
 
 // The bias's gradient, when there is no bias. bias_gradient.cuh has the same members.
@@ -57,13 +67,12 @@ struct OwnStatistics {
   }
 };
 
-// Of one block.
-template <class Sweep, class Scores, class BiasGradient>
+// Of one block. Only a sweep of keys reads the statistics of its Columns.
+template <class Sweep, class Scores, class Columns, class BiasGradient>
 class GradientOf {
  public:
   using Where = Place<Scores, Sweep::OF_KEYS>;
   using Rows = OwnStatistics<Sweep, Scores>;
-  using Columns = Statistics<Sweep::BLOCK>;  // only a sweep of keys reads them
 
   DEVICE GradientOf(const Arguments& args, const Work& work, const Where& place, const Rows& rows,
                     const Columns& columns)
@@ -75,13 +84,18 @@ class GradientOf {
         score(args, work, place),
         sieve(args, work, place) {}
 
-  // Needs no product, so it can be asked while they run.
-  DEVICE bool is_easy(bool is_full) const { return is_full && !sieve.is_mixed() && !has_far(); }
+  // Needs no product, so it can be done while they run. Under a plain, positive scale, a band alone leaves a block
+  // easy.
+  DEVICE void survey(bool is_full) {
+    is_cut = PLAIN_SCORES && !is_full && args.scale > 0.f;
+    is_easy = (is_full || is_cut) && !sieve.is_mixed() && !needs_care();
+  }
 
   // Turns S into P times the score's slope, with a sign that says whether it was dropped; and packs P for dV.
   // Then it calls `then` within the same branch, since values that cross a join cannot reuse the registers of S.
   template <class Weights, class Then>
-  DEVICE void weigh(bool is_easy, Scores& scores, Weights& weights, Then then) {
+  DEVICE void weigh(Scores& scores, Weights& weights, Then then) {
+    if (__builtin_expect(is_cut, 0)) hide(scores, band_of<Sweep>(args, work).visible(place));
     if (__builtin_expect(is_easy, 1)) {
       weigh_as<false>(scores, weights), then();
     } else {
@@ -100,7 +114,8 @@ class GradientOf {
   template <class Weights>
   DEVICE void differentiate(const Scores& weighed, const Scores& d_weights, Weights& d_scores) const {
     const auto d_score = [&](int i) {
-      const float delta = Sweep::OF_KEYS ? columns.delta[column_of(i)] : rows.of_row[Scores::row_of(i)].delta;
+      const float delta = Sweep::OF_KEYS ? columns.delta(Scores::first_column(), Scores::column_of(i))
+                                         : rows.of_row[Scores::row_of(i)].delta;
       if (KEYS_MAY_BE_NAN && weighed.value[i] == 0.f) return 0.f;
       if (!Dropout::IS_ON) return weighed.value[i] * (d_weights.value[i] - delta);
       const float gain = bits_from_float(weighed.value[i]) >> 31 ? 0.f : Dropout::gain(args);
@@ -113,8 +128,6 @@ class GradientOf {
   }
 
  private:
-  // Beyond this, one fused multiply-add could lose the difference between a score and its LSE.
-  static constexpr float FAR_LSE = 1024.f;
   // The bias comes after the cap, so its gradient lacks the slope, which then waits apart from P.
   static constexpr bool LEARNS_BIAS = BiasGradient::IS_ON && !Sweep::OF_KEYS;
   static constexpr bool WEIGHED_IS_P = Sweep::GIVES_V && !HAS_SLOPES && !Dropout::IS_ON;
@@ -128,18 +141,20 @@ class GradientOf {
   const Columns& columns;
   const Score<Where> score;
   const Sieve<Sweep, Where> sieve;
+  bool is_cut = false, is_easy = false;
   float slopes[Scores::COUNT];
 
   DEVICE static int column_of(int i) { return Scores::first_column() + Scores::column_of(i); }
 
-  DEVICE bool has_far() const {
-    bool is_far = false;
+  // For a far LSE; or for a key past the end, whose weight could overflow, and would meet its zeros in dQ.
+  DEVICE bool needs_care() const {
+    bool needs = Sweep::ADDS_Q && place.rows[Scores::ROWS - 1] >= band_of<Sweep>(args, work).rows;
     UNROLL
     for (int i = 0; i < (Sweep::OF_KEYS ? (Sweep::BLOCK + 31) / 32 : Scores::ROWS); i++) {
       const float lse = Sweep::OF_KEYS ? columns.lse[min(32 * i + lane_index(), Sweep::BLOCK - 1)] : rows.of_row[i].lse;
-      is_far |= fabsf(lse) > FAR_LSE;
+      needs |= Columns::is_far(lse);
     }
-    return any_lane(is_far);
+    return any_lane(needs);
   }
 
   template <bool CAREFUL, class Weights>
@@ -148,7 +163,8 @@ class GradientOf {
     const Dropout dropout(args, work, place.head(work, 0));
     const auto weigh_one = [&](int i) {
       const float lse = Sweep::OF_KEYS ? columns.lse[column_of(i)] : rows.of_row[Scores::row_of(i)].lse;
-      const float shift = Sweep::OF_KEYS ? columns.shift[column_of(i)] : rows.of_row[Scores::row_of(i)].shift();
+      const float shift = Sweep::OF_KEYS ? columns.shift(Scores::first_column(), Scores::column_of(i))
+                                         : rows.of_row[Scores::row_of(i)].shift();
       float slope = 1.f, exponent = fmaf(scores.value[i], args.scale * LOG2_E, shift);
       if (CAREFUL || !PLAIN_SCORES) exponent = (score.of(args, scores.value[i], i, slope) - lse) * LOG2_E;
       const bool is_hidden =

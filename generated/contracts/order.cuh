@@ -7,23 +7,36 @@
 
 #include "work.cuh"
 
+// Of the heads, which are counted through the whole batch.
+struct Section {
+  u32 first, count;
+
+  DEVICE Section(const Arguments& args, u32 index) {
+    const bool is_last = index >= args.last_section * args.head_tiles;
+    first = is_last ? args.last_section : index / (args.section_heads * args.head_tiles) * args.section_heads;
+    count = is_last ? args.batch_heads - first : min(args.section_heads, args.last_section - first);
+  }
+};
+
 template <class Side>
 DEVICE Work work_at(const Arguments& args, u32 index) {
   if (index >= args.tiles) return {};
-  // Heads are counted through the whole batch.
-  const bool is_last = index >= args.last_section * args.head_tiles;
-  const u32 first_head =
-      is_last ? args.last_section : index / (args.section_heads * args.head_tiles) * args.section_heads;
-  const u32 heads = is_last ? args.batch_heads - first_head : min(args.section_heads, args.last_section - first_head);
-  const u32 place = index - first_head * args.head_tiles;
-  const u32 batch_head = first_head + place % heads, head = batch_head % args.heads;
-  const u32 tile = Side::OF_KEYS ? place / heads : args.head_tiles - 1 - place / heads;
+  const Section section(args, index);
+  // Tiles that walk a whole group overflow L2, so each head gives a run of them, which share what they read.
+  const u32 longest_run = Side::OF_KEYS ? args.tile_run : 1, place = index - section.first * args.head_tiles;
+  const u32 first_rank = place / (longest_run * section.count) * longest_run, rest = place - first_rank * section.count;
+  const u32 run = Side::OF_KEYS ? min(longest_run, args.head_tiles - first_rank) : 1, rank = first_rank + rest % run;
+  const u32 tile = Side::OF_KEYS ? rank : args.head_tiles - 1 - rank, batch_head = section.first + rest / run;
+  // Batch entries that share a bias take each head together.
+  const u32 sharers = bias_sharers(args), head = batch_head / sharers % args.heads;
+  const u32 batch_entry = batch_head / sharers / args.heads * sharers + batch_head % sharers;
 
   Work work;
-  const bool has_rows = work.sequence.find<Side>(args, batch_head / args.heads, tile, work.row);
+  const bool has_rows = work.sequence.find<Side>(args, batch_entry, tile, work.row);
   work.head = Side::OF_KEYS ? head * args.group : head;
   work.kv_head = Side::OF_KEYS ? head : head / args.group;
   work.read_descales(args, work.sequence.batch, work.kv_head);
+  if (!Side::OF_KEYS) work.find_cells(args, work.sequence.batch, work.head, work.row);
   work.blocks = has_rows ? Path<Side>::count(args, work) : Work::GAP;
   return work;
 }

@@ -48,7 +48,7 @@ class Path {
 
   DEVICE Path(const Arguments& args, const Work& work, int cells) {
     if (!Side::OF_KEYS || args.plane_heads % args.group == 0) {
-      list = plane_of(args, work, work.head).list(Side::OF_KEYS, static_cast<u32>(work.row) / CELL);
+      list = plane_of(args, work.sequence.batch, work.head).list(Side::OF_KEYS, static_cast<u32>(work.row) / CELL);
     }
     last = max(length(args) - 1, 0);
     first = Side::OF_KEYS ? max(length(args) - cells, 0) : 0;

@@ -15,6 +15,7 @@ struct Piece {
   Work work;
   int first_key, end_key;
   u32 first_cta, ctas;  // that share the tile, one from each rank
+  bool is_last;         // of this CTA's
 };
 
 // One sequence's tiles.
@@ -76,11 +77,16 @@ struct Portion {
 DEVICE Piece piece_of(const Arguments& args, const Portion& portion, const Extent& extent, u32 tile, u32 first_round) {
   const u32 file = cta_index() & ((1 << args.abreast_log2) - 1);  // this CTA's place in its rank
   const int kv_head = (tile / extent.head_tiles << args.abreast_log2) + file, head = kv_head * args.group;
+  const u32 end_round = first_round + extent.rounds;
   const int row = tile % extent.head_tiles * TILE_Q;
-  Piece piece = {{{}, 1, row, head, kv_head, extent.sequence}, extent.first_key, extent.end_key, 0, 1};
+  Piece piece = {{{}, {}, 1, row, head, kv_head, extent.sequence},
+                 extent.first_key,
+                 extent.end_key,
+                 0,
+                 1,
+                 end_round >= portion.end};
   piece.work.read_descales(args, extent.sequence.batch, kv_head);
   if (!args.splits) return piece;
-  const u32 end_round = first_round + extent.rounds;
   if (portion.end < end_round) piece.end_key = extent.first_key + (portion.end - first_round) * ROUND;
   if (portion.begin > first_round) piece.first_key += (portion.begin - first_round) * ROUND;
   const u32 first_rank = first_round / portion.share;
@@ -89,6 +95,7 @@ DEVICE Piece piece_of(const Arguments& args, const Portion& portion, const Exten
   return piece;
 }
 
+// Until visit(piece) returns false.
 template <class Visit>
 DEVICE void each_piece(const Arguments& args, Visit visit) {
   const Portion portion(args);
@@ -100,7 +107,7 @@ DEVICE void each_piece(const Arguments& args, Visit visit) {
     u32 tile = (missed + (args.splits ? 0 : extent.rounds - 1)) / extent.rounds;
     NO_UNROLL
     for (; first_round + tile * extent.rounds < min(end_round, portion.end); tile++) {
-      visit(piece_of(args, portion, extent, tile, first_round + tile * extent.rounds));
+      if (!visit(piece_of(args, portion, extent, tile, first_round + tile * extent.rounds))) return;
     }
     first_round = end_round;
   }

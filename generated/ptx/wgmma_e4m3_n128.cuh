@@ -50,7 +50,7 @@ struct Wgmma<E4m3, 128> {
   }
 
   // D = A B, from A as E4M3 in four registers and a descriptor of B stored as [N, 32].
-  DEVICE static void set_from_e4m3(float (&d)[64], const u32* a, u64 b) {
+  DEVICE static void set_held(float (&d)[64], const u32* a, u64 b) {
     asm volatile(
         "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -70,7 +70,7 @@ struct Wgmma<E4m3, 128> {
   }
 
   // D += A B, from A as E4M3 in four registers and a descriptor of B stored as [N, 32].
-  DEVICE static void add_from_e4m3(float (&d)[64], const u32* a, u64 b) {
+  DEVICE static void add_held(float (&d)[64], const u32* a, u64 b) {
     asm volatile(
         "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "

@@ -13,10 +13,10 @@ struct Tile {
 
   char panel[PANELS][PANEL_BYTES];  // must start on a multiple of 1024
 
-  DEVICE void load(Barrier& full, const TensorMap& map, int token, int head, const Span& span) {
+  DEVICE void load(Barrier& full, const TensorMap& map, int token, int head, const Span& span, int channel = 0) {
     full.arrive_expecting(sizeof(panel));
     UNROLL
-    for (int i = 0; i < PANELS; i++) load_box(panel[i], full, map, 64 * i, token, head, span);
+    for (int i = 0; i < PANELS; i++) load_box(panel[i], full, map, channel + 64 * i, token, head, span);
   }
 
   // As many as the map's box has. The barrier must expect them.
@@ -38,13 +38,24 @@ struct Tile {
   // A warp writes its 16 rows. pair(i) holds values 2i and 2i + 1 of its fragment.
   template <class Pair>
   DEVICE void write_rows(int first_row, Pair pair) {
-    const u32 lane = lane_index(), row_offset = (first_row + lane % 16) * 128 + lane % 8 * 16;
-    const auto chunk = [&](int i, u32 next) { return &panel[i / 8][row_offset ^ next * 16 ^ i % 8 * 16]; };
+    const auto chunk = [&](int i, u32 next) { return &panel[i / 8][lane_offset(first_row, i, next)]; };
     UNROLL
     for (int i = 0; i < COLUMNS / 16; i++) {
-      store_matrices(chunk(2 * i, lane / 16), pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3));
+      store_matrices(chunk(2 * i, lane_index() / 16), pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3));
     }
     if (COLUMNS % 16) store_matrices(chunk(COLUMNS / 8 - 1, 0), pair(COLUMNS / 4 - 2), pair(COLUMNS / 4 - 1));
+  }
+
+  // And reads their first 4 PAIRS columns.
+  template <int PAIRS>
+  DEVICE void read_rows(int first_row, u32 (&pairs)[PAIRS]) const {
+    UNROLL
+    for (int i = 0; i < PAIRS / 4; i++) {
+      u32 words[4];
+      load_matrices(words, &panel[i / 4][lane_offset(first_row, 2 * i, lane_index() / 16)]);
+      UNROLL
+      for (int j = 0; j < 4; j++) pairs[4 * i + j] = words[j];
+    }
   }
 
   DEVICE void clear_row(int row) {
@@ -52,16 +63,32 @@ struct Tile {
     for (int i = 0; i < 8 * PANELS; i++) store_shared(&panel[i / 8][row * 128 + i % 8 * 16], Chunk{});
   }
 
-  // wgmma descriptors of columns [16 step, 16 step + 16), and of those rows.
-  DEVICE u64 columns(int step) const { return descriptor(step / 4 * PANEL_BYTES + step % 4 * 32, 16); }
-  DEVICE u64 rows(int step, int first_panel = 0) const {
-    return descriptor(first_panel * PANEL_BYTES + step * 16 * 128, PANEL_BYTES);
-  }
-
  private:
-  // Fields count 16 bytes. The high word says: 128-byte swizzle, and 1024 bytes from 8 rows to the next 8.
-  DEVICE u64 descriptor(u32 offset, u32 panel_stride) const {
-    const u32 low = (shared_address(this) / 16 | panel_stride / 16 << 16) + offset / 16;
-    return u64{0x40000040} << 32 | low;
+  // In its panel, of chunk i + next of this lane's row among 16.
+  DEVICE static u32 lane_offset(int first_row, int i, u32 next) {
+    const u32 lane = lane_index();
+    return ((first_row + lane % 16) * 128 + lane % 8 * 16) ^ next * 16 ^ i % 8 * 16;
   }
 };
+
+// A Tile as wgmma is told of it. Distances count 16 bytes.
+template <int PANEL>
+struct Operand {
+  u32 start;
+
+  // Descriptors of columns [16 step, 16 step + 16), and of those rows.
+  DEVICE u64 columns(int step) const { return descriptor(step / 4 * PANEL + step % 4 * 2, 1); }
+  DEVICE u64 rows(int step, int first_panel = 0) const { return descriptor(first_panel * PANEL + step * 128, PANEL); }
+
+ private:
+  // The high word says: 128-byte swizzle, and 1024 bytes from 8 rows to the next 8.
+  DEVICE u64 descriptor(u32 offset, u32 panel_stride) const {
+    return u64{0x40000040} << 32 | (start + (panel_stride << 16) + offset);
+  }
+};
+
+// Of ring[stage]. From that one's own address it would take six dependent instructions, ahead of every product.
+template <class Buffer>
+DEVICE Operand<Buffer::PANEL_BYTES / 16> operand(const Buffer* ring, u32 stage) {
+  return {shared_address(ring) / 16 + stage * u32{sizeof(Buffer) / 16}};
+}

@@ -74,6 +74,12 @@ struct Place {
     return work.head + members[r];
   }
 
+  // A schedule that brings a block's bias itself has its own Place, which gives it.
+  template <class Pairs>
+  DEVICE static bool gives_bias(Pairs& /*pairs*/) {
+    return false;
+  }
+
   // Value i's, in word column_of(i) / 32.
   DEVICE static bool bit(u32 word, int i) { return word >> Scores::first_column() & 1u << Scores::column_of(i) % 32; }
 };

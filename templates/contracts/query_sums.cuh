@@ -3,7 +3,8 @@
 //
 // The sums lie as fragments do, so that a warp's atomics cover whole lines from any query on. Of each 16 channels a
 // lane has four values in a row, in runs of SUM_RUN. The layout is [head, band of 8 queries through the whole batch,
-// run, query, lane of four, SUM_RUN].
+// run, query, lane of four, SUM_RUN]. Then comes a count for each KV head of each batch entry, by which the last launch
+// can store the heads that are finished, on the SMs that the sweep has left.
 #pragma once
 
 #include "fragment.cuh"
@@ -16,6 +17,16 @@ template <class Sweep>
 DEVICE bool is_seen_by_any(const Arguments& args, const Work& work, int key) {
   const auto band = band_of<Sweep>(args, work);
   return band.begin(key) < band.end(key) && may_read(args, work, key);
+}
+
+constexpr bool COUNTS_TILES = OVERLAPS && !PACKED;
+
+// By every warp that adds, at the end of a tile.
+DEVICE void count_tile(const Arguments& args, const Work& work) {
+  sync_warp();
+  if (!COUNTS_TILES || lane_index() != 0) return;
+  fence_device();
+  count_up_to(&args.tile_counts[work.sequence.batch * args.heads + work.kv_head], ~0u);
 }
 
 // One head's, of one sequence.
@@ -43,7 +54,7 @@ class QuerySums {
   DEVICE void read(Part& part, int first_query) const {
     each_run<Part>(first_query, 0, [&](int i, const float* at) {
       if constexpr (SUM_RUN == 4) {
-        const Chunk chunk = load_global(at);
+        const Chunk chunk = *reinterpret_cast<const Chunk*>(at);
         UNROLL
         for (int j = 0; j < 4; j++) part.value[i + j / 2 * 4 + j % 2] = float_from_bits(chunk.word[j]);
       } else {
@@ -74,18 +85,21 @@ class QuerySums {
   }
 };
 
-// A warp takes 16 queries of a head at a time.
-extern "C" __global__ void __launch_bounds__(ROW_KERNEL_THREADS) store_query_sums(const StoreArguments args) {
+// A warp takes 16 queries of a head at a time. Waiting is safe: this launch begins only when all of the sweep's CTAs
+// have.
+extern "C" __global__ void __launch_bounds__(ROW_KERNEL_THREADS, 1) store_query_sums(const StoreArguments args) {
   constexpr u32 WARPS = ROW_KERNEL_THREADS / 32;
-  join_stream();
+  COUNTS_TILES ? begin_beside_earlier() : join_stream();
   NO_UNROLL
   for (u32 index = cta_index() * WARPS + thread_index() / 32; index < args.bands; index += cta_count() * WARPS) {
-    const u32 head = index % args.heads, band = index / args.heads;
-    const Span queries = {static_cast<int>(band / args.head_bands), 0, args.q_len};
-    const int first_query = band % args.head_bands * 16;
+    const u32 batch_head = index / args.head_bands, head = batch_head % args.heads;
+    const Span queries = {static_cast<int>(batch_head / args.heads), 0, args.q_len};
+    const int first_query = index % args.head_bands * 16;
+    if constexpr (COUNTS_TILES) await_count(&args.tile_counts[batch_head / args.group], args.full_count);
     Fragment<SUM_DIM> sums = {};
     QuerySums(args, queries, head).read(sums, first_query);
     store_sums<HEAD_DIM>(args.d_q, queries, head, first_query, sums, args.scale, args.accumulates,
                          [](int /*query*/) { return true; });
   }
+  if (COUNTS_TILES) end_beside_earlier();
 }

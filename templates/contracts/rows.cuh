@@ -17,7 +17,8 @@ DEVICE void each_pair(const Strided<Item>& tensor, const Span& span, int head, i
     Item* const first = tensor.first_row(span, head) + row * tensor.token_stride + Values::first_column();
     UNROLL
     for (int i = 0; i < Values::COUNT; i += 2) {
-      const bool lies_inside = CHANNELS % 64 == 0 || Values::first_column() + Values::column_of(i) < CHANNELS;
+      const bool lies_inside =
+          (CHANNELS % 64 == 0 && CHANNELS >= Values::WIDTH) || Values::first_column() + Values::column_of(i) < CHANNELS;
       if (Values::row_of(i) == r && lies_inside) visit(i, first + Values::column_of(i));
     }
   }
@@ -56,7 +57,7 @@ DEVICE void store_pairs(const Strided<u16>& tensor, const Span& span, int head, 
         UNROLL
         for (int j = 0; j < 4; j++) chunk.word[j] = pair(first + min(column + 8 * j, CHANNELS - 8) / 2);
         transpose_among_four(chunk.word);
-        if (span.has(row) && column + 8 * lane < CHANNELS) store_global(to + column, chunk);
+        if (span.has(row) && column + 8 * lane < CHANNELS) store_streaming(to + column, chunk);
       }
     }
   }

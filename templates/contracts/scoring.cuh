@@ -11,7 +11,8 @@ DEVICE bool mixes_all(float scale) { return PLAIN_SCORES && scale <= 0.f; }
 template <class Scores>
 class Scoring {
  public:
-  DEVICE Scoring(const Arguments& args, const Work& work, const Place<Scores>& place)
+  template <class AnyPlace = Place<Scores>>
+  DEVICE Scoring(const Arguments& args, const Work& work, const AnyPlace& place)
       : args(args),
         work(work),
         place(place),

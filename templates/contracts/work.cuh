@@ -3,7 +3,7 @@
 
 #include "mask.cuh"
 
-struct alignas(16) Work : Descales {
+struct alignas(16) Work : Descales, CellRow {
   static constexpr int GAP = -1;
 
   int blocks;  // to walk; 0 when there is no more work, and GAP if this index has none

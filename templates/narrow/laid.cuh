@@ -9,12 +9,13 @@
 struct LaidBlock {
   static constexpr int STRIP = 128 / ValueFormat::BITS, STRIPS = TILE_KV / STRIP;  // a strip's keys fill a chunk
   static constexpr int BLOCKS = ValueFormat::BLOCK ? TILE_KV / ValueFormat::BLOCK : 0, SCALE_WORDS = (BLOCKS + 3) / 4;
-  static constexpr int CODE_BYTES = STRIPS * V_HEAD_DIM * 16, BYTES = CODE_BYTES + SCALE_WORDS * V_HEAD_DIM * 4;
+  static constexpr int CHANNELS = V_HEAD_DIM + TOTAL_CHANNELS;
+  static constexpr int CODE_BYTES = STRIPS * CHANNELS * 16, BYTES = CODE_BYTES + SCALE_WORDS * V_HEAD_DIM * 4;
   static constexpr int ROWS = BYTES / 128;  // in which it is copied
 
   alignas(16) char byte[BYTES];
 
-  DEVICE Chunk* codes(int strip, int channel) { return reinterpret_cast<Chunk*>(byte) + strip * V_HEAD_DIM + channel; }
+  DEVICE Chunk* codes(int strip, int channel) { return reinterpret_cast<Chunk*>(byte) + strip * CHANNELS + channel; }
   DEVICE u32* scales(int word, int channel) {
     return reinterpret_cast<u32*>(byte + CODE_BYTES) + word * V_HEAD_DIM + channel;
   }

@@ -4,29 +4,58 @@
 #include "laid.cuh"
 #include "stretch.cuh"
 
+// Among four lanes, so that they store adjacent chunks.
+template <int COUNT>
+DEVICE void trade_chunks(Chunk (&chunks)[COUNT]) {
+  UNROLL
+  for (int i = 0; i < COUNT; i++) {
+    Chunk* const four = &chunks[i / 4 * 4];
+    u32 words[4] = {four[0].word[i % 4], four[1].word[i % 4], four[2].word[i % 4], four[3].word[i % 4]};
+    transpose_among_four(words);
+    UNROLL
+    for (int j = 0; j < 4; j++) four[j].word[i % 4] = words[j];
+  }
+}
+
 DEVICE void lay_out_codes(const LayOutArguments& args, const UsedRows& keys, int first_key, int head,
                           LaidBlock& block) {
   constexpr int BITS = ValueFormat::BITS, PER_WORD = 32 / BITS, WORDS = V_HEAD_DIM / PER_WORD, STRIP = LaidBlock::STRIP;
+  constexpr int ITEMS = LaidBlock::STRIPS * WORDS;
+  static_assert(WORDS % 4 == 0);
   NO_UNROLL
-  for (int item = thread_index(); item < LaidBlock::STRIPS * WORDS; item += ROW_KERNEL_THREADS) {
+  for (int item = thread_index(); item < (ITEMS + 31) / 32 * 32; item += ROW_KERNEL_THREADS) {
     const int strip = item / WORDS, word = item % WORDS;
+    const bool exists = ITEMS % 32 == 0 || item < ITEMS;
     u32 held[STRIP];
     UNROLL
     for (int i = 0; i < STRIP; i++) {
       const int key = first_key + strip * STRIP + ValueWeights<TILE_KV>::key_at(i);
       const u16* const row = args.v.first_row(keys.span, head) + key * args.v.token_stride;
-      held[i] = load_global_if(reinterpret_cast<const int*>(row) + word, keys.has(key), 0);
+      held[i] = load_global_if(reinterpret_cast<const int*>(row) + word, exists && keys.has(key), 0);
     }
+    Chunk chunks[PER_WORD] = {};
     UNROLL
     for (int c = 0; c < PER_WORD; c++) {
-      Chunk chunk = {};
       UNROLL
       for (int i = 0; i < STRIP; i++) {
-        chunk.word[i / PER_WORD] |= (held[i] >> c * BITS & ((1 << BITS) - 1)) << i % PER_WORD * BITS;
+        chunks[c].word[i / PER_WORD] |= (held[i] >> c * BITS & ((1 << BITS) - 1)) << i % PER_WORD * BITS;
       }
-      store_global(block.codes(strip, word * PER_WORD + c), chunk);
+    }
+    trade_chunks(chunks);
+    UNROLL
+    for (int c = 0; c < PER_WORD; c++) {
+      const int channel = (word / 4 * 4 + c % 4) * PER_WORD + c / 4 * 4 + word % 4;
+      if (exists) store_global(block.codes(strip, channel), chunks[c]);
     }
   }
+}
+
+// Each of these channels totals one step of the product, so that a strong key costs only its own step their low bits.
+template <class Format>
+DEVICE void lay_out_ones(LaidBlock& block) {
+  const u32 item = thread_index(), ones = item / 16 == item % 8 ? Format::pack(1.f, 1.f, 1.f, 1.f) : 0;
+  if (item >= LaidBlock::STRIPS * 8) return;
+  store_global(block.codes(item / 8, V_HEAD_DIM + item % 8), Chunk{{ones, ones, ones, ones}});
 }
 
 template <class Format, class AnyArguments>
@@ -53,6 +82,7 @@ DEVICE void lay_out_blocks(const LayOutArguments& args) {
   each_stretch<TILE_KV, ROW_KERNEL_THREADS>(args, true, args.kv_heads, [&](const UsedRows& keys, int first, int head) {
     LaidBlock& block = *laid_block(args.laid, keys.span, keys.sequence, first, head);
     lay_out_codes(args, keys, first, head, block);
+    if constexpr (TOTAL_CHANNELS > 0) lay_out_ones<Format>(block);
     if constexpr (Format::BLOCK > 0) lay_out_scales<Format>(args, keys, first, head, block);
   });
 }

@@ -27,9 +27,14 @@ function operands.value_step(v)
   return 256 // v.v_format.bits
 end
 
+-- Channels of ones after V's, whose product is each row's total.
+function operands.total_channels(v)
+  return v.family.has_long_blocks and v.family.has_long_blocks(v) and 8 or 0
+end
+
 function operands.laid_bytes(v)
   local scale_words = v.v_format.block and (v.tile_kv // v.v_format.block + 3) // 4 or 0
-  return v.v_head_dim * (v.tile_kv * v.v_format.bits // 8 + 4 * scale_words)
+  return (v.v_head_dim + operands.total_channels(v)) * (v.tile_kv * v.v_format.bits // 8 + 4 * scale_words)
 end
 
 -- A tensor in the workspace, [batch, head, row, item]. In `rows`, "@" stands for the plan's sizes or the run's.
@@ -90,6 +95,7 @@ function operands.derive(v)
   found.qk_columns = found.narrow_scores and v.head_dim * v.k_format.bits // 16 or v.head_dim
   found.centres_keys = v.quantises and v.k_format.is_narrow and not v.soft_cap or false -- a cap sees the shift
   found.smooths_queries = v.quantises and v.k_format.name == "nvfp4"
+  found.total_channels = operands.total_channels(v)
   found.scratch_tensors = scratch_tensors(v, found)
   for _, tensor in ipairs(found.scratch_tensors) do
     found.sources[tensor.name] = "made." .. tensor.name

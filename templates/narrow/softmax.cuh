@@ -58,7 +58,8 @@ class Softmax {
     return found;
   }
 
-  template <class Weights>
+  // Where the product gives each row's total, the sums serve only the LSE.
+  template <bool SUMS = true, class Weights>
   DEVICE void weigh(Scores& scores, const Maxima& found, Weights& weights) {
     float part[ROWS];
     UNROLL
@@ -71,8 +72,20 @@ class Softmax {
     }
     weights.set(scores);
     UNROLL
-    for (int r = 0; r < ROWS; r++)
-      weights.gain[r] = fast_exp2(rise(found, r)), sum[r] = fmaf(part[r], weights.gain[r], sum[r]);
+    for (int r = 0; r < ROWS; r++) {
+      weights.gain[r] = fast_exp2(rise(found, r));
+      if (SUMS) sum[r] = fmaf(part[r], weights.gain[r], sum[r]);
+    }
+  }
+
+  // Before `finish`, from the channels after V's.
+  template <class Outputs>
+  DEVICE void take_totals(const Outputs& outputs) {
+    UNROLL
+    for (int r = 0; r < ROWS; r++) {
+      const float* const pair = &outputs.value[V_HEAD_DIM / 2 + 2 * r];
+      rounded_total[r] = Scores::sum_across_row(pair[0] + pair[1]);
+    }
   }
 
   DEVICE Result finish() const {
@@ -81,7 +94,8 @@ class Softmax {
     for (int r = 0; r < ROWS; r++) {
       const float total = Scores::sum_across_row(sum[r]);
       result.set(r, reference[r], unit, total * (1.f / ValueWeights<TILE_KV>::TOP));
-      result.gain[r] = fast_reciprocal(total * ValueWeights<TILE_KV>::UNIT);
+      if (TOTAL_CHANNELS) result.empty[r] = rounded_total[r] == 0.f;
+      result.gain[r] = fast_reciprocal((TOTAL_CHANNELS ? rounded_total[r] : total) * ValueWeights<TILE_KV>::UNIT);
     }
     return result;
   }
@@ -93,6 +107,7 @@ class Softmax {
   float unit, factor;
   float reference[ROWS];
   float sum[ROWS];  // of this thread's weights, each times its block's gain
+  float rounded_total[ROWS];
   bool has_no_negative_reference = false;
 
   DEVICE float rise(const Maxima& found, int r) const { return (found.maximum[r] - reference[r]) * factor; }

@@ -27,6 +27,13 @@ DEVICE Chunk load_global(const void* from) {
   return c;
 }
 
+// Of a result that this launch will not read: L2 lets it go first.
+DEVICE void store_streaming(void* to, const Chunk& c) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(c.word[0]), "r"(c.word[1]), "r"(c.word[2]),
+               "r"(c.word[3])
+               : "memory");
+}
+
 DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
 
 DEVICE int load_global_if(const int* from, bool reads, int otherwise) {
@@ -39,6 +46,14 @@ DEVICE int load_global_if(const int* from, bool reads, int otherwise) {
 // 0 if it does not read.
 DEVICE float load_global_if(const float* from, bool reads) {
   return __int_as_float(load_global_if(reinterpret_cast<const int*>(from), reads, 0));
+}
+
+DEVICE u16 load_global_if(const u16* from, bool reads) {
+  u16 half = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u16 %0, [%1]; }"
+               : "+h"(half)
+               : "l"(from), "r"(u32{reads}));
+  return half;
 }
 
 DEVICE u64 load_global_if(const u64* from, bool reads) {

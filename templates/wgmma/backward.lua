@@ -2,6 +2,7 @@
 -- A CTA owns 16 rows for each warp, and walks tile.q queries or tile.kv keys at a time. A fused one walks only
 -- queries, and its tile.kv is the keys that it owns.
 local cells = require "templates/cells"
+local dtypes = require "specs/dtypes"
 local feature_registers = require "templates/feature_registers"
 local shape = require "templates/wgmma/shape"
 local sweeps = require "templates/sweeps"
@@ -34,10 +35,27 @@ local function registers(v, sweep)
   return sweep.channels // 2 + sweep.block * quarters // 4 + BOOKKEEPING_REGISTERS
 end
 
+-- Whether the products subtract the statistics, which needs scores that are only scaled; folded.cuh explains.
+local function folds(v)
+  return v.dq == "fused" and not (v.soft_cap or v.alibi or v.dropout)
+end
+
+-- Short blocks read shared memory so often that the registers left over had better hold some of it: the statistics, and
+-- steps of the own rows.
+local function holds(v)
+  return math.max(v.tile_q, v.tile_kv) <= 32 and v.warps == 8 and feature_registers(v) < 10
+end
+
+local function held_steps(v, sweep)
+  local spare = register_limit(v) - registers(v, sweep) - 4 - 2 * feature_registers(v)
+  return holds(v) and math.max(0, math.min(v.head_dim // 16, spare // 4)) or 0
+end
+
 local function shared_bytes(v, sweep, stages, own_stages)
   local own_vo_rows = sweep.gives_qk and 16 * v.warps or v.warps // 4
   local own = tile_bytes(16 * v.warps, v.head_dim) + tile_bytes(own_vo_rows, v.v_head_dim)
-  local walked = tile_bytes(sweep.block, v.head_dim) + tile_bytes(sweep.block, v.v_head_dim) + 12 * sweep.block
+  local walked = tile_bytes(sweep.block, v.head_dim) + tile_bytes(sweep.block, v.v_head_dim)
+  walked = walked + (folds(v) and 36 or 12) * sweep.block
   local relayed = sweep.adds_q and 2 * tile_bytes(v.tile_kv, sweep.block) + 32 or 0
   return own_stages * own + stages * walked + relayed + shape.barrier_bytes(v)
 end
@@ -122,7 +140,11 @@ function family.default(v)
   local fused = util.merge(v, fused_tiling(v), { loader = "tma" })
   local feature_room = feature_registers(v) < 10 and 0 or feature_registers(v) + 10
   local fits = not family.check(fused) and registers(fused, sweeps_of(fused)[1]) + feature_room <= register_limit(fused)
-  return { swept_tiling(v), fits and fused_tiling(v) or nil }
+  local defaults = { swept_tiling(v), fits and fused_tiling(v) or nil }
+  if feature_registers(v) == 0 then -- for problems that leave SMs idle
+    defaults[#defaults + 1] = { tile_q = 64, tile_kv = 64, stages = 2, warps = 4, dq = "swept" }
+  end
+  return defaults
 end
 
 -- The sweeps are timed together, so each side varies while the other stays at its default, and both at once.
@@ -154,6 +176,7 @@ function family.derive(v)
   local most_bytes, sums = 0, sweeps.sum_layout(v)
   for _, sweep in ipairs(list) do
     sweep.tile, widths[sweep.block] = 64 * consumers, true
+    sweep.held_steps = held_steps(v, sweep)
     set_buffers(v, sweep)
     most_bytes = math.max(most_bytes, sweep.shared_bytes)
     local products = math.max(sweep.block, sweep.block // 2 + 32) * sweep.depth // 32
@@ -167,7 +190,12 @@ function family.derive(v)
   for i, width in ipairs(util.sorted_keys(widths)) do
     shapes[i] = { dtype = v.dtype, n = width }
   end
+  if folds(v) and v.dtype.name ~= "bf16" then
+    shapes[#shapes + 1] = { dtype = dtypes.bf16, n = v.tile_q }
+  end
   return util.merge(threads(v), sums, {
+    folds = folds(v),
+    holds = holds(v),
     sweeps = list,
     shared_bytes = most_bytes,
     shapes = shapes,

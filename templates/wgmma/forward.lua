@@ -20,20 +20,37 @@ local function qk_columns(v)
   return v.head_dim * v.k_format.bits // 16
 end
 
--- The channels of one P V, and the registers that a consumer then needs for its fragments; consumer_fp8.cu.in explains.
+-- consumer_fp8.cu.in explains both.
+function family.has_long_blocks(v)
+  return v.v_format.is_narrow and v.v_head_dim <= 128 and v.tile_kv > 128 or false
+end
+
+local function product_waits(v)
+  return family.has_long_blocks(v) or v.v_format.is_narrow and v.v_head_dim > 128 or false
+end
+
+-- The channels of one P V, and the registers that a consumer then needs for its fragments.
 local function product_registers(v)
   if not v.v_format.is_narrow then
     return v.v_head_dim, v.tile_kv * 3 // 4 + v.v_head_dim // 2
-  elseif v.v_head_dim <= 128 then
+  elseif not product_waits(v) then
     return v.v_head_dim, v.tile_kv * 5 // 8 + v.v_head_dim
   end
-  local slice = v.v_head_dim // (v.v_head_dim % 32 == 0 and 4 or 2)
-  return slice, math.max(v.tile_kv // 2, v.tile_kv // 8 + slice) + v.v_head_dim // 2
+  local slice = v.v_head_dim // (v.v_head_dim <= 128 and 1 or v.v_head_dim % 32 == 0 and 4 or 2)
+  local products = math.min(2 * slice, v.v_head_dim) // 2
+  return slice + operands.total_channels(v), math.max(v.tile_kv // 2, v.tile_kv // 8 + products) + v.v_head_dim // 2
+end
+
+-- Blocks must begin on 16 bytes. A stage's bias is read before the stage ahead of it is free.
+local function brings_bias(v)
+  local suits = v.bias and not (v.fp32_bias or v.gathers or v.has_lower or v.is_narrow)
+  return suits and v.tile_kv % 64 == 0 and v.stages >= 3 or false
 end
 
 local function shared_bytes(v, q_stages, o_stages)
   local q = q_stages * tile_bytes(v.tile_q, qk_columns(v))
   local values = v.v_format.is_narrow and operands.laid_bytes(v) or tile_bytes(v.tile_kv, v.v_head_dim)
+  values = values + (brings_bias(v) and tile_bytes(v.tile_q, v.tile_kv) or 0)
   local kv = v.stages * (tile_bytes(v.tile_kv, qk_columns(v)) + values)
   return q + kv + o_stages * tile_bytes(64, v.v_head_dim) + shape.barrier_bytes(v)
 end
@@ -87,35 +104,56 @@ function family.check(v)
   return cells.check(v, v.tile_q, v.tile_kv)
 end
 
+local function tiling(tile_q, tile_kv, stages)
+  return { tile_q = tile_q, tile_kv = tile_kv, stages = stages }
+end
+
+-- Where the features need few registers.
+local function lean_tilings(v, widest)
+  if widest <= 64 then
+    return { tiling(192, 128, 3), tiling(128, 128, 3) }
+  elseif widest <= 96 then
+    return { tiling(192, 96, 2) }
+  elseif widest <= 128 then
+    return { tiling(128, 128, 2), tiling(192, 64, 3) }
+  elseif widest <= 192 and v.v_head_dim <= 128 then
+    return { tiling(128, 128, 2) }
+  elseif widest <= 160 then
+    return { tiling(128, 96, 2) }
+  end
+  return { tiling(128, 64, widest <= 192 and 3 or 2) }
+end
+
+local function roomy_tiling(v, widest)
+  local registers = feature_registers(v)
+  if registers >= 50 then
+    return tiling(128, widest <= 128 and 64 or 32, v.gathers and widest <= 64 and 3 or 2)
+  elseif widest <= 128 and brings_bias(util.merge(v, tiling(128, 64, 3))) then
+    return tiling(128, widest <= 64 and 128 or 64, 3)
+  end
+  local is_tight = registers >= 30
+  local tile_kv = widest <= 96 and 128 or widest <= 128 and (is_tight and 96 or 128) or is_tight and 48 or 64
+  return tiling(128, cells.fit(v, tile_kv), v.gathers and widest <= 64 and 3 or 2)
+end
+
 -- Tilings that between them serve every length well, the most general first.
 function family.default(v)
   local widest = math.max(v.head_dim, v.v_head_dim)
   if v.v_format.is_narrow then
     local is_tight = feature_registers(v) >= (v.v_head_dim <= 64 and 50 or 10)
-    return { { tile_q = 128, tile_kv = is_tight and 64 or 128, stages = widest <= 128 and 3 or 2 } }
+    local has_room = widest <= 128 and v.k_format.instruction == "fp8" and feature_registers(v) < 10
+    return { tiling(128, is_tight and 64 or 128, widest <= 128 and 3 or 2), has_room and tiling(128, 256, 2) or nil }
   end
   -- Three consumers have no registers to spare, except for a cache alone beside blocks of 64.
   local beside_cache = v.cached and feature_registers(util.merge(v, { is_ragged = false, gathers = false }))
-  local fits_three = feature_registers(v) < 10 or v.cached and beside_cache == 0 and widest > 96 and widest <= 128
-  if not fits_three then
-    local is_tight = feature_registers(v) >= 30
-    local tile_kv = widest <= 96 and 128 or widest <= 128 and (is_tight and 96 or 128) or is_tight and 48 or 64
-    tile_kv = feature_registers(v) < 50 and tile_kv or widest <= 128 and 64 or 32
-    return { { tile_q = 128, tile_kv = cells.fit(v, tile_kv), stages = v.gathers and widest <= 64 and 3 or 2 } }
-  elseif widest <= 64 then
-    return { { tile_q = 192, tile_kv = 128, stages = 3 } }
-  elseif widest <= 96 then
-    return { { tile_q = 192, tile_kv = 96, stages = 2 } }
-  elseif widest <= 128 then
-    return { { tile_q = 128, tile_kv = 128, stages = 2 }, { tile_q = 192, tile_kv = 64, stages = 3 } }
-  elseif widest <= 192 and v.v_head_dim <= 128 then
-    return { { tile_q = 128, tile_kv = 128, stages = 2 } }
-  elseif widest <= 160 then
-    return { { tile_q = 128, tile_kv = 96, stages = 2 } }
-  elseif widest <= 192 then
-    return { { tile_q = 128, tile_kv = 64, stages = 3 } }
+  if feature_registers(v) >= 10 and not (beside_cache == 0 and widest > 96 and widest <= 128) then
+    return { roomy_tiling(v, widest) }
   end
-  return { { tile_q = 128, tile_kv = 64, stages = 2 } }
+  local defaults = lean_tilings(v, widest)
+  if feature_registers(v) == 0 and widest > 64 and not v.is_narrow then -- for problems that leave SMs idle
+    defaults[#defaults + 1] = tiling(64, 64, 2)
+  end
+  return defaults
 end
 
 -- Tilings for a search; those that `check` refuses are dropped. One consumer wins only on small problems, where the
@@ -125,7 +163,7 @@ function family.candidates()
   for tile_q = 64, 192, 64 do
     for tile_kv = tile_q == 64 and 32 or 48, 256, tile_q == 64 and 32 or 16 do
       for stages = 2, 3 do
-        tilings[#tilings + 1] = { tile_q = tile_q, tile_kv = tile_kv, stages = stages }
+        tilings[#tilings + 1] = tiling(tile_q, tile_kv, stages)
       end
     end
   end
@@ -157,17 +195,27 @@ local function block_cycles(v)
   return { alone, math.max(in_company, 2 * shared_units), math.max(in_company, 3 * shared_units) }
 end
 
+-- A second loop takes half as long again to compile, and gains only where the softmax bounds the speed.
+local function peels_mixed(v)
+  local is_narrow = v.v_format.is_narrow and not family.has_long_blocks(v)
+  return feature_registers(v) < 10 and (is_narrow or v.head_dim + v.v_head_dim <= 160)
+end
+
 -- The values that the templates take, beside the variant's own fields.
 function family.derive(v)
   local consumers = v.tile_q // 64
   local q_stages, o_stages = buffers(v)
   local scores, values = { dtype = v.k_format, n = v.tile_kv }, { dtype = v.v_format, n = (product_registers(v)) }
   return util.merge(shape.threads(v, consumers), {
+    brings_bias = brings_bias(v),
+    peels_mixed = peels_mixed(v),
+    starts_early = not (v.is_ragged or v.gathers or v.is_narrow), -- its first tile follows from the arguments alone
     q_stages = q_stages,
     o_stages = o_stages,
     shared_bytes = shared_bytes(v, q_stages, o_stages),
     shapes = { scores, (scores.dtype ~= values.dtype or scores.n ~= values.n) and values or nil },
     product_dim = values.n,
+    product_waits = product_waits(v),
     block_cycles = block_cycles(v),
     tile_cycles = 1500,
   })

@@ -74,7 +74,9 @@ struct Relay {
   template <class Keys>
   DEVICE void multiply(Fragment<PART_DIM>& d_q, int query_panel, int panel, Keys keys) const {
     using Product = Wgmma<Element, PART_DIM>;
-    const auto d_scores = [&](int i) { return buffers.rows(cursor.stage * Sweep::TILE / 16 + i, query_panel); };
+    const auto d_scores = [&](int i) {
+      return operand(&buffers, 0).rows(cursor.stage * Sweep::TILE / 16 + i, query_panel);
+    };
     wgmma_fence();
     Product::set_transposed(d_q.value, d_scores(0), keys(0).rows(0, panel));
     UNROLL

@@ -213,6 +213,11 @@ void disperse() {
 
 void await_earlier_launch() { machine.awaited_earlier_launch = true; }
 
+// The launch before has ended here.
+void await_count(const u32* counter, u32 count) {
+  if (*counter != count) fault("a count of %u is awaited, but it ended at %u", count, *counter);
+}
+
 int thread_index() { return machine.thread->index; }
 int cta_index() { return machine.thread->cta->index; }
 int cta_count() { return machine.launch.ctas; }

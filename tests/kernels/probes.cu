@@ -163,7 +163,7 @@ DEVICE void probe_narrow(Shared& shared, u32* out) {
   pin(a);
   wgmma_fence();
   Wgmma<E4m3, 128>::set(from_shared, descriptor(shared, 32, 16), descriptor(shared, 8192, 16));
-  Wgmma<E4m3, 128>::set_from_e4m3(from_registers, a, u64{8} << 32 | 128 << 16 | shared_address(&shared) / 16);
+  Wgmma<E4m3, 128>::set_held(from_registers, a, u64{8} << 32 | 128 << 16 | shared_address(&shared) / 16);
   Wgmma<Int8, 128>::set(integers, descriptor(shared, 32, 16), descriptor(shared, 8192, 16));
   wgmma_commit();
   wgmma_wait<0>();

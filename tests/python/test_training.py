@@ -150,6 +150,13 @@ def test_one_visible_key_among_hidden_nans():
 
 
 @pytest.mark.usefixtures("each_backward")
+def test_keys_past_the_end_do_not_outweigh_negative_scores():
+    q, k, v = random_qkv(128, 150, dtype=torch.float16)
+    q[..., 0], k[..., 0] = 16, -16
+    assert_attention_trains(q, k, v)
+
+
+@pytest.mark.usefixtures("each_backward")
 def test_empty_rows_get_no_gradient_and_give_none():
     q, k, v = random_qkv(200, 30)
     whole = gradients_of(lambda *x: attention(*x, causal=True), q, k, v)

@@ -22,6 +22,7 @@ void* shared_memory(u64 bytes);
 u32 shared_address(const void* pointer);
 void set_registers(int count);
 void await_earlier_launch();
+void await_count(const u32* counter, u32 count);
 
 // Warp-wide: the lanes deposit their operands, and the last to come computes.
 u32 shuffle(u32 value, int source_lane);

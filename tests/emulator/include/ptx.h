@@ -95,6 +95,7 @@ void named_arrive(int name) {
 
 // ---- launch.cuh
 
+using emulator::await_count;
 using emulator::await_earlier_launch;
 
 inline void allow_later_launch() {}
@@ -158,6 +159,7 @@ using emulator::tma_wait_stores;
 inline bool elect_lane() { return emulator::ballot(true) && lane_index() == 5; }
 
 inline void tma_prefetch_map(const TensorMap& /*map*/) {}
+inline void bulk_prefetch(const void* /*from*/, u32 /*bytes*/) {}
 inline void tma_prefetch(const TensorMap& /*map*/, int /*channel*/, int /*token*/, int /*head*/, int /*batch*/) {}
 
 inline void tma_load(void* to, Barrier& full, const TensorMap& map, int channel, int token, int head, int batch) {
@@ -218,6 +220,7 @@ inline int load_global_if(const int* from, bool reads, int otherwise) { return r
 inline float load_global_if(const float* from, bool reads) { return reads ? *from : 0.f; }
 
 inline Chunk load_global_if(const Chunk* from, bool reads) { return reads ? load_global(from) : Chunk{}; }
+inline u16 load_global_if(const u16* from, bool reads) { return reads ? *from : 0; }
 inline u64 load_global_if(const u64* from, bool reads) { return reads ? *from : 0; }
 
 inline Chunk load_shared(const void* from) {
@@ -231,6 +234,7 @@ inline void add_four_atomically(float* sums, float a, float b, float c, float d)
 }
 
 inline void store_global(void* to, const Chunk& chunk) { emulator::copy_global(to, &chunk); }
+inline void store_streaming(void* to, const Chunk& chunk) { store_global(to, chunk); }
 inline void store_global(float* to, float low, float high) { to[0] = low, to[1] = high; }
 inline void store_global(u16* to, u32 pair) { __builtin_memcpy(to, &pair, sizeof pair); }
 inline void store_global(u64* to, u64 bytes) { __builtin_memcpy(to, &bytes, sizeof bytes); }
@@ -335,10 +339,10 @@ struct Wgmma {
   static void from_registers(float (&d)[N / 2], const u32* a, u64 b, bool adds) {
     emulator::wgmma({DTYPE_OF<Element>, N, d, a, 0, b, true, adds});
   }
-  static void set_from_e4m3(float (&d)[N / 2], const u32* a, u64 b) {
+  static void set_held(float (&d)[N / 2], const u32* a, u64 b) {
     emulator::wgmma({DTYPE_OF<Element>, N, d, a, 0, b, false, false});
   }
-  static void add_from_e4m3(float (&d)[N / 2], const u32* a, u64 b) {
+  static void add_held(float (&d)[N / 2], const u32* a, u64 b) {
     emulator::wgmma({DTYPE_OF<Element>, N, d, a, 0, b, false, true});
   }
   static void set_transposed(float (&d)[N / 2], u64 a, u64 b) {
