@@ -1,5 +1,5 @@
 // A kernel's place in its stream. Where launches overlap, it starts while the one before it drains, and each thread
-// must join the stream before it touches global memory.
+// must join the stream before it relies on global memory that the one before may write.
 #pragma once
 
 #include "../ptx/launch.cuh"

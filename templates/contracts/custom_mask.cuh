@@ -6,9 +6,8 @@
 #include "score.cuh"
 
 DEVICE bool is_seen(const Arguments& args, const Work& work, u32 key) {
-  return plane_of(args, work.sequence.batch, work.head).seen()[min(key, static_cast<u32>(args.kv_len - 1)) / 32] >>
-             key % 32 &
-         1;
+  const u32* const seen = plane_of(args, work.sequence.batch, work.head).seen();
+  return seen[min(key, static_cast<u32>(args.kv_len - 1)) / 32] >> key % 32 & 1;
 }
 
 template <class Side, class Where>

@@ -84,8 +84,8 @@ class GradientOf {
         score(args, work, place),
         sieve(args, work, place) {}
 
-  // Needs no product, so it can be done while they run. Under a plain, positive scale, a band alone leaves a block
-  // easy.
+  // Needs no product, so it can be done while they run. With a plain, positive scale, a block that only the band cuts
+  // is still easy.
   DEVICE void survey(bool is_full) {
     is_cut = PLAIN_SCORES && !is_full && args.scale > 0.f;
     is_easy = (is_full || is_cut) && !sieve.is_mixed() && !needs_care();

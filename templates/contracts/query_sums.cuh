@@ -85,8 +85,8 @@ class QuerySums {
   }
 };
 
-// A warp takes 16 queries of a head at a time. Waiting is safe: this launch begins only when all of the sweep's CTAs
-// have.
+// A warp takes 16 queries of a head at a time.
+// Waiting for a count is safe, since this launch begins only when all of the sweep's CTAs have.
 extern "C" __global__ void __launch_bounds__(ROW_KERNEL_THREADS, 1) store_query_sums(const StoreArguments args) {
   constexpr u32 WARPS = ROW_KERNEL_THREADS / 32;
   COUNTS_TILES ? begin_beside_earlier() : join_stream();

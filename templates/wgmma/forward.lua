@@ -111,7 +111,7 @@ end
 -- Where the features need few registers.
 local function lean_tilings(v, widest)
   if widest <= 64 then
-    return { tiling(192, 128, 3), tiling(128, 128, 3) }
+    return { tiling(192, 128, 3) }
   elseif widest <= 96 then
     return { tiling(192, 96, 2) }
   elseif widest <= 128 then
@@ -150,8 +150,8 @@ function family.default(v)
     return { roomy_tiling(v, widest) }
   end
   local defaults = lean_tilings(v, widest)
-  if feature_registers(v) == 0 and widest > 64 and not v.is_narrow then -- for problems that leave SMs idle
-    defaults[#defaults + 1] = tiling(64, 64, 2)
+  if feature_registers(v) == 0 and not v.is_narrow then -- for problems that leave SMs idle
+    defaults[#defaults + 1] = widest <= 64 and tiling(128, 128, 3) or tiling(64, 64, 2)
   end
   return defaults
 end

@@ -34,7 +34,8 @@ def test_no_shipped_variant_is_serialised_or_spills(spec, tmp_path):
 
 def test_every_head_size(tmp_path):
     sizes = ", ".join(map(str, range(8, 257, 8)))
-    spec = write_spec(tmp_path, f'dtype = "bf16", mask = "causal", head_dim = {{ {sizes} }}')
+    mask = "causal" if LONG else "window"  # which has no default for small problems, and so half the variants
+    spec = write_spec(tmp_path, f'dtype = "bf16", mask = "{mask}", head_dim = {{ {sizes} }}')
     assert " 0 failed, 0 skipped" in command("check", spec, *(() if LONG else ("--case", "tails")))
 
 
