@@ -322,7 +322,7 @@ class Consumer : QueryOwner {
       scored = !unseen_blocks && has_work(n + 1) && sees_first_block(shared.queue.peek(n + 1));
       if (scored) {
         begin_tile(n + 1);
-        multiply_both(0, block > 1);
+        multiply_both(0, block > first + 1);
         await_outputs();
         v_cursor.advance();
       } else {

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from reference import assert_attention_trains, assert_trains_accurately, gradients_of
-from support import DEVICE, SEEDS, ramp, randn, random_qkv, rows, run
+from support import DEVICE, SEEDS, ramp, randn, random_qkv, rows, run, starts_of
 
 from flashkiln import attention, attention_backward, pack_bits, prepare_mask, scaled_dot_product_attention
 
@@ -200,3 +200,9 @@ def test_a_mistake_is_named(message, features):
     features = features | ({"mask": coins(*features["mask"])} if isinstance(features.get("mask"), tuple) else {})
     with pytest.raises((ValueError, NotImplementedError), match=message):
         attention(*random_qkv(4, 8, batch=2, heads=2), **features)
+
+
+def test_a_warpgroup_whose_only_block_is_not_the_tiles_first_starts_from_zero():
+    q, k, v = (x[0] for x in random_qkv(404, 404, heads=7, dim=16))
+    out = attention(q, k, v, q_starts=starts_of(10, 192, 10, 192), window=(0, 0), tile=(192, 64))
+    torch.testing.assert_close(out, v)
