@@ -16,9 +16,11 @@ static int64_t largest_before(const char* log, const char* unit) {
 }
 
 fk_report fk_report_from_log(const char* log) {
+  // An object that the compiler leaves in local memory costs as much as a spill.
+  const int64_t stored = largest_before(log, " bytes spill stores"), frame = largest_before(log, " bytes stack frame");
   return (fk_report){
       .registers = largest_before(log, " registers"),
-      .spill_bytes = largest_before(log, " bytes spill stores"),
+      .spill_bytes = stored ? stored : frame,
       // ptxas says these as mere information, when it makes wgmma wait or drops setmaxnreg.
       .serialised = strstr(log, "Potential Performance Loss") || strstr(log, "is injected"),
   };
