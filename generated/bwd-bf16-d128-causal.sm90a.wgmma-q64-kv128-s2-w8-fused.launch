@@ -148,7 +148,7 @@ step bwd_bf16_d128_causal_sm90a_wgmma_q64_kv128_s2_w8_fused_dk_dv
   let dk_dv_head_tiles = ceil_div(args.kv_len, 128)
   let dk_dv_batch_heads = batch_entries * kv_heads
   let dk_dv_tiles = dk_dv_batch_heads * dk_dv_head_tiles
-  require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   let dk_dv_groups = dk_dv_batch_heads
   let dk_dv_section = min(dk_dv_groups, max(1, device.l2_bytes / 6 / (args.q_len * group * 512)))
   let dk_dv_last_section = max(dk_dv_section, ceil_div(2 * ctas, dk_dv_head_tiles))

@@ -140,7 +140,7 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dk
   let dk_head_tiles = ceil_div(args.kv_len, 128)
   let dk_batch_heads = batch_entries * kv_heads
   let dk_tiles = dk_batch_heads * dk_head_tiles
-  require dk_planned_tiles, dk_planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  require dk_planned_tiles, dk_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   u32 section_heads = 1
   u32 last_section = dk_batch_heads
   u32 tile_run = select(group > 1, min(ceil_div(dk_head_tiles, 8), 8), 1)
@@ -206,7 +206,7 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dv
   let dv_head_tiles = ceil_div(args.kv_len, 128)
   let dv_batch_heads = batch_entries * kv_heads
   let dv_tiles = dv_batch_heads * dv_head_tiles
-  require dv_planned_tiles, dv_planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  require dv_planned_tiles, dv_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   u32 section_heads = 1
   u32 last_section = dv_batch_heads
   u32 tile_run = select(group > 1, min(ceil_div(dv_head_tiles, 8), 8), 1)
@@ -272,7 +272,7 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dq
   let dq_head_tiles = ceil_div(args.q_len, 128)
   let dq_batch_heads = batch_entries * heads
   let dq_tiles = dq_batch_heads * dq_head_tiles
-  require dq_planned_tiles, dq_planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  require dq_planned_tiles, dq_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   u32 section_heads = 1
   u32 last_section = dq_batch_heads
   u32 tile_run = 1

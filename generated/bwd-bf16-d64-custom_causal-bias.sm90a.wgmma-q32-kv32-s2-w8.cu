@@ -97,6 +97,7 @@ constexpr bool OVERLAPS = true;
 #include "contracts/stream.cuh"
 #include "contracts/no_descales.cuh"
 #include "contracts/cell_row.cuh"
+DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }  // CTAs that share a tile
 #include "contracts/batch_dense.cuh"
 DEVICE u32 bias_sharers(const Arguments& args) { return args.bias_sharers; }
 #include "contracts/order.cuh"

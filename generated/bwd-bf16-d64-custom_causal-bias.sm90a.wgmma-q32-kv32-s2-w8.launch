@@ -153,7 +153,7 @@ step bwd_bf16_d64_custom_causal_bias_sm90a_wgmma_q32_kv32_s2_w8_dk_dv
   let dk_dv_head_tiles = ceil_div(args.kv_len, 128)
   let dk_dv_batch_heads = batch_entries * kv_heads
   let dk_dv_tiles = dk_dv_batch_heads * dk_dv_head_tiles
-  require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   let dk_dv_bias_sharers = select(args.bias.batch_stride == 0, max(batch_entries, 1), 1)
   u32 bias_sharers = dk_dv_bias_sharers
   let dk_dv_groups = dk_dv_batch_heads
@@ -259,7 +259,7 @@ step bwd_bf16_d64_custom_causal_bias_sm90a_wgmma_q32_kv32_s2_w8_dq
   let dq_head_tiles = ceil_div(args.q_len, 128)
   let dq_batch_heads = batch_entries * heads
   let dq_tiles = dq_batch_heads * dq_head_tiles
-  require dq_planned_tiles, dq_planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  require dq_planned_tiles, dq_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   let dq_bias_sharers = select(args.bias.batch_stride == 0, max(batch_entries, 1), 1)
   u32 bias_sharers = dq_bias_sharers
   let dq_groups = dq_batch_heads / group

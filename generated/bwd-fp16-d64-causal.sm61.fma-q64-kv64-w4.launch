@@ -144,7 +144,7 @@ step bwd_fp16_d64_causal_sm61_fma_q64_kv64_w4_dk_dv
   let dk_dv_head_tiles = ceil_div(args.kv_len, 32)
   let dk_dv_batch_heads = batch_entries * kv_heads
   let dk_dv_tiles = dk_dv_batch_heads * dk_dv_head_tiles
-  require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles of 32 rows must be below 2^31"
+  require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   let dk_dv_groups = dk_dv_batch_heads
   let dk_dv_section = min(dk_dv_groups, max(1, device.l2_bytes / 6 / (args.q_len * group * 256)))
   let dk_dv_last_section = max(dk_dv_section, ceil_div(2 * ctas, dk_dv_head_tiles))
@@ -207,7 +207,7 @@ step bwd_fp16_d64_causal_sm61_fma_q64_kv64_w4_dq
   let dq_head_tiles = ceil_div(args.q_len, 64)
   let dq_batch_heads = batch_entries * heads
   let dq_tiles = dq_batch_heads * dq_head_tiles
-  require dq_planned_tiles, dq_planned_tiles < 2147483648, "batch * heads * tiles of 64 rows must be below 2^31"
+  require dq_planned_tiles, dq_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   let dq_groups = dq_batch_heads / group
   let dq_section = min(dq_groups, max(1, device.l2_bytes / 6 / (keys * 256)))
   let dq_last_section = max(dq_section, ceil_div(2 * ctas, group * dq_head_tiles))

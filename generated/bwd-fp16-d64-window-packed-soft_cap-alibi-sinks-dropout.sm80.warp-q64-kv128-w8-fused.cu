@@ -119,6 +119,7 @@ constexpr bool OVERLAPS = false;
 struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
+DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }  // CTAs that share a tile
 #include "contracts/batch_ragged.cuh"
 using Sequence = RaggedSequence<PackedKeys>;
 

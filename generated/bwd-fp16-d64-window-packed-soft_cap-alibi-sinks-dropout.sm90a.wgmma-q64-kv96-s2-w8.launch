@@ -144,7 +144,7 @@ step bwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q64_kv9
   let dk_dv_head_tiles = args.kv_len / 128 + args.batch
   let dk_dv_batch_heads = batch_entries * kv_heads
   let dk_dv_tiles = dk_dv_batch_heads * dk_dv_head_tiles
-  require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   let dk_dv_groups = dk_dv_batch_heads
   let dk_dv_section = min(dk_dv_groups, max(1, device.l2_bytes / 6 / (args.q_len * group * 256)))
   let dk_dv_last_section = max(dk_dv_section, ceil_div(2 * ctas, dk_dv_head_tiles))
@@ -229,7 +229,7 @@ step bwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q64_kv9
   let dq_head_tiles = args.q_len / 128 + args.batch
   let dq_batch_heads = batch_entries * heads
   let dq_tiles = dq_batch_heads * dq_head_tiles
-  require dq_planned_tiles, dq_planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  require dq_planned_tiles, dq_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   let dq_groups = dq_batch_heads / group
   let dq_section = min(dq_groups, max(1, device.l2_bytes / 6 / (keys * 256)))
   let dq_last_section = max(dq_section, ceil_div(2 * ctas, group * dq_head_tiles))

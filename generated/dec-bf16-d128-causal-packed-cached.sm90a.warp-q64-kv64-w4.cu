@@ -79,6 +79,7 @@ constexpr bool OVERLAPS = true;
 struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
+DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }  // CTAs that share a tile
 #include "contracts/batch_ragged.cuh"
 #include "contracts/cache.cuh"
 using Sequence = RaggedSequence<CachedKeys>;
@@ -262,17 +263,21 @@ class Teammate {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS) dec_bf16_d128_causal_packed_cached_sm90a_warp_q64_kv64_w4(const Arguments args) {
-  Arguments guess = args;
-  guess.errors = nullptr;
-  warm_up(guess);
-  await_earlier_launch();
   Shared& shared = shared_memory<Shared>();
   const int warp = uniform(thread_index() / 32);
-  each_piece(args, [&](const Piece& piece) {
+  Arguments guess = args;
+  guess.errors = nullptr;
+  Pieces pieces(guess);
+  if (!pieces.are_over(guess)) warm_up(guess, pieces.piece);
+  await_earlier_launch();
+  if (__builtin_expect(!pieces.still_hold(args), 0)) pieces = Pieces(args);
+  NO_UNROLL
+  while (!pieces.are_over(args)) {
+    const Piece piece = pieces.piece;
     Teammate(args, shared, piece, warp).attend();
+    pieces.advance(args);  // while other teams finish
     sync_cta();  // every team has its result
     finish_piece(args, piece, [&](int team) -> const Partial& { return shared.teams[team].partial; }, shared.is_last);
     sync_cta();  // the results are joined
-    return true;
-  });
+  }
 }

@@ -77,6 +77,7 @@ constexpr bool OVERLAPS = false;
 struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
+DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }  // CTAs that share a tile
 #include "contracts/batch_dense.cuh"
 #include "contracts/path_band.cuh"
 #include "contracts/score.cuh"
@@ -259,14 +260,17 @@ class Teammate {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS) dec_fp16_d64_window_holes_positions_tree_sm75_warp_q16_kv32_w6(const Arguments args) {
-  join_stream();
   Shared& shared = shared_memory<Shared>();
   const int warp = uniform(thread_index() / 32);
-  each_piece(args, [&](const Piece& piece) {
+  join_stream();
+  Pieces pieces(args);
+  NO_UNROLL
+  while (!pieces.are_over(args)) {
+    const Piece piece = pieces.piece;
     Teammate(args, shared, piece, warp).attend();
+    pieces.advance(args);  // while other teams finish
     sync_cta();  // every team has its result
     finish_piece(args, piece, [&](int team) -> const Partial& { return shared.teams[team].partial; }, shared.is_last);
     sync_cta();  // the results are joined
-    return true;
-  });
+  }
 }

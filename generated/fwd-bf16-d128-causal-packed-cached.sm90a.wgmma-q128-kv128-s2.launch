@@ -27,7 +27,7 @@ match sinks = 0
 match dropout = 0
 accept deterministic
 accept batch_invariant
-require device.shared_bytes, device.shared_bytes >= 230912, "it must be at least 230912"
+require device.shared_bytes, device.shared_bytes >= 231168, "it must be at least 231168"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -67,17 +67,20 @@ let widest = planned_length
 let planned_keys = max(0, min(widest, planned_queries + planned_shift))
 let planned_first_keys = max(0, min(widest, 1 + planned_shift))
 
+let cluster = 1
+let tile_rows = 128 * cluster
+
 step fwd_bf16_d128_causal_packed_cached_sm90a_wgmma_q128_kv128_s2
   # Tiles, in sections of whole query groups whose walked tensors fit a sixth of L2: the others pass through it too,
   # and each half of the GPU keeps its own copy.
-  let planned_tiles = heads * (q_len / 128 + batch)
-  let head_tiles = args.q_len / 128 + args.batch
+  let planned_tiles = heads * (q_len / tile_rows + batch)
+  let head_tiles = args.q_len / tile_rows + args.batch
   let batch_heads = batch_entries * heads
   let tiles = batch_heads * head_tiles
-  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   let groups = batch_heads / group
   let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 512)))
-  let last_section = max(section, ceil_div(2 * ctas, group * head_tiles))
+  let last_section = max(section, ceil_div(2 * ctas / cluster, group * head_tiles))
   u32 section_heads = group * section
   u32 last_section = group * max(0, groups - last_section)
   u32 tile_run = 1
@@ -108,12 +111,12 @@ step fwd_bf16_d128_causal_packed_cached_sm90a_wgmma_q128_kv128_s2
   # Tiles of unequal cost are dealt by a counter.
   let uneven = 1
   region counter zeroed = select(uneven, 4, 0)
-  u32* counter = select(uneven and tiles > ctas, counter, 0)
+  u32* counter = select(uneven and tiles > ctas / cluster, counter, 0)
 
   when attends and args.q_len > few_queries
-  grid min(tiles, ctas)
+  grid min(tiles, ctas / cluster) * cluster
   threads 384
-  shared 230912
+  shared 231168
   TensorMap q = args.q.data, 2, 128
     axis 128, 2, 64
     axis 1073741824, 2 * args.q.token_stride, 64
@@ -122,7 +125,7 @@ step fwd_bf16_d128_causal_packed_cached_sm90a_wgmma_q128_kv128_s2
     axis 1073741825, 17179869184 - 2 * args.q.token_stride, 1
   TensorMap k = args.k.data, 2, 128
     axis 128, 2, 64
-    axis args.page_size, 2 * args.k.token_stride, 128
+    axis args.page_size, 2 * args.k.token_stride, 128 / cluster
     axis kv_heads, 2 * args.k.head_stride, 1
     axis args.pages, 2 * args.k.batch_stride, 1
   TensorMap k_strips = args.k.data, 2, 128
@@ -136,7 +139,7 @@ step fwd_bf16_d128_causal_packed_cached_sm90a_wgmma_q128_kv128_s2
   i64 k_rows_head_stride = args.k.head_stride
   TensorMap v = args.v.data, 2, 128
     axis 128, 2, 64
-    axis args.page_size, 2 * args.v.token_stride, 128
+    axis args.page_size, 2 * args.v.token_stride, 128 / cluster
     axis kv_heads, 2 * args.v.head_stride, 1
     axis args.pages, 2 * args.v.batch_stride, 1
   TensorMap v_strips = args.v.data, 2, 128

@@ -10,7 +10,8 @@
 //   store_outputs   copies finished rows from shared memory to O
 // Each later warpgroup is a Consumer of 64 queries.
 //
-// Every buffer has a Gate: its writer waits on `free` and its readers on `full`.
+// Every buffer has a Gate: its writer waits on `free` and its readers on `full`. A CTA may share its tiles and blocks
+// with a partner, as cluster.cuh describes.
 #include "contracts/span.cuh"
 #include "ptx/math.cuh"
 #include "ptx/tma.cuh"
@@ -49,6 +50,7 @@ struct Arguments {
   int upper;
   float scale;
   u32* counter;
+  int cluster_log2;
   TensorMap q;
   TensorMap k;
   TensorMap v;
@@ -76,6 +78,7 @@ constexpr bool OVERLAPS = true;
 struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
+DEVICE int cluster_log2(const Arguments& args) { return args.cluster_log2; }  // CTAs that share a tile
 #include "contracts/batch_dense.cuh"
 DEVICE u32 bias_sharers(const Arguments& /*args*/) { return 1; }
 #include "contracts/order.cuh"
@@ -101,19 +104,25 @@ using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
 
 #include "contracts/empty_rows.cuh"
 #include "contracts/scoring.cuh"
+#include "wgmma/cluster.cuh"
 #include "wgmma/load_tma.cuh"
 #include "wgmma/pipe.cuh"
 
+using QueryRun = Tile<64, QK_COLUMNS>;
+using KeyBlock = Tile<TILE_KV, QK_COLUMNS>;
+using ValueBlock = Tile<TILE_KV, V_HEAD_DIM>;
+
 struct Shared {
-  Tile<64, QK_COLUMNS> q[WARPGROUPS][Q_STAGES];
-  Tile<TILE_KV, QK_COLUMNS> k[STAGES];
+  QueryRun q[WARPGROUPS][Q_STAGES];
+  KeyBlock k[STAGES];
   Tile<64, V_HEAD_DIM> o[O_STAGES];
-  Tile<TILE_KV, V_HEAD_DIM> v[STAGES];
+  ValueBlock v[STAGES];
   Gate q_gates[WARPGROUPS][Q_STAGES], k_gates[STAGES], v_gates[STAGES], o_gates[WARPGROUPS];
   Barrier work_wanted;  // the K loader is near the end of its tile
   WorkQueue queue;
+  Partner partner;
 
-  DEVICE void init() {
+  DEVICE void init(const Arguments& args) {
     for (int w = 0; w < WARPGROUPS; w++) {
       for (Gate& gate : q_gates[w]) gate.init(1, 4);
       o_gates[w].init(4, 1);
@@ -122,23 +131,24 @@ struct Shared {
     for (Gate& gate : v_gates) gate.init(1, 4 * WARPGROUPS);
     for (Barrier& posted : queue.posted) posted.init(1);
     work_wanted.init(1);
+    if (has_partner(args)) partner.init();
   }
 };
-static_assert(sizeof(Shared) <= 214016, "the launch descriptor must grant more shared memory");
+static_assert(sizeof(Shared) <= 214272, "the launch descriptor must grant more shared memory");
 
 // While the launch before drains.
 DEVICE void warm_up(const Arguments& args, const Work& work) {
   const Span queries = work.sequence.queries(args), keys = work.sequence.keys(args);
-  const int key = Path<Side>(args, work).column(0);
+  const int key = Path<Side>(args, work).column(0) + place_in_cluster(args) * TILE_KV / 2;
   NO_UNROLL
-  for (int w = 0; w < WARPGROUPS; w++) Tile<64, QK_COLUMNS>::prefetch(args.q, work.row + 64 * w, work.head, queries);
-  Tile<TILE_KV, QK_COLUMNS>::prefetch(args.k, key, work.kv_head, keys);
+  for (int w = 0; w < WARPGROUPS; w++) QueryRun::prefetch(args.q, first_query_of(args, work.row, w), work.head, queries);
+  KeyBlock::prefetch(args.k, key, work.kv_head, keys);
   Tile<TILE_KV, V_HEAD_DIM>::prefetch(args.v, key, work.kv_head, keys);
 }
 
 DEVICE void load_queries(const Arguments& args, Shared& shared) {
   Cursor<Q_STAGES> cursor;
-  u32 index = cta_index();
+  u32 index = cta_index() >> cluster_log2(args);
   NO_UNROLL
   for (u32 n = 0;; n++, cursor.advance()) {
     const Work work = work_past_gaps<Side>(args, index);
@@ -148,20 +158,20 @@ DEVICE void load_queries(const Arguments& args, Shared& shared) {
     const Span queries = work.sequence.queries(args);
     // One buffer comes free just before it is needed, so come as near as L2. Rows that split sectors lose by that.
     if (Q_STAGES == 1 && QK_COLUMNS % 16 == 0 && n > 0) {
-      for (int w = 0; w < WARPGROUPS; w++) shared.q[w][0].prefetch(args.q, work.row + 64 * w, work.head, queries);
+      for (int w = 0; w < WARPGROUPS; w++) shared.q[w][0].prefetch(args.q, first_query_of(args, work.row, w), work.head, queries);
     }
     NO_UNROLL
     for (int w = 0; w < WARPGROUPS; w++) {
       cursor.wait_free(shared.q_gates[w]);
       Barrier& full = shared.q_gates[w][cursor.stage].full;
-      shared.q[w][cursor.stage].load(full, args.q, work.row + 64 * w, work.head, queries);
+      shared.q[w][cursor.stage].load(full, args.q, first_query_of(args, work.row, w), work.head, queries);
     }
     shared.work_wanted.wait(n % 2);  // the later a CTA draws, the more evenly the CTAs finish
-    index = next_work_index(args, index);
+    index = has_partner(args) ? shared.partner.share_next_index(args, n, index) : next_work_index(args, index);
   }
 }
 
-template <class Load, bool ASKS_FOR_WORK, class Tensor, class Block>
+template <class Load, bool OF_K, class Tensor, class Block>
 DEVICE void load_blocks(const Arguments& args, const Tensor& tensor, Shared& shared, Block (&buffers)[STAGES],
                         Gate (&gates)[STAGES]) {
   constexpr int NOTICE_BLOCKS = 3;  // time enough to draw a tile and load its Q
@@ -177,8 +187,11 @@ DEVICE void load_blocks(const Arguments& args, const Tensor& tensor, Shared& sha
     for (int block = 0; block < work.blocks; block++, cursor.advance()) {
       const Load load = next;
       next = {args, work, path.column(block + 1)};  // any lookups run beside this block's copy
-      load.into(args, work, buffers[cursor.stage], gates[cursor.stage].full, tensor, [&] { cursor.wait_free(gates); });
-      if (ASKS_FOR_WORK) shared.work_wanted.arrive(speaks && block == max(work.blocks - NOTICE_BLOCKS, 0));
+      load.into(args, work, buffers[cursor.stage], gates[cursor.stage].full, tensor, [&] {
+        cursor.wait_free(gates);
+        if (has_partner(args)) shared.partner.meet(OF_K, cursor);
+      });
+      if (OF_K) shared.work_wanted.arrive(speaks && block == max(work.blocks - NOTICE_BLOCKS, 0));
     }
   }
 }
@@ -191,7 +204,7 @@ DEVICE void store_outputs(const Arguments& args, Shared& shared) {
     if (!work.blocks) return;
     NO_UNROLL
     for (int w = 0; w < WARPGROUPS; w++) {
-      const int query = work.row + 64 * w;
+      const int query = first_query_of(args, work.row, w);
       const Span queries = work.sequence.queries(args);
       shared.o_gates[w].full.wait(n % 2);
       if (queries.has(query)) shared.o[w % O_STAGES].store(args.o, query, work.head, queries);
@@ -210,6 +223,9 @@ class QueryOwner {
   const Arguments& args;
   Shared& shared;
   const int warpgroup, warp;
+  const Ring<QueryRun> q_ring{shared.q[warpgroup]};
+  const Ring<KeyBlock> k_ring{shared.k};
+  const Ring<ValueBlock> v_ring{shared.v};
   Cursor<Q_STAGES> q_cursor;
   Cursor<STAGES> k_cursor, v_cursor;
   Blocks blocks = {};  // that this warpgroup's queries see
@@ -227,12 +243,13 @@ class QueryOwner {
 
   DEVICE void begin_tile(u32 n) {
     const Work& work = shared.queue.peek(n);
-    const int first_query = uniform(work.row) + 64 * warpgroup;
+    const int first_query = first_query_of(args, uniform(work.row), warpgroup);
     warp_query = first_query + 16 * warp;
     path = {args, work};
     blocks = Path<Side>::blocks(args, work, first_query, 64);
     if (!Path<Side>::IS_UNIFORM) blocks = uniform(blocks);
     if (mixes_all(work.scale(args))) blocks.mix_all();
+    q_cursor = {n % Q_STAGES, n / Q_STAGES % 2};
     q_cursor.wait_full(shared.q_gates[warpgroup]);
   }
 
@@ -245,8 +262,8 @@ class QueryOwner {
 
   DEVICE void issue_scores() {
     using Product = Wgmma<Element, TILE_KV>;
-    const auto q = operand(shared.q[warpgroup], q_cursor.stage);
-    const auto k = operand(shared.k, k_cursor.stage);
+    const auto q = q_ring.operand(q_cursor.stage);
+    const auto k = k_ring.operand(k_cursor.stage);
     wgmma_fence();
     Product::set(scores.value, q.columns(0), k.columns(0));
     UNROLL
@@ -271,12 +288,17 @@ class QueryOwner {
 
   DEVICE void write_results(u32 n) {
     const Work& work = shared.queue.peek(n);
-    const auto first_query = [&] { return work.row + 64 * warpgroup + 16 * warp; };
+    const auto first_query = [&] { return first_query_of(args, work.row, warpgroup) + 16 * warp; };
     const auto result = finish_rows<Dropout, Sink, Outputs>(args, work, first_query(), softmax);
     Gate& gate = shared.o_gates[warpgroup];
     gate.free.wait(n % 2);
-    const auto pair = [&](int i) { return output_pair<Element>(outputs, result, i); };
-    shared.o[warpgroup % O_STAGES].write_rows(16 * warp, pair);
+    auto& o = shared.o[warpgroup % O_STAGES];
+    const int row = 16 * warp + (n >> 31);  // plus 0, or the assembler holds the addresses from tile to tile
+    if (__builtin_expect(are_ordinary(outputs, result), 1)) {
+      o.write_rows(row, [&](int i) { return ordinary_pair<Element>(outputs, result, i); });
+    } else {
+      o.write_rows(row, [&](int i) { return output_pair<Element>(outputs, result, i); });
+    }
     fence_shared_for_async();
     sync_warp();
     gate.full.arrive(lane_index() == 0);
@@ -315,7 +337,6 @@ class Consumer : QueryOwner {
       for (; PEELS_MIXED && block < Mask::untested_end(blocks); block++) step(work, block, false);
       NO_UNROLL
       for (; block < blocks.end; block++) step(work, block, is_mixed(block));
-      q_cursor.advance();
 
       // The last P V shares a turn with the next tile's first Q K', so the tensor cores never drain.
       const int unseen_blocks = uniform(work.blocks) - block;
@@ -342,7 +363,7 @@ class Consumer : QueryOwner {
   DEVICE int first_seen() const { return IS_STAGGERED ? blocks.begin : 0; }
 
   DEVICE bool sees_first_block(const Work& work) const {
-    return !IS_STAGGERED || uniform(Path<Side>::blocks(args, work, work.row + 64 * warpgroup, 64).begin) == 0;
+    return !IS_STAGGERED || uniform(Path<Side>::blocks(args, work, first_query_of(args, work.row, warpgroup), 64).begin) == 0;
   }
 
   DEVICE void step(const Work& work, int block, bool is_mixed) {
@@ -392,7 +413,7 @@ class Consumer : QueryOwner {
   // A tile's first P V overwrites the outputs.
   DEVICE void issue_outputs(bool adds) {
     using Product = Wgmma<Element, V_HEAD_DIM>;
-    const auto v = operand(shared.v, v_cursor.stage);
+    const auto v = v_ring.operand(v_cursor.stage);
     softmax.catch_up(outputs);  // beside Q K', if that is under way
     v_cursor.wait_full(shared.v_gates);
     pin(outputs.value);
@@ -419,16 +440,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const int warp = uniform(thread_index() / 32);
   if (warp < 4 && elect_lane()) {
     tma_prefetch_map(warp == 0 ? args.q : warp == 1 ? args.k : warp == 2 ? args.v : args.o);
-    if (warp == 0) shared.init();
+    if (warp == 0) shared.init(args);
   }
   fence_shared_for_async();
   sync_cta();
+  if (has_partner(args)) sync_cluster();
   if (warp > 0) join_stream();
 
   if (warp < 4) {
     release_registers<32>();
     if (!elect_lane()) return;
     if (warp == 0) load_queries(args, shared);
+    if (warp == 0 && has_partner(args)) sync_cluster();  // the CTA outlives its copies into the partner
     if (warp == 1) load_blocks<KeyLoad<TILE_KV>, true>(args, args.k, shared, shared.k, shared.k_gates);
     if (warp == 2) load_blocks<KeyLoad<TILE_KV>, false>(args, args.v, shared, shared.v, shared.v_gates);
     if (warp == 3) store_outputs(args, shared);

@@ -27,7 +27,7 @@ match sinks = 0
 match dropout = 0
 accept deterministic
 accept batch_invariant
-require device.shared_bytes, device.shared_bytes >= 230400, "it must be at least 230400"
+require device.shared_bytes, device.shared_bytes >= 230656, "it must be at least 230656"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -68,17 +68,26 @@ let widest = planned_length
 let planned_keys = max(0, min(widest, planned_queries + planned_shift))
 let planned_first_keys = max(0, min(widest, 1 + planned_shift))
 
+# Clusters pay on long rows, unless their larger tiles waste more on a diagonal, or take more waves. Spared SMs may not
+# come in twos.
+let long_keys = 128 * select(2 * planned_first_keys >= planned_keys, 16, 32)
+let is_long = q_len >= 1024 and planned_keys >= long_keys and ctas > 1 and spare_sms == 0
+let waves = ceil_div(batch * heads * ceil_div(q_len, 128), ctas / 2 * 2)
+let cluster_waves = ceil_div(batch * heads * ceil_div(q_len, 256), ctas / 2)
+let cluster = select(is_long and cluster_waves - waves <= waves / 50, 2, 1)
+let tile_rows = 128 * cluster
+
 step fwd_bf16_d256_causal_sm90a_wgmma_q128_kv64_s2
   # Tiles, in sections of whole query groups whose walked tensors fit a sixth of L2: the others pass through it too,
   # and each half of the GPU keeps its own copy.
-  let planned_tiles = batch * heads * ceil_div(q_len, 128)
-  let head_tiles = ceil_div(args.q_len, 128)
+  let planned_tiles = batch * heads * ceil_div(q_len, tile_rows)
+  let head_tiles = ceil_div(args.q_len, tile_rows)
   let batch_heads = batch_entries * heads
   let tiles = batch_heads * head_tiles
-  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   let groups = batch_heads / group
   let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 1024)))
-  let last_section = max(section, ceil_div(2 * ctas, group * head_tiles))
+  let last_section = max(section, ceil_div(2 * ctas / cluster, group * head_tiles))
   u32 section_heads = group * section
   u32 last_section = group * max(0, groups - last_section)
   u32 tile_run = 1
@@ -86,7 +95,7 @@ step fwd_bf16_d256_causal_sm90a_wgmma_q128_kv64_s2
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads
   u32 heads = heads
-  int lead = (head_tiles * 128 - args.q_len) / 64 * 64
+  int lead = (head_tiles * tile_rows - args.q_len) / 64 * 64
   u32 group = group
   int q_len = args.q_len
   int kv_len = keys
@@ -97,12 +106,14 @@ step fwd_bf16_d256_causal_sm90a_wgmma_q128_kv64_s2
   # Tiles of unequal cost are dealt by a counter.
   let uneven = 1
   region counter zeroed = select(uneven, 4, 0)
-  u32* counter = select(uneven and tiles > ctas, counter, 0)
+  u32* counter = select(uneven and tiles > ctas / cluster, counter, 0)
 
   when attends
-  grid min(tiles, ctas)
+  grid min(tiles, ctas / cluster) * cluster
+  cluster cluster
+  int cluster_log2 = cluster - 1
   threads 384
-  shared 230400
+  shared 230656
   TensorMap q = args.q.data, 2, 128
     axis 256, 2, 64
     axis args.q_len, 2 * args.q.token_stride, 64
@@ -110,12 +121,12 @@ step fwd_bf16_d256_causal_sm90a_wgmma_q128_kv64_s2
     axis batch_entries, 2 * args.q.batch_stride, 1
   TensorMap k = args.k.data, 2, 128
     axis 256, 2, 64
-    axis keys, 2 * args.k.token_stride, 64
+    axis keys, 2 * args.k.token_stride, 64 / cluster
     axis kv_heads, 2 * args.k.head_stride, 1
     axis batch_entries, 2 * args.k.batch_stride, 1
   TensorMap v = args.v.data, 2, 128
     axis 256, 2, 64
-    axis keys, 2 * args.v.token_stride, 64
+    axis keys, 2 * args.v.token_stride, 64 / cluster
     axis kv_heads, 2 * args.v.head_stride, 1
     axis batch_entries, 2 * args.v.batch_stride, 1
   TensorMap o = args.o.data, 2, 128

@@ -69,7 +69,7 @@ step fwd_bf16_d576v512_none_sm80_warp_q64_kv32_w4
   let head_tiles = ceil_div(args.q_len, 64)
   let batch_heads = batch_entries * heads
   let tiles = batch_heads * head_tiles
-  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 64 rows must be below 2^31"
+  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   u32 section_heads = 1
   u32 last_section = batch_heads
   u32 tile_run = 1
@@ -137,7 +137,7 @@ step fwd_bf16_d576v512_none_sm80_warp_q64_kv32_w4
   let slice_head_tiles = ceil_div(args.q_len, 64)
   let slice_batch_heads = batch_entries * heads
   let slice_tiles = slice_batch_heads * slice_head_tiles
-  require slice_planned_tiles, slice_planned_tiles < 2147483648, "batch * heads * tiles of 64 rows must be below 2^31"
+  require slice_planned_tiles, slice_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   u32 section_heads = 1
   u32 last_section = slice_batch_heads
   u32 tile_run = 1

@@ -67,6 +67,7 @@ constexpr bool OVERLAPS = false;
 struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
+DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }  // CTAs that share a tile
 #include "contracts/batch_dense.cuh"
 DEVICE u32 bias_sharers(const Arguments& /*args*/) { return 1; }
 #include "contracts/order.cuh"

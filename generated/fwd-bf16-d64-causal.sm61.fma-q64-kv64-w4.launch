@@ -74,7 +74,7 @@ step fwd_bf16_d64_causal_sm61_fma_q64_kv64_w4
   let head_tiles = ceil_div(args.q_len, 64)
   let batch_heads = batch_entries * heads
   let tiles = batch_heads * head_tiles
-  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 64 rows must be below 2^31"
+  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   let groups = batch_heads / group
   let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 256)))
   let last_section = max(section, ceil_div(2 * ctas, group * head_tiles))

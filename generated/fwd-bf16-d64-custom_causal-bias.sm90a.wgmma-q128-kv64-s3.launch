@@ -27,7 +27,7 @@ match sinks = 0
 match dropout = 0
 accept deterministic
 accept batch_invariant
-require device.shared_bytes, device.shared_bytes >= 99328, "it must be at least 99328"
+require device.shared_bytes, device.shared_bytes >= 99584, "it must be at least 99584"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -75,19 +75,22 @@ let widest = planned_length
 let planned_keys = max(0, min(widest, planned_queries + planned_shift))
 let planned_first_keys = max(0, min(widest, 1 + planned_shift))
 
+let cluster = 1
+let tile_rows = 128 * cluster
+
 step fwd_bf16_d64_custom_causal_bias_sm90a_wgmma_q128_kv64_s3
   # Tiles, in sections of whole query groups whose walked tensors fit a sixth of L2: the others pass through it too,
   # and each half of the GPU keeps its own copy.
-  let planned_tiles = batch * heads * ceil_div(q_len, 128)
-  let head_tiles = ceil_div(args.q_len, 128)
+  let planned_tiles = batch * heads * ceil_div(q_len, tile_rows)
+  let head_tiles = ceil_div(args.q_len, tile_rows)
   let batch_heads = batch_entries * heads
   let tiles = batch_heads * head_tiles
-  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   let bias_sharers = select(args.bias.batch_stride == 0, max(batch_entries, 1), 1)
   u32 bias_sharers = bias_sharers
   let groups = batch_heads / group
   let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 256)))
-  let last_section = max(section, ceil_div(2 * ctas, group * head_tiles))
+  let last_section = max(section, ceil_div(2 * ctas / cluster, group * head_tiles))
   u32 section_heads = group * section
   u32 last_section = group * max(0, groups - last_section)
   u32 tile_run = 1
@@ -119,12 +122,12 @@ step fwd_bf16_d64_custom_causal_bias_sm90a_wgmma_q128_kv64_s3
   # Tiles of unequal cost are dealt by a counter.
   let uneven = 1
   region counter zeroed = select(uneven, 4, 0)
-  u32* counter = select(uneven and tiles > ctas, counter, 0)
+  u32* counter = select(uneven and tiles > ctas / cluster, counter, 0)
 
   when attends
-  grid min(tiles, ctas)
+  grid min(tiles, ctas / cluster) * cluster
   threads 384
-  shared 99328
+  shared 99584
   TensorMap q = args.q.data, 2, 128
     axis 64, 2, 64
     axis args.q_len, 2 * args.q.token_stride, 64
@@ -132,7 +135,7 @@ step fwd_bf16_d64_custom_causal_bias_sm90a_wgmma_q128_kv64_s3
     axis batch_entries, 2 * args.q.batch_stride, 1
   TensorMap k = args.k.data, 2, 128
     axis 64, 2, 64
-    axis keys, 2 * args.k.token_stride, 64
+    axis keys, 2 * args.k.token_stride, 64 / cluster
     axis kv_heads, 2 * args.k.head_stride, 1
     axis batch_entries, 2 * args.k.batch_stride, 1
   TensorMap k_strips = args.k.data, 2, 128
@@ -146,7 +149,7 @@ step fwd_bf16_d64_custom_causal_bias_sm90a_wgmma_q128_kv64_s3
   i64 k_rows_head_stride = args.k.head_stride
   TensorMap v = args.v.data, 2, 128
     axis 64, 2, 64
-    axis keys, 2 * args.v.token_stride, 64
+    axis keys, 2 * args.v.token_stride, 64 / cluster
     axis kv_heads, 2 * args.v.head_stride, 1
     axis batch_entries, 2 * args.v.batch_stride, 1
   TensorMap v_strips = args.v.data, 2, 128
@@ -191,7 +194,7 @@ step empty_rows
 let most_blocks = ceil_div(planned_keys, 64)
 let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127), 64)
 let busy_warpgroups = ceil_div(planned_queries % 128, 64)
-let part_cycles = select(busy_warpgroups == 1, 776, select(busy_warpgroups == 2, 968, 996))
+let part_cycles = select(busy_warpgroups == 1, 776, select(busy_warpgroups == 2, 968, 1077))
 let part_tile = select(busy_warpgroups, least_blocks * part_cycles + 1500, 0)
 let whole_tiles = batch * heads * (planned_queries / 128)
 let mean_tile = (most_blocks + least_blocks) * 968 / 2 + 1500

@@ -27,7 +27,7 @@ match sinks = 0
 match dropout = 0
 accept deterministic
 accept batch_invariant
-require device.shared_bytes, device.shared_bytes >= 164864, "it must be at least 164864"
+require device.shared_bytes, device.shared_bytes >= 165120, "it must be at least 165120"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -100,17 +100,20 @@ step lay_out
   u32 sequences = args.batch
   u32 kv_heads = kv_heads
 
+let cluster = 1
+let tile_rows = 128 * cluster
+
 step fwd_e4m3_d128_causal_sm90a_wgmma_q128_kv128_s3
   # Tiles, in sections of whole query groups whose walked tensors fit a sixth of L2: the others pass through it too,
   # and each half of the GPU keeps its own copy.
-  let planned_tiles = batch * heads * ceil_div(q_len, 128)
-  let head_tiles = ceil_div(args.q_len, 128)
+  let planned_tiles = batch * heads * ceil_div(q_len, tile_rows)
+  let head_tiles = ceil_div(args.q_len, tile_rows)
   let batch_heads = batch_entries * heads
   let tiles = batch_heads * head_tiles
-  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   let groups = batch_heads / group
   let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 512)))
-  let last_section = max(section, ceil_div(2 * ctas, group * head_tiles))
+  let last_section = max(section, ceil_div(2 * ctas / cluster, group * head_tiles))
   u32 section_heads = group * section
   u32 last_section = group * max(0, groups - last_section)
   u32 tile_run = 1
@@ -118,7 +121,7 @@ step fwd_e4m3_d128_causal_sm90a_wgmma_q128_kv128_s3
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads
   u32 heads = heads
-  int lead = (head_tiles * 128 - args.q_len) / 64 * 64
+  int lead = (head_tiles * tile_rows - args.q_len) / 64 * 64
   u32 group = group
   int q_len = args.q_len
   int kv_len = keys
@@ -154,12 +157,12 @@ step fwd_e4m3_d128_causal_sm90a_wgmma_q128_kv128_s3
   # Tiles of unequal cost are dealt by a counter.
   let uneven = 1
   region counter zeroed = select(uneven, 4, 0)
-  u32* counter = select(uneven and tiles > ctas, counter, 0)
+  u32* counter = select(uneven and tiles > ctas / cluster, counter, 0)
 
   when attends
-  grid min(tiles, ctas)
+  grid min(tiles, ctas / cluster) * cluster
   threads 384
-  shared 164864
+  shared 165120
   TensorMap q = args.q.data, 2, 128
     axis 64, 2, 64
     axis args.q_len, args.q.token_stride, 64
@@ -167,7 +170,7 @@ step fwd_e4m3_d128_causal_sm90a_wgmma_q128_kv128_s3
     axis batch_entries, args.q.batch_stride, 1
   TensorMap k = args.k.data, 2, 128
     axis 64, 2, 64
-    axis keys, args.k.token_stride, 128
+    axis keys, args.k.token_stride, 128 / cluster
     axis kv_heads, args.k.head_stride, 1
     axis batch_entries, args.k.batch_stride, 1
   u16* laid = made.laid.data
@@ -207,7 +210,7 @@ step empty_rows
 let most_blocks = ceil_div(planned_keys, 128)
 let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127), 128)
 let busy_warpgroups = ceil_div(planned_queries % 128, 64)
-let part_cycles = select(busy_warpgroups == 1, 1352, select(busy_warpgroups == 2, 1736, 1995))
+let part_cycles = select(busy_warpgroups == 1, 1352, select(busy_warpgroups == 2, 1736, 1998))
 let part_tile = select(busy_warpgroups, least_blocks * part_cycles + 1500, 0)
 let whole_tiles = batch * heads * (planned_queries / 128)
 let mean_tile = (most_blocks + least_blocks) * 1736 / 2 + 1500

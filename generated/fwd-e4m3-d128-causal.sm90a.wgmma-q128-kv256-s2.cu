@@ -10,7 +10,8 @@
 //   store_outputs   copies finished rows from shared memory to O
 // Each later warpgroup is a Consumer of 64 queries.
 //
-// Every buffer has a Gate: its writer waits on `free` and its readers on `full`.
+// Every buffer has a Gate: its writer waits on `free` and its readers on `full`. A CTA may share its tiles and blocks
+// with a partner, as cluster.cuh describes.
 #include "contracts/span.cuh"
 #include "ptx/math.cuh"
 #include "ptx/tma.cuh"
@@ -53,6 +54,7 @@ struct Arguments {
   Strided<u8> v_scales;
   int tiled_scales;
   u32* counter;
+  int cluster_log2;
   TensorMap q;
   TensorMap k;
   Strided<u16> laid;
@@ -85,6 +87,7 @@ using ValueFormat = E4m3;
 struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
+DEVICE int cluster_log2(const Arguments& args) { return args.cluster_log2; }  // CTAs that share a tile
 #include "contracts/batch_dense.cuh"
 DEVICE u32 bias_sharers(const Arguments& /*args*/) { return 1; }
 #include "contracts/order.cuh"
@@ -128,20 +131,26 @@ struct LayOutArguments {
 };
 
 #include "narrow/lay_out.cuh"
+#include "wgmma/cluster.cuh"
 #include "wgmma/load_tma.cuh"
 #include "wgmma/pipe.cuh"
 #include "wgmma/load_laid.cuh"
 
+using QueryRun = Tile<64, QK_COLUMNS>;
+using KeyBlock = Tile<TILE_KV, QK_COLUMNS>;
+using ValueBlock = LaidBlock;
+
 struct Shared {
-  Tile<64, QK_COLUMNS> q[WARPGROUPS][Q_STAGES];
-  Tile<TILE_KV, QK_COLUMNS> k[STAGES];
+  QueryRun q[WARPGROUPS][Q_STAGES];
+  KeyBlock k[STAGES];
   Tile<64, V_HEAD_DIM> o[O_STAGES];
-  LaidBlock v[STAGES];
+  ValueBlock v[STAGES];
   Gate q_gates[WARPGROUPS][Q_STAGES], k_gates[STAGES], v_gates[STAGES], o_gates[WARPGROUPS];
   Barrier work_wanted;  // the K loader is near the end of its tile
   WorkQueue queue;
+  Partner partner;
 
-  DEVICE void init() {
+  DEVICE void init(const Arguments& args) {
     for (int w = 0; w < WARPGROUPS; w++) {
       for (Gate& gate : q_gates[w]) gate.init(1, 4);
       o_gates[w].init(4, 1);
@@ -150,13 +159,14 @@ struct Shared {
     for (Gate& gate : v_gates) gate.init(1, 4 * WARPGROUPS);
     for (Barrier& posted : queue.posted) posted.init(1);
     work_wanted.init(1);
+    if (has_partner(args)) partner.init();
   }
 };
-static_assert(sizeof(Shared) <= 201728, "the launch descriptor must grant more shared memory");
+static_assert(sizeof(Shared) <= 201984, "the launch descriptor must grant more shared memory");
 
 DEVICE void load_queries(const Arguments& args, Shared& shared) {
   Cursor<Q_STAGES> cursor;
-  u32 index = cta_index();
+  u32 index = cta_index() >> cluster_log2(args);
   NO_UNROLL
   for (u32 n = 0;; n++, cursor.advance()) {
     const Work work = work_past_gaps<Side>(args, index);
@@ -165,20 +175,20 @@ DEVICE void load_queries(const Arguments& args, Shared& shared) {
     const Span queries = work.sequence.queries(args);
     // One buffer comes free just before it is needed, so come as near as L2. Rows that split sectors lose by that.
     if (Q_STAGES == 1 && QK_COLUMNS % 16 == 0 && n > 0) {
-      for (int w = 0; w < WARPGROUPS; w++) shared.q[w][0].prefetch(args.q, work.row + 64 * w, work.head, queries);
+      for (int w = 0; w < WARPGROUPS; w++) shared.q[w][0].prefetch(args.q, first_query_of(args, work.row, w), work.head, queries);
     }
     NO_UNROLL
     for (int w = 0; w < WARPGROUPS; w++) {
       cursor.wait_free(shared.q_gates[w]);
       Barrier& full = shared.q_gates[w][cursor.stage].full;
-      shared.q[w][cursor.stage].load(full, args.q, work.row + 64 * w, work.head, queries);
+      shared.q[w][cursor.stage].load(full, args.q, first_query_of(args, work.row, w), work.head, queries);
     }
     shared.work_wanted.wait(n % 2);  // the later a CTA draws, the more evenly the CTAs finish
-    index = next_work_index(args, index);
+    index = has_partner(args) ? shared.partner.share_next_index(args, n, index) : next_work_index(args, index);
   }
 }
 
-template <class Load, bool ASKS_FOR_WORK, class Tensor, class Block>
+template <class Load, bool OF_K, class Tensor, class Block>
 DEVICE void load_blocks(const Arguments& args, const Tensor& tensor, Shared& shared, Block (&buffers)[STAGES],
                         Gate (&gates)[STAGES]) {
   constexpr int NOTICE_BLOCKS = 3;  // time enough to draw a tile and load its Q
@@ -194,8 +204,11 @@ DEVICE void load_blocks(const Arguments& args, const Tensor& tensor, Shared& sha
     for (int block = 0; block < work.blocks; block++, cursor.advance()) {
       const Load load = next;
       next = {args, work, path.column(block + 1)};  // any lookups run beside this block's copy
-      load.into(args, work, buffers[cursor.stage], gates[cursor.stage].full, tensor, [&] { cursor.wait_free(gates); });
-      if (ASKS_FOR_WORK) shared.work_wanted.arrive(speaks && block == max(work.blocks - NOTICE_BLOCKS, 0));
+      load.into(args, work, buffers[cursor.stage], gates[cursor.stage].full, tensor, [&] {
+        cursor.wait_free(gates);
+        if (has_partner(args)) shared.partner.meet(OF_K, cursor);
+      });
+      if (OF_K) shared.work_wanted.arrive(speaks && block == max(work.blocks - NOTICE_BLOCKS, 0));
     }
   }
 }
@@ -208,7 +221,7 @@ DEVICE void store_outputs(const Arguments& args, Shared& shared) {
     if (!work.blocks) return;
     NO_UNROLL
     for (int w = 0; w < WARPGROUPS; w++) {
-      const int query = work.row + 64 * w;
+      const int query = first_query_of(args, work.row, w);
       const Span queries = work.sequence.queries(args);
       shared.o_gates[w].full.wait(n % 2);
       if (queries.has(query)) shared.o[w % O_STAGES].store(args.o, query, work.head, queries);
@@ -227,6 +240,9 @@ class QueryOwner {
   const Arguments& args;
   Shared& shared;
   const int warpgroup, warp;
+  const Ring<QueryRun> q_ring{shared.q[warpgroup]};
+  const Ring<KeyBlock> k_ring{shared.k};
+  const Ring<ValueBlock> v_ring{shared.v};
   Cursor<Q_STAGES> q_cursor;
   Cursor<STAGES> k_cursor, v_cursor;
   Blocks blocks = {};  // that this warpgroup's queries see
@@ -244,12 +260,13 @@ class QueryOwner {
 
   DEVICE void begin_tile(u32 n) {
     const Work& work = shared.queue.peek(n);
-    const int first_query = uniform(work.row) + 64 * warpgroup;
+    const int first_query = first_query_of(args, uniform(work.row), warpgroup);
     warp_query = first_query + 16 * warp;
     path = {args, work};
     blocks = Path<Side>::blocks(args, work, first_query, 64);
     if (!Path<Side>::IS_UNIFORM) blocks = uniform(blocks);
     if (mixes_all(shuffle(work.scale(args), 0))) blocks.mix_all();
+    q_cursor = {n % Q_STAGES, n / Q_STAGES % 2};
     q_cursor.wait_full(shared.q_gates[warpgroup]);
   }
 
@@ -262,8 +279,8 @@ class QueryOwner {
 
   DEVICE void issue_scores() {
     using Product = Wgmma<KeyFormat, TILE_KV>;
-    const auto q = operand(shared.q[warpgroup], q_cursor.stage);
-    const auto k = operand(shared.k, k_cursor.stage);
+    const auto q = q_ring.operand(q_cursor.stage);
+    const auto k = k_ring.operand(k_cursor.stage);
     wgmma_fence();
     Product::set(scores.value, q.columns(0), k.columns(0));
     UNROLL
@@ -288,12 +305,17 @@ class QueryOwner {
 
   DEVICE void write_results(u32 n) {
     const Work& work = shared.queue.peek(n);
-    const auto first_query = [&] { return work.row + 64 * warpgroup + 16 * warp; };
+    const auto first_query = [&] { return first_query_of(args, work.row, warpgroup) + 16 * warp; };
     const auto result = finish_rows<Dropout, Sink, Outputs>(args, work, first_query(), softmax);
     Gate& gate = shared.o_gates[warpgroup];
     gate.free.wait(n % 2);
-    const auto pair = [&](int i) { return output_pair<Element>(outputs, result, i); };
-    shared.o[warpgroup % O_STAGES].write_rows(16 * warp, pair);
+    auto& o = shared.o[warpgroup % O_STAGES];
+    const int row = 16 * warp + (n >> 31);  // plus 0, or the assembler holds the addresses from tile to tile
+    if (__builtin_expect(are_ordinary(outputs, result), 1)) {
+      o.write_rows(row, [&](int i) { return ordinary_pair<Element>(outputs, result, i); });
+    } else {
+      o.write_rows(row, [&](int i) { return output_pair<Element>(outputs, result, i); });
+    }
     fence_shared_for_async();
     sync_warp();
     gate.full.arrive(lane_index() == 0);
@@ -304,8 +326,8 @@ class QueryOwner {
 
 // On FP8, each block's P V starts from zero, and is then added to O in FP32; narrow/softmax.cuh says why.
 //
-// Long blocks share their maxima, that sum and their waits among more keys. Their scores leave no registers for the
-// product, which is made while they are dead. It also totals the weights, and consumers take turns at the exponentials.
+// Long blocks share their maxima, that sum and their waits among more keys. The product takes the registers of the
+// scores that are weighed, and runs beside the rest. It also totals the weights. Consumers take turns at the weighing.
 class Consumer : QueryOwner {
  public:
   DEVICE Consumer(const Arguments& args, Shared& shared, int warpgroup, int warp) : QueryOwner(args, shared, warpgroup, warp) {}
@@ -315,24 +337,16 @@ class Consumer : QueryOwner {
     for (u32 n = 0; has_work(n); n++) {
       const Work& work = shared.queue.peek(n);
       begin_tile(n);
-      const Scoring<Scores> scoring(args, work, {warp_query, path.column(0)});
       k_cursor.wait_full(shared.k_gates);
-      issue_scores();
       softmax.set_unit(score_unit(work.scale(args)));
       softmax.begin(outputs);
-      await_scores<0>(0);
-      scoring.adjust(scores, !blocks.is_full(0));
-      softmax.weigh(scores, softmax.look(scores, weights, outputs, /*is_first=*/true), weights);
-
-      int block = 1;
+      int block = 0;
       NO_UNROLL
       for (; PEELS_MIXED && block < Mask::untested_end(blocks); block++) step(work, block, false);
       NO_UNROLL
       for (; block < blocks.end; block++) step(work, block, is_mixed(block));
-      q_cursor.advance();
+      v_cursor = k_cursor;
 
-      v_cursor.wait_full(shared.v_gates);
-      add_outputs();
       NO_UNROLL
       for (; block < uniform(work.blocks); block++) turns.take(), turns.pass(), skip_block();
       softmax.take_totals(outputs);
@@ -341,52 +355,56 @@ class Consumer : QueryOwner {
   }
 
  private:
-  static constexpr int SLICE_DIM = 136;
+  static constexpr int SLICE_DIM = 136, STEPS = TILE_KV / 32;
   using Product = Fragment<SLICE_DIM>;
 
   const Turns turns{warpgroup};
   ValueWeights<TILE_KV> weights;
 
-  // P V of the block before, and this one's weights.
+  // Even a barrier that is open takes 40 cycles, so each is tested while a product runs.
   DEVICE void step(const Work& work, int block, bool is_mixed) {
     const Scoring<Scores> scoring(args, work, {warp_query, path.column(block)});
-    v_cursor.wait_full(shared.v_gates);
-    add_outputs();
-    k_cursor.wait_full(shared.k_gates);
     issue_scores();
+    v_cursor = k_cursor;  // as it is already, but now the two need no registers each
+    v_cursor.wait_full(shared.v_gates);
     await_scores<0>(block);
     scoring.adjust(scores, is_mixed);
-    const auto maxima = softmax.look(scores, weights, outputs);
+    const auto maxima = softmax.look(scores, weights, outputs, /*is_first=*/block == 0);
+    args.lse.data ? weigh_and_add</*SUMS=*/true>(maxima, block) : weigh_and_add<false>(maxima, block);
+  }
+
+  template <bool SUMS>
+  DEVICE void weigh_and_add(const Softmax<Scores>::Maxima& maxima, int block) {
+    constexpr int ROOMY = 4;  // the step after which enough scores are dead
+    Product product;
     turns.take();
-    args.lse.data ? softmax.weigh(scores, maxima, weights) : softmax.weigh</*SUMS=*/false>(scores, maxima, weights);
+    softmax.weigh_in_steps<SUMS>(scores, maxima, weights, [&](int step) {
+      if (step >= ROOMY) issue_steps(product, 0, step == ROOMY ? 0 : step, step + 1);
+    });
     turns.pass();
+    await_keys(block + 1);
+    await_last_product();
+    add(product, 0);
   }
 
-  DEVICE void add_outputs() {
-    // The test saves little. But it keeps the assembler from moving the sums to where the scores need the registers.
-    const auto counts = [&] { return any_lane(weights.gain[0] != 0.f || weights.gain[1] != 0.f); };
-    constexpr int SLICES = Outputs::WIDTH / SLICE_DIM;
-    Product products[2];
-    issue_product(products[0], 0);
-    UNROLL
-    for (int slice = 0; slice < SLICES; slice++) {
-      if (slice + 1 < SLICES) issue_product(products[(slice + 1) % 2], slice + 1), wgmma_wait<1>();
-      if (slice + 1 == SLICES) await_last_product();
-      if (counts()) add(products[slice % 2], slice);
-    }
+  DEVICE void await_keys(int block) const {
+    if (block < blocks.end) k_cursor.wait_full(shared.k_gates);
   }
 
-  // With no swizzle, the descriptor's two distances are from a strip to the next, and from 8 channels to the next 8.
-  DEVICE void issue_product(Product& product, int slice) {
+  // Steps of 32 keys, of one slice's product. With no swizzle, the descriptor's two distances are from a strip to the
+  // next, and from 8 channels to the next 8.
+  DEVICE void issue_steps(Product& product, int slice, int first_step = 0, int end_step = STEPS) {
     using Instruction = Wgmma<ValueFormat, SLICE_DIM>;
     constexpr u32 STRIP = LaidBlock::CHANNELS;
-    const u32 first = shared_address(shared.v) / 16 + v_cursor.stage * (LaidBlock::BYTES / 16) + slice * SLICE_DIM;
-    const auto descriptor = [&](int step) { return u64{128 / 16} << 32 | (first + (STRIP << 16) + 2 * step * STRIP); };
-    if (slice == 0) pin(weights.word);
+    const u32 first = v_ring.start(v_cursor.stage) + slice * SLICE_DIM;
+    if (slice == 0) pin(weights.word, 4 * first_step, 4 * end_step);
     wgmma_fence();
-    Instruction::set_held(product.value, weights.word, descriptor(0));
     UNROLL
-    for (int i = 1; i < TILE_KV / 32; i++) Instruction::add_held(product.value, &weights.word[4 * i], descriptor(i));
+    for (int i = 0; i < STEPS; i++) {
+      if (i < first_step || i >= end_step) continue;
+      const u64 v = u64{128 / 16} << 32 | (first + (STRIP << 16) + 2 * i * STRIP);
+      i ? Instruction::add_held(product.value, &weights.word[4 * i], v) : Instruction::set_held(product.value, weights.word, v);
+    }
     wgmma_commit();
   }
 
@@ -413,16 +431,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const int warp = uniform(thread_index() / 32);
   if (warp < 4 && elect_lane()) {
     tma_prefetch_map(warp == 0 ? args.q : warp == 1 ? args.k : warp == 2 ? args.k : args.o);
-    if (warp == 0) shared.init();
+    if (warp == 0) shared.init(args);
   }
   fence_shared_for_async();
   sync_cta();
-  join_stream();
+  if (has_partner(args)) sync_cluster();
+  if (warp == 2) join_stream();  // the launch before has joined it, and writes only the laid V
 
   if (warp < 4) {
     release_registers<24>();
     if (!elect_lane()) return;
     if (warp == 0) load_queries(args, shared);
+    if (warp == 0 && has_partner(args)) sync_cluster();  // the CTA outlives its copies into the partner
     if (warp == 1) load_blocks<KeyLoad<TILE_KV>, true>(args, args.k, shared, shared.k, shared.k_gates);
     if (warp == 2) load_blocks<LaidLoad, false>(args, args.laid, shared, shared.v, shared.v_gates);
     if (warp == 3) store_outputs(args, shared);

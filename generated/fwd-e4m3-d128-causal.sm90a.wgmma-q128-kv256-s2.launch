@@ -27,7 +27,7 @@ match sinks = 0
 match dropout = 0
 accept deterministic
 require batch_invariant, batch_invariant == 0, "only the first default tiling serves that"
-require device.shared_bytes, device.shared_bytes >= 201728, "it must be at least 201728"
+require device.shared_bytes, device.shared_bytes >= 201984, "it must be at least 201984"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -100,17 +100,26 @@ step lay_out
   u32 sequences = args.batch
   u32 kv_heads = kv_heads
 
+# Clusters pay on long rows, unless their larger tiles waste more on a diagonal, or take more waves. Spared SMs may not
+# come in twos.
+let long_keys = 128 * select(2 * planned_first_keys >= planned_keys, 16, 32)
+let is_long = q_len >= 1024 and planned_keys >= long_keys and ctas > 1 and spare_sms == 0
+let waves = ceil_div(batch * heads * ceil_div(q_len, 128), ctas / 2 * 2)
+let cluster_waves = ceil_div(batch * heads * ceil_div(q_len, 256), ctas / 2)
+let cluster = select(is_long and cluster_waves - waves <= waves / 50, 2, 1)
+let tile_rows = 128 * cluster
+
 step fwd_e4m3_d128_causal_sm90a_wgmma_q128_kv256_s2
   # Tiles, in sections of whole query groups whose walked tensors fit a sixth of L2: the others pass through it too,
   # and each half of the GPU keeps its own copy.
-  let planned_tiles = batch * heads * ceil_div(q_len, 128)
-  let head_tiles = ceil_div(args.q_len, 128)
+  let planned_tiles = batch * heads * ceil_div(q_len, tile_rows)
+  let head_tiles = ceil_div(args.q_len, tile_rows)
   let batch_heads = batch_entries * heads
   let tiles = batch_heads * head_tiles
-  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   let groups = batch_heads / group
   let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 512)))
-  let last_section = max(section, ceil_div(2 * ctas, group * head_tiles))
+  let last_section = max(section, ceil_div(2 * ctas / cluster, group * head_tiles))
   u32 section_heads = group * section
   u32 last_section = group * max(0, groups - last_section)
   u32 tile_run = 1
@@ -118,7 +127,7 @@ step fwd_e4m3_d128_causal_sm90a_wgmma_q128_kv256_s2
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads
   u32 heads = heads
-  int lead = (head_tiles * 128 - args.q_len) / 64 * 64
+  int lead = (head_tiles * tile_rows - args.q_len) / 64 * 64
   u32 group = group
   int q_len = args.q_len
   int kv_len = keys
@@ -154,12 +163,14 @@ step fwd_e4m3_d128_causal_sm90a_wgmma_q128_kv256_s2
   # Tiles of unequal cost are dealt by a counter.
   let uneven = 1
   region counter zeroed = select(uneven, 4, 0)
-  u32* counter = select(uneven and tiles > ctas, counter, 0)
+  u32* counter = select(uneven and tiles > ctas / cluster, counter, 0)
 
   when attends
-  grid min(tiles, ctas)
+  grid min(tiles, ctas / cluster) * cluster
+  cluster cluster
+  int cluster_log2 = cluster - 1
   threads 384
-  shared 201728
+  shared 201984
   TensorMap q = args.q.data, 2, 128
     axis 64, 2, 64
     axis args.q_len, args.q.token_stride, 64
@@ -167,7 +178,7 @@ step fwd_e4m3_d128_causal_sm90a_wgmma_q128_kv256_s2
     axis batch_entries, args.q.batch_stride, 1
   TensorMap k = args.k.data, 2, 128
     axis 64, 2, 64
-    axis keys, args.k.token_stride, 256
+    axis keys, args.k.token_stride, 256 / cluster
     axis kv_heads, args.k.head_stride, 1
     axis batch_entries, args.k.batch_stride, 1
   u16* laid = made.laid.data
@@ -207,10 +218,10 @@ step empty_rows
 let most_blocks = ceil_div(planned_keys, 256)
 let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127), 256)
 let busy_warpgroups = ceil_div(planned_queries % 128, 64)
-let part_cycles = select(busy_warpgroups == 1, 2504, select(busy_warpgroups == 2, 3272, 3993))
+let part_cycles = select(busy_warpgroups == 1, 2504, select(busy_warpgroups == 2, 3016, 3840))
 let part_tile = select(busy_warpgroups, least_blocks * part_cycles + 1500, 0)
 let whole_tiles = batch * heads * (planned_queries / 128)
-let mean_tile = (most_blocks + least_blocks) * 3272 / 2 + 1500
+let mean_tile = (most_blocks + least_blocks) * 3016 / 2 + 1500
 let even_share = (whole_tiles * mean_tile + batch * heads * part_tile) / ctas
-let longest_tile = most_blocks * select(planned_queries < 128, part_cycles, 3272) + 1500
-cost max(even_share + least_blocks * 3272 / 2, longest_tile)
+let longest_tile = most_blocks * select(planned_queries < 128, part_cycles, 3016) + 1500
+cost max(even_share + least_blocks * 3016 / 2, longest_tile)

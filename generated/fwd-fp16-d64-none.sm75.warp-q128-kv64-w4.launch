@@ -69,7 +69,7 @@ step fwd_fp16_d64_none_sm75_warp_q128_kv64_w4
   let head_tiles = ceil_div(args.q_len, 128)
   let batch_heads = batch_entries * heads
   let tiles = batch_heads * head_tiles
-  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   u32 section_heads = 1
   u32 last_section = batch_heads
   u32 tile_run = 1

@@ -27,7 +27,7 @@ match sinks = 0
 match dropout = 0
 accept deterministic
 accept batch_invariant
-require device.shared_bytes, device.shared_bytes >= 173056, "it must be at least 173056"
+require device.shared_bytes, device.shared_bytes >= 173312, "it must be at least 173312"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -63,14 +63,23 @@ let attends = args.batch > 0 and args.q_len > 0 and keys > 0
 let planned_keys = planned_length
 let planned_first_keys = planned_length
 
+# Clusters pay on long rows, unless their larger tiles waste more on a diagonal, or take more waves. Spared SMs may not
+# come in twos.
+let long_keys = 192 * select(2 * planned_first_keys >= planned_keys, 16, 48)
+let is_long = q_len >= 1536 and planned_keys >= long_keys and ctas > 1 and spare_sms == 0
+let waves = ceil_div(batch * heads * ceil_div(q_len, 192), ctas / 2 * 2)
+let cluster_waves = ceil_div(batch * heads * ceil_div(q_len, 384), ctas / 2)
+let cluster = select(is_long and cluster_waves - waves <= waves / 50, 2, 1)
+let tile_rows = 192 * cluster
+
 step fwd_fp16_d64_none_sm90a_wgmma_q192_kv128_s3
   # Tiles, in sections of whole query groups whose walked tensors fit a sixth of L2: the others pass through it too,
   # and each half of the GPU keeps its own copy.
-  let planned_tiles = batch * heads * ceil_div(q_len, 192)
-  let head_tiles = ceil_div(args.q_len, 192)
+  let planned_tiles = batch * heads * ceil_div(q_len, tile_rows)
+  let head_tiles = ceil_div(args.q_len, tile_rows)
   let batch_heads = batch_entries * heads
   let tiles = batch_heads * head_tiles
-  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 192 rows must be below 2^31"
+  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   u32 section_heads = 1
   u32 last_section = batch_heads
   u32 tile_run = 1
@@ -78,7 +87,7 @@ step fwd_fp16_d64_none_sm90a_wgmma_q192_kv128_s3
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads
   u32 heads = heads
-  int lead = (head_tiles * 192 - args.q_len) / 64 * 64
+  int lead = (head_tiles * tile_rows - args.q_len) / 64 * 64
   u32 group = group
   int q_len = args.q_len
   int kv_len = keys
@@ -87,14 +96,16 @@ step fwd_fp16_d64_none_sm90a_wgmma_q192_kv128_s3
   float scale = args.scale
 
   # Tiles of unequal cost are dealt by a counter.
-  let uneven = q_len > 192 and within(q_len % 192, 1, 128)
+  let uneven = q_len > tile_rows and within(q_len % tile_rows, 1, tile_rows - 64 * cluster)
   region counter zeroed = select(uneven, 4, 0)
-  u32* counter = select(uneven and tiles > ctas, counter, 0)
+  u32* counter = select(uneven and tiles > ctas / cluster, counter, 0)
 
   when attends
-  grid min(tiles, ctas)
+  grid min(tiles, ctas / cluster) * cluster
+  cluster cluster
+  int cluster_log2 = cluster - 1
   threads 512
-  shared 173056
+  shared 173312
   TensorMap q = args.q.data, 2, 128
     axis 64, 2, 64
     axis args.q_len, 2 * args.q.token_stride, 64
@@ -102,12 +113,12 @@ step fwd_fp16_d64_none_sm90a_wgmma_q192_kv128_s3
     axis batch_entries, 2 * args.q.batch_stride, 1
   TensorMap k = args.k.data, 2, 128
     axis 64, 2, 64
-    axis keys, 2 * args.k.token_stride, 128
+    axis keys, 2 * args.k.token_stride, 128 / cluster
     axis kv_heads, 2 * args.k.head_stride, 1
     axis batch_entries, 2 * args.k.batch_stride, 1
   TensorMap v = args.v.data, 2, 128
     axis 64, 2, 64
-    axis keys, 2 * args.v.token_stride, 128
+    axis keys, 2 * args.v.token_stride, 128 / cluster
     axis kv_heads, 2 * args.v.head_stride, 1
     axis batch_entries, 2 * args.v.batch_stride, 1
   TensorMap o = args.o.data, 2, 128
@@ -143,9 +154,9 @@ step empty_rows
 let most_blocks = ceil_div(planned_keys, 128)
 let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 191), 128)
 let busy_warpgroups = ceil_div(planned_queries % 192, 64)
-let part_cycles = select(busy_warpgroups == 1, 1352, select(busy_warpgroups == 2, 1736, 1995))
+let part_cycles = select(busy_warpgroups == 1, 1352, select(busy_warpgroups == 2, 1736, 1998))
 let part_tile = select(busy_warpgroups, least_blocks * part_cycles + 1500, 0)
 let whole_tiles = batch * heads * (planned_queries / 192)
-let mean_tile = (most_blocks + least_blocks) * 1995 / 2 + 1500
+let mean_tile = (most_blocks + least_blocks) * 1998 / 2 + 1500
 let even_share = (whole_tiles * mean_tile + batch * heads * part_tile) / ctas
-cost max(ceil_div(whole_tiles, ctas) * mean_tile, max(even_share, ceil_div(planned_tiles, ctas) * part_tile))
+cost max(ceil_div(whole_tiles, ctas) * mean_tile, max(even_share, ceil_div(planned_tiles * cluster, ctas) * part_tile))

@@ -27,7 +27,7 @@ match sinks = 1
 match dropout = 1
 accept deterministic
 accept batch_invariant
-require device.shared_bytes, device.shared_bytes >= 116224, "it must be at least 116224"
+require device.shared_bytes, device.shared_bytes >= 116480, "it must be at least 116480"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -67,17 +67,20 @@ let widest = min(planned_length, window_left + window_right + 128)
 let planned_keys = max(0, min(widest, planned_queries + planned_shift))
 let planned_first_keys = planned_keys
 
+let cluster = 1
+let tile_rows = 128 * cluster
+
 step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q128_kv128_s2
   # Tiles, in sections of whole query groups whose walked tensors fit a sixth of L2: the others pass through it too,
   # and each half of the GPU keeps its own copy.
-  let planned_tiles = heads * (q_len / 128 + batch)
-  let head_tiles = args.q_len / 128 + args.batch
+  let planned_tiles = heads * (q_len / tile_rows + batch)
+  let head_tiles = args.q_len / tile_rows + args.batch
   let batch_heads = batch_entries * heads
   let tiles = batch_heads * head_tiles
-  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles of 128 rows must be below 2^31"
+  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   let groups = batch_heads / group
   let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 256)))
-  let last_section = max(section, ceil_div(2 * ctas, group * head_tiles))
+  let last_section = max(section, ceil_div(2 * ctas / cluster, group * head_tiles))
   u32 section_heads = group * section
   u32 last_section = group * max(0, groups - last_section)
   u32 tile_run = 1
@@ -109,12 +112,12 @@ step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q128_kv
   # Tiles of unequal cost are dealt by a counter.
   let uneven = 1
   region counter zeroed = select(uneven, 4, 0)
-  u32* counter = select(uneven and tiles > ctas, counter, 0)
+  u32* counter = select(uneven and tiles > ctas / cluster, counter, 0)
 
   when attends
-  grid min(tiles, ctas)
+  grid min(tiles, ctas / cluster) * cluster
   threads 384
-  shared 116224
+  shared 116480
   TensorMap q = args.q.data, 2, 128
     axis 64, 2, 64
     axis 1073741824, 2 * args.q.token_stride, 64
@@ -123,13 +126,13 @@ step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q128_kv
     axis 1073741825, 17179869184 - 2 * args.q.token_stride, 1
   TensorMap k = args.k.data, 2, 128
     axis 64, 2, 64
-    axis 1073741824, 2 * args.k.token_stride, 128
+    axis 1073741824, 2 * args.k.token_stride, 128 / cluster
     axis kv_heads, 2 * args.k.head_stride, 1
     axis args.kv_len + 1, 2 * args.k.token_stride, 1
     axis 1073741825, 17179869184 - 2 * args.k.token_stride, 1
   TensorMap v = args.v.data, 2, 128
     axis 64, 2, 64
-    axis 1073741824, 2 * args.v.token_stride, 128
+    axis 1073741824, 2 * args.v.token_stride, 128 / cluster
     axis kv_heads, 2 * args.v.head_stride, 1
     axis args.kv_len + 1, 2 * args.v.token_stride, 1
     axis 1073741825, 17179869184 - 2 * args.v.token_stride, 1
@@ -167,7 +170,7 @@ step empty_rows
 let most_blocks = ceil_div(planned_keys, 128)
 let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127), 128)
 let busy_warpgroups = ceil_div(planned_queries % 128, 64)
-let part_cycles = select(busy_warpgroups == 1, 1352, select(busy_warpgroups == 2, 1736, 1995))
+let part_cycles = select(busy_warpgroups == 1, 1352, select(busy_warpgroups == 2, 1736, 1998))
 let part_tile = select(busy_warpgroups, least_blocks * part_cycles + 1500, 0)
 let whole_tiles = batch * heads * (planned_queries / 128)
 let mean_tile = (most_blocks + least_blocks) * 1736 / 2 + 1500

@@ -168,7 +168,7 @@ static fk_status parse_step(parser* p) {
   if (!step) return FK_NO_MEMORY();
   FK_TRY(fk_scope_constant(&p->scope, 0, &step->shared_bytes));
   FK_TRY(fk_scope_constant(&p->scope, 1, &step->when));
-  step->grid = step->threads = step->when;
+  step->grid = step->cluster = step->threads = step->when;
   return read_name(p, step->kernel);
 }
 
@@ -179,6 +179,11 @@ static fk_step* latest_step(const parser* p) { return &p->descriptor->steps[p->d
 static fk_status parse_when(parser* p) { return read_expression(p, &latest_step(p)->when); }
 static fk_status parse_grid(parser* p) { return read_expression(p, &latest_step(p)->grid); }
 static fk_status parse_threads(parser* p) { return read_plan_expression(p, &latest_step(p)->threads); }
+
+static fk_status parse_cluster(parser* p) {
+  latest_step(p)->may_cluster = true;
+  return read_plan_expression(p, &latest_step(p)->cluster);
+}
 
 static fk_status parse_shared(parser* p) {
   int64_t bytes = 0;  // a constant, because a kernel's limit is shared by all its plans
@@ -245,7 +250,7 @@ static const struct {
   {"shared", parse_shared, true},  {"axis", parse_axis, true},        {"TensorMap", parse_tensor_map, true},
   {"u16", parse_2_bytes, true},    {"int", parse_4_bytes, true},      {"u32", parse_4_bytes, true},
   {"float", parse_4_bytes, true},  {"i64", parse_8_bytes, true},      {"u64", parse_8_bytes, true},
-  {"u8", parse_1_byte, true},
+  {"u8", parse_1_byte, true},      {"cluster", parse_cluster, true},
 };
 // clang-format on
 

@@ -44,7 +44,8 @@ typedef struct fk_tensor_map {
 // One launch. Its scalars and tensor maps are the fields of the kernel's one argument, a struct.
 typedef struct fk_step {
   char kernel[FK_NAME_BYTES];
-  fk_slot when, grid, threads, shared_bytes;
+  fk_slot when, grid, cluster, threads, shared_bytes;
+  bool may_cluster;
   size_t argument_bytes;
   fk_scalar* scalars;
   size_t scalar_count;

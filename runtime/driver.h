@@ -22,6 +22,7 @@ enum {
   CU_DEVICE_SM_SHARED_BYTES = 81,
   CU_DEVICE_SHARED_BYTES = 97,
   CU_FUNCTION_DYNAMIC_SHARED_BYTES = 8,
+  CU_LAUNCH_CLUSTER = 4,
   CU_LAUNCH_OVERLAPS = 6,  // programmatic stream serialisation
 };
 

@@ -35,13 +35,17 @@ static fk_status launch(const fk_plan* plan, size_t index, const int64_t* slots,
     FK_TRY(encode_map(plan->driver, &step->maps[i], slots, argument + step->maps[i].offset));
   }
   void* arguments[] = {argument};
-  static const cu_launch_attribute overlap = {CU_LAUNCH_OVERLAPS, .value = {1}};
+  cu_launch_attribute attributes[2];
+  unsigned attribute_count = 0;
+  if (plan->overlaps) attributes[attribute_count++] = (cu_launch_attribute){CU_LAUNCH_OVERLAPS, .value = {1}};
+  const int cluster = (int)slots[step->cluster];
+  if (cluster > 1) attributes[attribute_count++] = (cu_launch_attribute){CU_LAUNCH_CLUSTER, .value = {cluster, 1, 1}};
   const cu_launch config = {.grid = {(unsigned)slots[step->grid], 1, 1},
                             .threads = {(unsigned)slots[step->threads], 1, 1},
                             .shared_bytes = (unsigned)slots[step->shared_bytes],
                             .stream = stream,
-                            .attributes = &overlap,
-                            .attribute_count = plan->overlaps};
+                            .attributes = attributes,
+                            .attribute_count = attribute_count};
   return FK_DRIVER(plan->driver, cuLaunchKernelEx, &config, plan->functions[index], arguments, NULL);
 }
 

@@ -38,6 +38,11 @@ class RaggedSequence {
     if (walks_keys) own.kv_len = min(own.kv_len, own.q_len + own.upper);
   }
 
+  DEVICE bool operator==(const RaggedSequence& other) const {  // the bounds follow from these
+    return batch == other.batch && q_start == other.q_start && kv_start == other.kv_start &&
+           own.q_len == other.own.q_len && own.kv_len == other.own.kv_len && own_corner == other.own_corner;
+  }
+
   // Becomes the sequence of a tile, and gives the tile's first row; or says that the tile is a gap. Packed sequence b's
   // tiles begin at start(b) / TILE + b. That leaves each room enough, at most one gap, and needs no pass over the
   // lengths.

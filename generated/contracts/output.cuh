@@ -53,6 +53,27 @@ DEVICE u32 output_pair(const Outputs& outputs, const Result& result, int i) {
   return pair & (result.empty[r] ? 0u : ~0u);
 }
 
+// The same in half the instructions, for a warp whose rows are all ordinary: not empty, and finite. One product shows
+// that of two sums; if it overflows, that costs only time.
+template <class Outputs, class Result>
+DEVICE bool are_ordinary(const Outputs& outputs, const Result& result) {
+  float probes[4] = {};
+  UNROLL
+  for (int i = 0; i < Outputs::COUNT / 2; i++) {
+    probes[i % 4] = fmaf(outputs.value[2 * i], outputs.value[2 * i + 1], probes[i % 4]);
+  }
+  bool is_odd = ((probes[0] + probes[1]) + (probes[2] + probes[3])) * 0.f != 0.f;
+  UNROLL
+  for (int r = 0; r < Outputs::ROWS; r++) is_odd |= result.empty[r];
+  return !any_lane(is_odd);
+}
+
+template <class Element, class Outputs, class Result>
+DEVICE u32 ordinary_pair(const Outputs& outputs, const Result& result, int i) {
+  const float gain = result.gain[Outputs::row_of(2 * i)];
+  return Element::pack_finite(outputs.value[2 * i] * gain, outputs.value[2 * i + 1] * gain);
+}
+
 // FP32 goes straight from the registers: four lanes fill a sector.
 template <class Outputs, class Result>
 DEVICE void store_wide_rows(const Strided<float>& o, const Span& queries, int head, int first_query,

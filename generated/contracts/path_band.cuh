@@ -21,7 +21,7 @@ class Path {
   }
 
   DEVICE static int count(const Arguments& args, const Work& work) {
-    return blocks(args, work, work.row, Side::TILE).end;
+    return blocks(args, work, work.row, Side::TILE << cluster_log2(args)).end;
   }
 
  private:

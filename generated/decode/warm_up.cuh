@@ -1,22 +1,23 @@
-// While the launch before it drains, a CTA asks L2 for half a round of keys. That launch may still change the
-// lengths or the pages, so this is a guess: it reports nothing, and all is read anew afterwards.
+// While the launch before it drains, a CTA finds its first piece, and asks L2 for its first query and round of keys.
+// That launch may still change the lengths or the pages, so this is a guess: it reports nothing, and is checked
+// afterwards.
 #pragma once
 
-#include "../ptx/tma.cuh"
 #include "pieces.cuh"
 
-DEVICE void warm_up(const Arguments& guess) {
-  each_piece(guess, [&](const Piece& piece) {
-    const int end_key = min(piece.end_key, piece.first_key + ROUND / 2);
-    NO_UNROLL
-    for (int key = piece.first_key + thread_index() / 2; key < end_key; key += THREADS / 2) {
-      const Slot slot = slot_of(guess, piece.work, key);
-      if (slot.page == Slot::UNREAD) continue;
-      const bool of_v = thread_index() % 2;
-      const int head = piece.work.kv_head;
-      bulk_prefetch(of_v ? row_at(guess.v, slot, head) : row_at(guess.k, slot, head),
-                    2 * (of_v ? V_HEAD_DIM : HEAD_DIM));
-    }
-    return false;
-  });
+DEVICE void prefetch_row(const u16* row, int channels) {
+  for (int channel = 0; row && channel < channels; channel += 64) prefetch_to_l2(row + channel);
+}
+
+DEVICE void warm_up(const Arguments& guess, const Piece& piece) {
+  const Work& work = piece.work;
+  const Span queries = work.sequence.queries(guess);
+  if (thread_index() < guess.group) prefetch_row(guess.q.first_row(queries, work.head + thread_index()), HEAD_DIM);
+  const bool of_v = thread_index() % 2;
+  NO_UNROLL
+  for (int i = thread_index() / 2; i < min(piece.end_key - piece.first_key, ROUND); i += THREADS / 2) {
+    const Slot slot = slot_of(guess, work, piece.first_key + i);
+    const u16 *const k = row_at(guess.k, slot, work.kv_head), *const v = row_at(guess.v, slot, work.kv_head);
+    prefetch_row(of_v ? v : k, of_v ? V_HEAD_DIM : HEAD_DIM);
+  }
 }

@@ -63,6 +63,17 @@ DEVICE void fence_device() {
 #endif
 }
 
+// count_up_to, with a fence on either side.
+DEVICE u32 count_fenced(u32* counter, u32 last) {
+  u32 count;
+#if __CUDA_ARCH__ >= 700
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(count) : "l"(counter), "r"(last) : "memory");
+#else
+  fence_device(), count = count_up_to(counter, last), fence_device();
+#endif
+  return count;
+}
+
 // Named barriers. The barrier opens when THREADS threads have called either function.
 template <int THREADS>
 DEVICE void named_sync(int name) {

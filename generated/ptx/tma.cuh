@@ -56,10 +56,6 @@ DEVICE void bulk_load(void* to, Barrier& full, const void* from, u32 bytes) {
 }
 
 // To L2.
-DEVICE void bulk_prefetch(const void* from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 DEVICE void tma_prefetch(const TensorMap& map, int channel, int token, int head, int batch) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(channel),
                "r"(token), "r"(head), "r"(batch));

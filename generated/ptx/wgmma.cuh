@@ -35,7 +35,9 @@ DEVICE void pin(float (&registers)[N]) {
 }
 
 template <int N>
-DEVICE void pin(u32 (&registers)[N]) {
+DEVICE void pin(u32 (&registers)[N], int first = 0, int end = N) {
   UNROLL
-  for (int i = 0; i < N; i++) asm volatile("" : "+r"(registers[i])::"memory");
+  for (int i = 0; i < N; i++) {
+    if (i >= first && i < end) asm volatile("" : "+r"(registers[i])::"memory");
+  }
 }

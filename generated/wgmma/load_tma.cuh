@@ -15,10 +15,11 @@ class KeyLoad {
       : keys(work.sequence.keys(args)), head(work.kv_head), first_key(first_key) {}
 
   template <class Block, class Await>
-  DEVICE void into(const Arguments& /*args*/, const Work& /*work*/, Block& block, Barrier& full, KeyTensor tensor,
+  DEVICE void into(const Arguments& args, const Work& /*work*/, Block& block, Barrier& full, KeyTensor tensor,
                    Await await_buffer) const {
     await_buffer();
-    block.load(full, tensor, first_key, head, keys);
+    if (cluster_log2(args) == 0) return block.load(full, tensor, first_key, head, keys);
+    block.load_half(full, tensor, first_key, head, keys.batch);
   }
 
  private:

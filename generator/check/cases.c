@@ -34,6 +34,8 @@ const fk_case fk_cases[] = {
   {"extreme values",      1,    1, 1,   20,  300, FK_INPUT_extreme,  1, BOTTOM,    0, FK_CASE_FORWARD_ONLY},
   {"NaN query",           1,    1, 1,   16,  300, FK_INPUT_nan,      1, BOTTOM,    0, 0},
   {"full GPU",            3,    8, 2, 1500, 1700, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_GPU_ONLY},
+  {"clusters",            1,    2, 1,  530,  391, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_CLUSTERED | FK_CASE_QUICK},
+  {"GPU of clusters",     3,    8, 2, 1500, 1700, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_CLUSTERED | FK_CASE_GPU_ONLY},
 };
 // clang-format on
 
@@ -56,8 +58,16 @@ fk_status fk_variant_suits(const fk_descriptor* descriptor, const fk_device* dev
   return fk_judge(descriptor, &facts, &cost);
 }
 
+static bool may_cluster(const fk_descriptor* descriptor) {
+  for (size_t i = 0; i < descriptor->step_count; i++) {
+    if (descriptor->steps[i].may_cluster) return true;
+  }
+  return false;
+}
+
 bool fk_case_applies(const fk_case* c, const fk_descriptor* descriptor) {
   if ((c->flags & FK_CASE_GPU_ONLY) && fk_emulating()) return false;
+  if ((c->flags & FK_CASE_CLUSTERED) && !may_cluster(descriptor)) return false;
   const fk_problem kind = fk_variant_kind(descriptor);
   if (fk_is_helper(kind.pass)) return c->flags & FK_CASE_QUICK;
   // Gradients of such inputs overflow, or are lost to the rounding of the LSE; and dropout lifts values past the range.
@@ -104,6 +114,7 @@ fk_status fk_case_run(const fk_case* c, fk_runtime* runtime, const fk_device* de
 
   fk_problem bounds = *p;
   if (c->flags & FK_CASE_LOOSE_PLAN) bounds.batch += 3, bounds.q_len += 1000, bounds.kv_len += 5000;
+  if (c->flags & FK_CASE_CLUSTERED) bounds.q_len = bounds.kv_len = 9216;  // an even count of any tile
   fk_plan* plan = NULL;
   FK_TRY(fk_plan_create(runtime, &bounds, &plan));
   fk_trial trial;

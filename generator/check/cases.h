@@ -21,8 +21,9 @@ enum {
   FK_CASE_TWO_SMS = 8,      // so that each CTA takes many tiles of a small problem
   FK_CASE_LOOSE_PLAN = 16,  // planned for larger bounds than it runs with
   FK_CASE_FORWARD_ONLY = 64,
-  FK_CASE_BRIEF = 128,  // compares fewer rows
-  FK_CASE_QUICK = 32,   // one of the few that the tuner tries on every candidate
+  FK_CASE_BRIEF = 128,      // compares fewer rows
+  FK_CASE_CLUSTERED = 256,  // planned for rows so long that CTAs form clusters, where the variant has them
+  FK_CASE_QUICK = 32,       // one of the few that the tuner tries on every candidate
 };
 
 extern const fk_case fk_cases[];

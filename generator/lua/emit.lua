@@ -15,8 +15,15 @@ setmetatable(LIBRARY, {
   end,
 })
 
--- What most parts that describe a tensor leave unsaid.
-local PART_DEFAULTS = { field = false, key_count = "keys", is_gathered = false, offset = 0, o_offset = 0 }
+-- What most who render a part leave unsaid.
+local PART_DEFAULTS = {
+  field = false,
+  key_count = "keys",
+  is_gathered = false,
+  offset = 0,
+  o_offset = 0,
+  takers = "ctas",
+}
 
 -- A part sees its own values, and then those of the template that renders it.
 local function render(path, values, outer)
@@ -61,6 +68,7 @@ return function(v, files)
     return targets.offer(v.target, feature)
   end
   values.fuses = v.dq == "fused"
+  values.clusters = values.clusters or false
   values.notice = values.notice or values.machine.notice or false
   local launch = render("header.launch.in", values) .. render(values.template .. ".launch.in", values)
 

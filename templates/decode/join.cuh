@@ -82,11 +82,7 @@ DEVICE void finish_piece(const Arguments& args, const Piece& piece, Parts of_tea
   join_parts<TEAMS>(args, piece.work, TEAMS, of_team,
                     [&](int row, int channel, const Quad& quad) { own.set(row, channel, quad); });
   sync_cta();  // the CTA's partial result is written
-  if (thread_index() == 0) {
-    fence_device();
-    is_last = count_up_to(&args.counters[piece.first_cta], piece.ctas - 1) == piece.ctas - 1;
-    fence_device();
-  }
+  if (thread_index() == 0) is_last = count_fenced(&args.counters[piece.first_cta], piece.ctas - 1) == piece.ctas - 1;
   sync_cta();
   const auto of_cta = [&](int i) -> const Partial& {
     return partial_of(args, piece, piece.first_cta + (i << args.abreast_log2));

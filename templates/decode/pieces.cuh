@@ -44,21 +44,30 @@ DEVICE u32 share_of(u32 total, u32 longest, u32 ranks) {
   return even - least <= least / 8 ? even : least;
 }
 
+// The rounds of one lane's run of sequences. The warp's lanes cover the batch.
+struct Census {
+  u32 run, rounds = 0, longest = 1;
+  Sequence last = {};
+
+  DEVICE explicit Census(const Arguments& args) : run((args.sequences + 31) / 32) {
+    NO_UNROLL
+    for (u32 i = 0, b = lane_index() * run; i < run; i++, b++) {
+      const Extent extent(args, min(b, args.sequences - 1));
+      rounds += b < args.sequences ? extent.all_rounds(args) : 0;
+      longest = max(longest, extent.rounds);
+      last = extent.sequence;
+    }
+  }
+};
+
 // This rank's share of the rounds, and a sequence that begins no later. Every warp finds the same.
 struct Portion {
   u32 share, begin, end;
   u32 b, first_round;
 
-  DEVICE explicit Portion(const Arguments& args) {
-    const u32 run = (args.sequences + 31) / 32, lane = lane_index();
-    u32 own = 0, longest = 1;
-    NO_UNROLL
-    for (u32 i = 0; i < run; i++) {
-      const Extent extent(args, min(lane * run + i, args.sequences - 1));
-      own += lane * run + i < args.sequences ? extent.all_rounds(args) : 0;
-      longest = max(longest, extent.rounds);
-    }
-    u32 before = 0, total = own;
+  DEVICE Portion(const Arguments& args, const Census& census) {
+    const u32 lane = lane_index();
+    u32 before = 0, total = census.rounds, longest = census.longest;
     UNROLL
     for (u32 lanes = 1; lanes < 32; lanes *= 2) {
       const u32 others = shuffle_bits_xor(total, lanes);
@@ -69,7 +78,7 @@ struct Portion {
     share = uniform(share_of(total, longest, cta_count() >> args.abreast_log2));
     begin = min(share * (cta_index() >> args.abreast_log2), total), end = min(begin + share, total);
     const int holder = count_bits(lanes_where(before <= begin)) - 1;
-    b = holder * run, first_round = uniform(shuffle_wide(before, holder));
+    b = holder * census.run, first_round = uniform(shuffle_wide(before, holder));
   }
 };
 
@@ -91,20 +100,54 @@ DEVICE Piece piece_of(const Arguments& args, const Portion& portion, const Exten
   return piece;
 }
 
-// Until visit(piece) returns false.
-template <class Visit>
-DEVICE void each_piece(const Arguments& args, Visit visit) {
-  const Portion portion(args);
-  u32 first_round = portion.first_round;
-  NO_UNROLL
-  for (u32 b = portion.b; b < args.sequences && max(first_round, portion.begin) < portion.end; b++) {
-    const Extent extent(args, b);
-    const u32 end_round = first_round + extent.all_rounds(args), missed = max(portion.begin, first_round) - first_round;
-    u32 tile = (missed + (args.splits ? 0 : extent.rounds - 1)) / extent.rounds;
-    NO_UNROLL
-    for (; first_round + tile * extent.rounds < min(end_round, portion.end); tile++) {
-      if (!visit(piece_of(args, portion, extent, tile, first_round + tile * extent.rounds))) return;
-    }
-    first_round = end_round;
+// This CTA's pieces, in order.
+class Pieces {
+ public:
+  Piece piece;  // unless they are over
+
+  DEVICE explicit Pieces(const Arguments& args)
+      : census(args), portion(args, census), b(portion.b), first_round(portion.first_round) {
+    seek(args);
   }
-}
+
+  DEVICE bool are_over(const Arguments& args) const {
+    return b >= args.sequences || max(first_round, portion.begin) >= portion.end;
+  }
+
+  DEVICE void advance(const Arguments& args) {
+    if (first_round + ++tile * tile_rounds == end_round) leave_sequence();
+    seek(args);
+  }
+
+  // Before `advance`: whether lengths read now would give the same. That is much quicker to see than to find them
+  // again, where each lane has seen one sequence and the first piece's agrees with its lane's.
+  DEVICE bool still_hold(const Arguments& args) const {
+    const u32 own = min(static_cast<u32>(lane_index()), args.sequences - 1);
+    Sequence now;
+    now.become(args, own);
+    const bool agrees = portion.begin == portion.end || (b == portion.b && (own != b || piece.work.sequence == now));
+    return !any_lane(!(census.run == 1 && now == census.last && agrees));
+  }
+
+ private:
+  Census census;
+  Portion portion;
+  u32 b, first_round, end_round = 0;  // a sequence, and where it lies
+  u32 tile = 0, tile_rounds = 0;      // of that sequence
+
+  DEVICE void leave_sequence() { b++, first_round = end_round, tile = 0; }
+
+  DEVICE void seek(const Arguments& args) {
+    NO_UNROLL
+    for (; !are_over(args); leave_sequence()) {
+      const Extent extent(args, b);
+      end_round = first_round + extent.all_rounds(args), tile_rounds = extent.rounds;
+      const u32 missed = max(portion.begin, first_round) - first_round;
+      tile = max(tile, (missed + (args.splits ? 0 : tile_rounds - 1)) / tile_rounds);
+      if (first_round + tile * tile_rounds < min(end_round, portion.end)) {
+        piece = piece_of(args, portion, extent, tile, first_round + tile * tile_rounds);
+        return;
+      }
+    }
+  }
+};

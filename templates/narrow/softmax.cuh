@@ -22,6 +22,7 @@ class Softmax {
     for (int r = 0; r < ROWS; r++) reference[r] = -LARGEST, sum[r] = 0.f;
     UNROLL
     for (float& output : outputs.value) output = 0.f;
+    has_plain_references = false;
   }
 
   template <class Weights, class Outputs>
@@ -36,46 +37,42 @@ class Softmax {
 
   template <class Weights, class Outputs>
   DEVICE Maxima look(Scores& scores, Weights& weights, Outputs& outputs, bool is_first = false) {
+    // Some lane holds each row's maximum, so these tests need not wait for the shuffles.
     Maxima found;
-    if (TESTS_SIGNS && !is_first && __builtin_expect(has_no_negative_reference, 1)) {
+    bool is_rare = false;
+    if (TESTS_SIGNS && __builtin_expect(has_plain_references, 1)) {
       find_own_positive_maxima(scores, found.maximum);
     } else {
       find_own_maxima(scores, found.maximum);
+      UNROLL
+      for (const float maximum : found.maximum) is_rare |= lies_far(maximum);
     }
-    bool is_rare = false;
     UNROLL
     for (int r = 0; r < ROWS; r++) {
-      const float maximum = found.maximum[r] = Scores::max_across_row(found.maximum[r]);
-      found.base[r] = maximum == -LARGEST ? 0.f : maximum;
-      reference[r] = is_first ? maximum : reference[r];
-      is_rare |= rise(found, r) > BLOCK_HEADROOM_LOG2 || lies_far(found.base[r]);
+      is_rare |= rise(found, r) > BLOCK_HEADROOM_LOG2;
+      found.base[r] = found.maximum[r] = Scores::max_across_row(found.maximum[r]);
     }
-    if (is_first) test_signs();
     if (__builtin_expect(any_lane(is_rare), 0)) {
       subtract_far_bases(scores, found);
-      if (!is_first) move_references(found, weights.gain, outputs);
+      move_references(found, weights.gain, outputs, is_first);
     }
     return found;
   }
 
-  // Where the product gives each row's total, the sums serve only the LSE.
-  template <bool SUMS = true, class Weights>
+  template <class Weights>
   DEVICE void weigh(Scores& scores, const Maxima& found, Weights& weights) {
-    float part[ROWS];
-    UNROLL
-    for (float& x : part) x = -0.f;  // unlike +0, the compiler may drop it from a sum
-    UNROLL
-    for (int i = 0; i < Scores::COUNT; i++) {
-      const int r = Scores::row_of(i);
-      part[r] += scores.value[i] =
-          fast_exp2(fmaf(scores.value[i], factor, fmaf(-found.base[r], factor, Weights::TOP_LOG2)));
-    }
-    weights.set(scores);
-    UNROLL
-    for (int r = 0; r < ROWS; r++) {
-      weights.gain[r] = fast_exp2(rise(found, r));
-      if (SUMS) sum[r] = fmaf(part[r], weights.gain[r], sum[r]);
-    }
+    raise</*SUMS=*/true>(scores, found, weights, [&](int i) {
+      if (i == Scores::COUNT - 1) weights.set(scores);
+    });
+  }
+
+  // Calls use(step) once a step's 32 keys have their weights. Where the product gives each row's total, the sums serve
+  // only the LSE.
+  template <bool SUMS, class Weights, class Use>
+  DEVICE void weigh_in_steps(Scores& scores, const Maxima& found, Weights& weights, Use use) {
+    raise<SUMS>(scores, found, weights, [&](int i) {
+      if (i % 16 == 15) weights.set_step(scores, i / 16), use(i / 16);
+    });
   }
 
   // Before `finish`, from the channels after V's.
@@ -108,36 +105,60 @@ class Softmax {
   float reference[ROWS];
   float sum[ROWS];  // of this thread's weights, each times its block's gain
   float rounded_total[ROWS];
-  bool has_no_negative_reference = false;
+  bool has_plain_references = false;  // none is negative or far
 
   DEVICE float rise(const Maxima& found, int r) const { return (found.maximum[r] - reference[r]) * factor; }
   DEVICE bool lies_far(float x) const { return fabsf(x) * factor > FAR_EXPONENT; }
 
-  DEVICE void test_signs() {
-    if (TESTS_SIGNS) has_no_negative_reference = !any_lane(fminf(reference[0], reference[1]) < 0.f);
+  // Turns the scores into weights where they are, and calls after(i) for each.
+  template <bool SUMS, class Weights, class After>
+  DEVICE void raise(Scores& scores, const Maxima& found, Weights& weights, After after) {
+    float part[ROWS];
+    UNROLL
+    for (float& x : part) x = -0.f;  // unlike +0, the compiler may drop it from a sum
+    UNROLL
+    for (int i = 0; i < Scores::COUNT; i++) {
+      const int r = Scores::row_of(i);
+      scores.value[i] = fast_exp2(fmaf(scores.value[i], factor, fmaf(-found.base[r], factor, Weights::TOP_LOG2)));
+      if (i % 2) part[r] += scores.value[i - 1] + scores.value[i];
+      after(i);
+    }
+    UNROLL
+    for (int r = 0; r < ROWS; r++) {
+      weights.gain[r] = fast_exp2(rise(found, r));
+      if (SUMS) sum[r] = fmaf(part[r], weights.gain[r], sum[r]);
+    }
   }
 
   // Far from 0, the rounding of a base's exponent would show in the weights. Such a row subtracts it from its scores.
   DEVICE void subtract_far_bases(Scores& scores, Maxima& found) const {
     float far[ROWS];
+    bool is_far = false;
     UNROLL
-    for (int r = 0; r < ROWS; r++) far[r] = lies_far(found.base[r]) ? found.base[r] : 0.f, found.base[r] -= far[r];
+    for (int r = 0; r < ROWS; r++) {
+      far[r] = lies_far(found.base[r]) ? found.base[r] : 0.f;
+      found.base[r] -= far[r], is_far |= far[r] != 0.f;
+    }
+    if (!any_lane(is_far)) return;
     UNROLL
     for (int i = 0; i < Scores::COUNT; i++) scores.value[i] -= far[Scores::row_of(i)];
   }
 
   template <class Outputs>
-  DEVICE void move_references(const Maxima& found, float (&pending_gain)[ROWS], Outputs& outputs) {
+  DEVICE void move_references(const Maxima& found, float (&pending_gain)[ROWS], Outputs& outputs, bool is_first) {
     float shrink[ROWS];
+    bool is_odd = false;
     UNROLL
     for (int r = 0; r < ROWS; r++) {
       const bool moves = rise(found, r) > BLOCK_HEADROOM_LOG2;
       shrink[r] = moves ? fast_exp2(-rise(found, r)) : 1.f;
       reference[r] = moves ? found.maximum[r] : reference[r];
       sum[r] *= shrink[r], pending_gain[r] *= shrink[r];
+      is_odd |= reference[r] < 0.f || lies_far(reference[r]);
     }
+    if (TESTS_SIGNS) has_plain_references = !any_lane(is_odd);
+    if (is_first) return;
     UNROLL
     for (int i = 0; i < Outputs::COUNT; i++) outputs.value[i] *= shrink[Outputs::row_of(i)];
-    test_signs();
   }
 };

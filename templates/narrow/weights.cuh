@@ -21,7 +21,12 @@ struct Fp8Weights {
 
   DEVICE void set(const Fragment<COLUMNS, BANDS>& weights) {
     UNROLL
-    for (int i = 0; i < BANDS * COLUMNS / 8; i++) {
+    for (int step = 0; step < BANDS * COLUMNS / 32; step++) set_step(weights, step);
+  }
+
+  DEVICE void set_step(const Fragment<COLUMNS, BANDS>& weights, int step) {
+    UNROLL
+    for (int i = 4 * step; i < 4 * step + 4; i++) {
       const float* const x = &weights.value[i / 2 * 8 + i % 2 * 2];
       word[i] = E4m3::pack(x[0], x[1], x[4], x[5]);
     }

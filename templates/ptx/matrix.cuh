@@ -4,14 +4,14 @@
 
 #include "base.cuh"
 
-DEVICE void store_matrices(void* row, u32 a, u32 b) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(shared_address(row)), "r"(a), "r"(b)
+DEVICE void store_matrices(u32 row_address, u32 a, u32 b) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(row_address), "r"(a), "r"(b)
                : "memory");
 }
 
-DEVICE void store_matrices(void* row, u32 a, u32 b, u32 c, u32 d) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), "r"(a),
-               "r"(b), "r"(c), "r"(d)
+DEVICE void store_matrices(u32 row_address, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(a), "r"(b),
+               "r"(c), "r"(d)
                : "memory");
 }
 

@@ -47,6 +47,12 @@ local function brings_bias(v)
   return suits and v.tile_kv % 64 == 0 and v.stages >= 3 or false
 end
 
+-- Whether a launch may form clusters: partners must walk the same blocks, and load nothing of their own with them.
+-- Narrow kernels that are short of instructions, and not of power, would lose by it.
+local function clusters(v)
+  return not (v.is_ragged or v.gathers or v.has_lower or v.bias) and (not v.is_narrow or product_waits(v))
+end
+
 local function shared_bytes(v, q_stages, o_stages)
   local q = q_stages * tile_bytes(v.tile_q, qk_columns(v))
   local values = v.v_format.is_narrow and operands.laid_bytes(v) or tile_bytes(v.tile_kv, v.v_head_dim)
@@ -152,6 +158,9 @@ function family.default(v)
   local defaults = lean_tilings(v, widest)
   if feature_registers(v) == 0 and not v.is_narrow then -- for problems that leave SMs idle
     defaults[#defaults + 1] = widest <= 64 and tiling(128, 128, 3) or tiling(64, 64, 2)
+    if widest <= 64 and v.mask == "none" then -- for short rows that blocks of 128 would pad too much
+      defaults[#defaults + 1] = tiling(192, 80, 3)
+    end
   end
   return defaults
 end
@@ -190,14 +199,15 @@ end
 local function block_cycles(v)
   local score_step = math.max(v.tile_kv // 2, v.tile_kv // 4 + 16)
   local products = (qk_columns(v) + 15) // 16 * score_step + v.tile_kv * v.v_head_dim * v.v_format.bits // 512
-  local shared_units = math.max(products * 104 // 100, v.tile_kv * 52 // 10)
-  local alone, in_company = products + 5 * v.tile_kv + 200, products + 8 * v.tile_kv + 200
+  local shared_units = math.max(products * 104 // 100, v.tile_kv * 48 // 10 + 52)
+  local alone = products + 5 * v.tile_kv + 200
+  local in_company = alone + (family.has_long_blocks(v) and 2 or 3) * v.tile_kv
   return { alone, math.max(in_company, 2 * shared_units), math.max(in_company, 3 * shared_units) }
 end
 
 -- A second loop takes half as long again to compile, and gains only where the softmax bounds the speed.
 local function peels_mixed(v)
-  local is_narrow = v.v_format.is_narrow and not family.has_long_blocks(v)
+  local is_narrow = v.v_format.is_narrow and not product_waits(v)
   return feature_registers(v) < 10 and (is_narrow or v.head_dim + v.v_head_dim <= 160)
 end
 
@@ -208,6 +218,7 @@ function family.derive(v)
   local scores, values = { dtype = v.k_format, n = v.tile_kv }, { dtype = v.v_format, n = (product_registers(v)) }
   return util.merge(shape.threads(v, consumers), {
     brings_bias = brings_bias(v),
+    clusters = clusters(v),
     peels_mixed = peels_mixed(v),
     starts_early = not (v.is_ragged or v.gathers or v.is_narrow), -- its first tile follows from the arguments alone
     q_stages = q_stages,

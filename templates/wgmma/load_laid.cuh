@@ -3,7 +3,7 @@
 
 #include "../contracts/work.cuh"
 #include "../narrow/laid.cuh"
-#include "../ptx/tma.cuh"
+#include "cluster.cuh"
 
 class LaidLoad {
  public:
@@ -13,11 +13,13 @@ class LaidLoad {
       : from(laid_block(args.laid, work.sequence.keys(args), work.sequence.batch, first_key, work.kv_head)) {}
 
   template <class Await>
-  DEVICE void into(const Arguments& /*args*/, const Work& /*work*/, LaidBlock& block, Barrier& full,
+  DEVICE void into(const Arguments& args, const Work& /*work*/, LaidBlock& block, Barrier& full,
                    const Strided<u16>& /*laid*/, Await await_buffer) const {
     await_buffer();
     full.arrive_expecting(sizeof(block));
-    bulk_load(&block, full, from, sizeof(block));
+    if (!has_partner(args)) return bulk_load(&block, full, from, sizeof(block));
+    const u32 first = place_in_cluster(args) * sizeof(block) / 2;
+    bulk_multicast(&block.byte[first], full, &from->byte[first], sizeof(block) / 2);
   }
 
  private:

@@ -46,7 +46,7 @@ DEVICE void skip(Cursor<COUNT>& cursor, Gate (&gates)[COUNT]) {
 // A CTA's first index is its own. Tiles of unequal cost are then dealt by a counter. Every index draws from it
 // once, so it is back at 0 when the kernel ends.
 DEVICE u32 next_work_index(const Arguments& args, u32 index) {
-  return cta_count() + (args.counter ? count_up_to(args.counter, args.tiles - 1) : index);
+  return (cta_count() >> cluster_log2(args)) + (args.counter ? count_up_to(args.counter, args.tiles - 1) : index);
 }
 
 template <class Side>

@@ -15,7 +15,7 @@ end
 
 -- With the work queue.
 function shape.barrier_bytes(v)
-  return v.is_ragged and 1536 or 1024
+  return (v.is_ragged and 1536 or 1024) + (v.pass == "forward" and 256 or 0)
 end
 
 function shape.threads(v, consumers)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../contracts/box.cuh"
+#include "../ptx/cluster.cuh"
 #include "../ptx/matrix.cuh"
 #include "../ptx/memory.cuh"
 
@@ -17,6 +18,14 @@ struct Tile {
     full.arrive_expecting(sizeof(panel));
     UNROLL
     for (int i = 0; i < PANELS; i++) load_box(panel[i], full, map, channel + 64 * i, token, head, span);
+  }
+
+  // This CTA's half of the rows, for it and its partner. The map's box has as many.
+  DEVICE void load_half(Barrier& full, const TensorMap& map, int token, int head, int batch) {
+    const int row = cta_index() % 2 * (ROWS / 2);
+    full.arrive_expecting(sizeof(panel));
+    UNROLL
+    for (int i = 0; i < PANELS; i++) tma_multicast(&panel[i][row * 128], full, map, 64 * i, token + row, head, batch);
   }
 
   // As many as the map's box has. The barrier must expect them.
@@ -38,7 +47,10 @@ struct Tile {
   // A warp writes its 16 rows. pair(i) holds values 2i and 2i + 1 of its fragment.
   template <class Pair>
   DEVICE void write_rows(int first_row, Pair pair) {
-    const auto chunk = [&](int i, u32 next) { return &panel[i / 8][lane_offset(first_row, i, next)]; };
+    // From one address, since pointers would each take a register.
+    const auto chunk = [&](int i, u32 next) {
+      return ((shared_address(panel) + lane_offset(first_row, 0, next)) ^ i % 8 * 16) + i / 8 * PANEL_BYTES;
+    };
     UNROLL
     for (int i = 0; i < COLUMNS / 16; i++) {
       store_matrices(chunk(2 * i, lane_index() / 16), pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3));
@@ -92,3 +104,16 @@ template <class Buffer>
 DEVICE Operand<Buffer::PANEL_BYTES / 16> operand(const Buffer* ring, u32 stage) {
   return {shared_address(ring) / 16 + stage * u32{sizeof(Buffer) / 16}};
 }
+
+// The same in a cluster, where an address has high bits that name the CTA. `uniform` has them removed only once.
+template <class Buffer>
+class Ring {
+ public:
+  DEVICE explicit Ring(const Buffer* buffers) : first(uniform(shared_address(buffers) % 0x40000 / 16)) {}
+
+  DEVICE u32 start(u32 stage) const { return first + stage * u32{sizeof(Buffer) / 16}; }
+  DEVICE auto operand(u32 stage) const { return Operand<Buffer::PANEL_BYTES / 16>{start(stage)}; }
+
+ private:
+  u32 first;
+};

@@ -21,6 +21,15 @@ void end_phase_if_complete(MemoryBarrier& barrier, u32 address) {
   barrier.phase++;
 }
 
+void arrive(Cta& cta, u32 address, u32 expected_bytes) {
+  MemoryBarrier& barrier = barrier_at(cta, address);
+  if (!barrier.missing_arrivals) fault("the mbarrier at %u has more arrivals than it was initialised for", address);
+  barrier.missing_arrivals--;
+  barrier.missing_bytes += expected_bytes;
+  end_phase_if_complete(barrier, address);
+  maybe_preempt();
+}
+
 }  // namespace
 
 void sync_cta() { named_barrier(0, machine.launch.threads, true); }
@@ -48,14 +57,8 @@ void barrier_init(u32 address, u32 arrivals) {
   maybe_preempt();
 }
 
-void barrier_arrive(u32 address, u32 expected_bytes) {
-  MemoryBarrier& barrier = barrier_at(*machine.thread->cta, address);
-  if (!barrier.missing_arrivals) fault("the mbarrier at %u has more arrivals than it was initialised for", address);
-  barrier.missing_arrivals--;
-  barrier.missing_bytes += expected_bytes;
-  end_phase_if_complete(barrier, address);
-  maybe_preempt();
-}
+void barrier_arrive(u32 address, u32 expected_bytes) { arrive(*machine.thread->cta, address, expected_bytes); }
+void barrier_arrive_at_partner(u32 address) { arrive(partner(), address, 0); }
 
 // The copies count as one byte.
 void barrier_expect_copies(u32 address) {

@@ -55,10 +55,15 @@ struct Kernel {
   std::map<const Device*, Function> functions;
 };
 
+struct LaunchAttribute {
+  enum { CLUSTER = 4, OVERLAPS = 6 };
+  int id, padding, value[16];
+};
+
 struct LaunchConfig {
   unsigned grid[3], threads[3], shared_bytes;
   void* stream;
-  const int* attributes;
+  const LaunchAttribute* attributes;
   unsigned attribute_count;
 };
 
@@ -222,17 +227,29 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** a
   if (current() != function->context) return INVALID_CONTEXT;
   if (!grid[0] || !threads[0] || threads[0] > 1024 || shared_bytes > function->shared_limit) return INVALID_VALUE;
   if (grid[1] * grid[2] * threads[1] * threads[2] != 1 || threads[0] % emulator::LANES) return NOT_SUPPORTED;
-  const bool overlaps = attribute_count > 0;  // the one attribute that is known
-  if (overlaps && (attribute_count > 1 || attributes[0] != 6 || current()->capability < 90)) return NOT_SUPPORTED;
+  bool overlaps = false;
+  int cluster = 1;
+  for (const auto& [id, padding, value] : std::vector(attributes, attributes + attribute_count)) {
+    const bool is_pair = id == LaunchAttribute::CLUSTER && value[0] == 2 && value[1] == 1 && value[2] == 1;
+    if (current()->capability < 90 || (!is_pair && id != LaunchAttribute::OVERLAPS)) return NOT_SUPPORTED;
+    if (is_pair) cluster = 2;
+    overlaps |= !is_pair;
+  }
+  if (grid[0] % cluster) return INVALID_VALUE;
   const char* seed = getenv("FLASHKILN_EMULATE_SEED");
   const u32 launch = function->launches++;
   const std::string failure =
-      emulator::run({function->entry, arguments[0], static_cast<int>(grid[0]), static_cast<int>(threads[0]),
+      emulator::run({function->entry, arguments[0], static_cast<int>(grid[0]), cluster, static_cast<int>(threads[0]),
                      std::min(current()->sm_count, 4), shared_bytes,
                      launch % 2 ? emulator::Completion::EARLY : emulator::Completion::LATE,
                      launch + (seed ? static_cast<u32>(strtoul(seed, nullptr, 10)) << 16 : 0),
                      getenv("FLASHKILN_EMULATE_BANKS") != nullptr, overlaps});
   return failure.empty() ? SUCCESS : fail(LAUNCH_FAILED, failure);
+}
+
+// For tests: a copy that the launch before the next one is still to make.
+void emulator_copy_late(void* to, const void* from, size_t bytes) {
+  emulator::defer_write([=] { memcpy(to, from, bytes); });
 }
 
 // The limits are those of cuda.h.

@@ -51,6 +51,7 @@ void thread_main() {
   }
   thread.done = true;
   if (--thread.cta->running_threads == 0 && thread.cta->pending_loads) fault("the CTA ended with TMA loads in flight");
+  open_cluster_barrier_if_due(*thread.cta);
   yield_to_next_lane();
 }
 
@@ -59,7 +60,7 @@ void start_cta(Cta& cta, int index) {
   const Launch& launch = machine.launch;
   cta.index = index;
   cta.running_threads = launch.threads;
-  cta.pending_loads = 0;
+  cta.pending_loads = cta.cluster_waiters = 0;
   cta.shared.assign(launch.shared_bytes, static_cast<char>(POISON));
   cta.named_barriers = {};
   cta.memory_barriers.clear();
@@ -117,8 +118,28 @@ void complete_a_load() {
   load();
 }
 
+void end_earlier_launch() {
+  for (const auto& write : machine.deferred_writes) write();
+  machine.deferred_writes.clear();
+  machine.deferred_count = 0;
+}
+
+// Gives each place whose CTAs have all ended a waiting cluster, which may be a single CTA.
+void start_clusters(std::vector<Cta>& ctas, std::vector<int>& waiting) {
+  const int size = machine.launch.cluster;
+  for (size_t first = 0; first < ctas.size() && !waiting.empty(); first += size) {
+    Cta* const members = &ctas[first];
+    if (std::any_of(members, members + size, [](const Cta& cta) { return cta.running_threads; })) continue;
+    for (int i = 0; i < size; i++) {
+      start_cta(members[i], waiting.back() * size + i);
+      members[i].partner = size == 2 ? &members[1 - i] : nullptr;
+    }
+    waiting.pop_back();
+  }
+}
+
 void schedule(std::vector<Cta>& ctas) {
-  std::vector<int> waiting(machine.launch.ctas);
+  std::vector<int> waiting(machine.launch.ctas / machine.launch.cluster);
   for (size_t i = 0; i < waiting.size(); i++) waiting[i] = static_cast<int>(i);
   std::shuffle(waiting.begin(), waiting.end(), machine.random);
 
@@ -126,8 +147,8 @@ void schedule(std::vector<Cta>& ctas) {
   while (failure.empty()) {
     ready.clear();
     bool any_running = false;
+    start_clusters(ctas, waiting);
     for (Cta& cta : ctas) {
-      if (!cta.running_threads && !waiting.empty()) start_cta(cta, waiting.back()), waiting.pop_back();
       if (!cta.running_threads) continue;
       any_running = true;
       for (auto& warp : cta.warps) {
@@ -139,6 +160,8 @@ void schedule(std::vector<Cta>& ctas) {
       run_warp(*ready[machine.random() % ready.size()]);
     } else if (!machine.pending_loads.empty()) {
       complete_a_load();
+    } else if (machine.deferred_count) {
+      end_earlier_launch();
     } else {
       failure = describe_deadlock(ctas);
     }
@@ -157,7 +180,8 @@ std::string run(const Launch& launch) {
   machine.wavefronts = machine.conflicts = 0;
   machine.awaited_earlier_launch = false;
   failure.clear();
-  ctas.resize(launch.resident_ctas);
+  if (!launch.overlaps) end_earlier_launch();
+  ctas.resize(std::max(launch.resident_ctas / launch.cluster, 1) * static_cast<size_t>(launch.cluster));
   for (Cta& cta : ctas) cta.running_threads = 0;
   try {
     schedule(ctas);
@@ -211,7 +235,15 @@ void disperse() {
   machine.thread->warp->generation++;
 }
 
-void await_earlier_launch() { machine.awaited_earlier_launch = true; }
+void defer_write(std::function<void()> write) {
+  machine.deferred_writes.push_back(std::move(write));
+  machine.deferred_count++;
+}
+
+void await_earlier_launch() {
+  machine.awaited_earlier_launch = true;
+  if (machine.deferred_count) block({&machine.deferred_count, machine.deferred_count, "the launch before"});
+}
 
 // The launch before has ended here.
 void await_count(const u32* counter, u32 count) {

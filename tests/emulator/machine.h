@@ -24,7 +24,7 @@ enum class Completion { LATE, EARLY };
 struct Launch {
   void (*kernel)(const void* argument);
   const void* argument;
-  int ctas, threads, resident_ctas;
+  int ctas, cluster, threads, resident_ctas;
   u32 shared_bytes;
   Completion completion;
   u32 seed;
@@ -34,6 +34,9 @@ struct Launch {
 
 // Returns what went wrong, or nothing. One launch runs at a time.
 std::string run(const Launch& launch);
+
+// Leaves a write to the launch before the next one, which makes it only when that can go no further without waiting.
+void defer_write(std::function<void()> write);
 
 struct Warp;
 struct Cta;
@@ -96,6 +99,10 @@ struct Cta {
   std::vector<std::unique_ptr<Warp>> warps;
   std::array<NamedBarrier, 16> named_barriers;
   std::map<u32, MemoryBarrier> memory_barriers;
+
+  Cta* partner = nullptr;
+  int cluster_waiters = 0;
+  u32 cluster_generation = 0;
 };
 
 struct Machine {
@@ -106,6 +113,8 @@ struct Machine {
   std::vector<std::function<void()>> pending_loads;
   u32 lane_order = 0;
   bool awaited_earlier_launch = false;
+  std::vector<std::function<void()>> deferred_writes;
+  u32 deferred_count = 0;  // of those, for a thread to wait on
   u64 wavefronts = 0, conflicts = 0;
 };
 
@@ -146,5 +155,12 @@ void count_wavefront(const std::array<u32, 8>& addresses);
 void count_chunk_accesses(Warp& warp);
 
 void barrier_complete_bytes(Cta& cta, u32 address, u32 bytes);
+
+// An asynchronous write to a CTA's shared memory, which counts towards its barrier. The running CTA must outlive it.
+void begin_load(Cta& cta, u32 to, u32 barrier, u32 bytes, const std::function<void()>& transfer);
+
+// The other CTA of the running one's cluster.
+Cta& partner();
+void open_cluster_barrier_if_due(Cta& cta);
 
 }  // namespace emulator

@@ -52,7 +52,7 @@ char* shared_bytes(Cta& cta, u32 address, u32 bytes, u32 alignment) {
 
 void* shared_memory(u64 bytes) { return shared_bytes(*machine.thread->cta, 0, static_cast<u32>(bytes), 1); }
 
-u32 shared_address(const void* pointer) {
+u32 shared_offset(const void* pointer) {
   const std::vector<char>& shared = machine.thread->cta->shared;
   const auto address = reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(shared.data());
   if (address >= shared.size()) fault("a pointer that should be to shared memory is not");

@@ -45,35 +45,45 @@ struct Copy {
   }
 };
 
-void begin_load(u32 to, u32 barrier, u32 bytes, const std::function<void()>& transfer) {
-  Cta* const cta = machine.thread->cta;
-  const auto complete = [=] {
-    transfer();
-    cta->pending_loads--;
-    barrier_complete_bytes(*cta, barrier, bytes);
-  };
-  cta->pending_loads++;
-  if (machine.launch.completion == Completion::EARLY) return complete();
-  memset(&cta->shared[to], POISON, bytes);
-  machine.pending_loads.emplace_back(complete);
+std::vector<Cta*> receivers(bool multicasts) {
+  if (multicasts) return {machine.thread->cta, &partner()};
+  return {machine.thread->cta};
 }
 
 }  // namespace
 
-void bulk_load(u32 to, u32 barrier, const void* from, u32 bytes) {
-  if ((reinterpret_cast<uintptr_t>(from) | bytes) % 16) fault("a bulk copy's address or size is no multiple of 16");
-  char* const shared = shared_bytes(*machine.thread->cta, to, bytes, 16);
-  begin_load(to, barrier, bytes, [=] { memcpy(shared, from, bytes); });
+void begin_load(Cta& cta, u32 to, u32 barrier, u32 bytes, const std::function<void()>& transfer) {
+  Cta* const sender = machine.thread->cta;
+  const auto complete = [=, &cta] {
+    transfer();
+    cta.pending_loads--, sender->pending_loads--;
+    barrier_complete_bytes(cta, barrier, bytes);
+  };
+  cta.pending_loads++, sender->pending_loads++;
+  if (machine.launch.completion == Completion::EARLY) return complete();
+  memset(&cta.shared[to], POISON, bytes);
+  machine.pending_loads.emplace_back(complete);
 }
 
-void tma_load(u32 to, u32 barrier, const void* map, Coordinates coordinates) {
-  const Copy copy(to, map, coordinates);
-  begin_load(to, barrier, copy.bytes, [copy] {
-    copy.each_chunk([](char* shared, const char* global, u64 inside) {
-      memset(shared, 0, 16);
-      memcpy(shared, global, inside);
+void bulk_load(u32 to, u32 barrier, const void* from, u32 bytes, bool multicasts) {
+  if ((reinterpret_cast<uintptr_t>(from) | bytes) % 16) fault("a bulk copy's address or size is no multiple of 16");
+  for (Cta* const cta : receivers(multicasts)) {
+    char* const shared = shared_bytes(*cta, to, bytes, 16);
+    begin_load(*cta, to, barrier, bytes, [=] { memcpy(shared, from, bytes); });
+  }
+}
+
+void tma_load(u32 to, u32 barrier, const void* map, Coordinates coordinates, bool multicasts) {
+  Copy copy(to, map, coordinates);
+  for (Cta* const cta : receivers(multicasts)) {
+    copy.cta = cta;
+    begin_load(*cta, to, barrier, copy.bytes, [copy] {
+      copy.each_chunk([](char* shared, const char* global, u64 inside) {
+        memset(shared, 0, 16);
+        memcpy(shared, global, inside);
+      });
     });
-  });
+  }
 }
 
 void tma_store(u32 from, const void* map, Coordinates coordinates) {

@@ -70,8 +70,8 @@ DEVICE void probe_tma_store(const Arguments& args, Shared& shared) {
 DEVICE void probe_stmatrix(Shared& shared, u32* out) {
   fill<Bf16>(shared);
   const u32 t = thread_index(), row = t * 37 % THREADS * 4;
-  store_matrices(&shared.word[row], t, t + 1000, t + 2000, t + 3000);
-  store_matrices(&shared.word[1024 + row], t + 4000, t + 5000);
+  store_matrices(shared_address(&shared.word[row]), t, t + 1000, t + 2000, t + 3000);
+  store_matrices(shared_address(&shared.word[1024 + row]), t + 4000, t + 5000);
   dump(shared, out);
 }
 

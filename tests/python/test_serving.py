@@ -191,6 +191,33 @@ def test_what_is_out_of_range_is_reported(lengths, pads, page, error, q_len):
     assert cache_errors() == {error}
 
 
+def writer_that_ends_late(to, values):
+    """Returns a function whose copy is still under way when the next launch begins."""
+    if DEVICE == "cpu":
+        copy_late = ctypes.CDLL(str(BUILD / "lib" / "libflashkiln_emulator.so")).emulator_copy_late
+        copy_late.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+        return lambda: copy_late(to.data_ptr(), values.data_ptr(), values.nbytes)
+    cache, token = (x.view(torch.float16).view(1, 1, -1, 128) for x in (to, values))
+    unused, one = torch.empty_like(cache), integers([1])
+    return lambda: append_to_cache(cache, unused, token, token, kv_lengths=one)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_decode_drops_what_it_guessed_from_lengths_that_then_change(seed):
+    draw = random.Random(seed)
+    batch = draw.choice([1, 2, 5, 32, 33])
+    q, k, v = random_qkv(1, 300 if batch < 32 else 40, batch, heads=2, kv_heads=1)
+    fresh = integers([0] * 65536)  # one CTA copies them all, and the last of them last
+    fresh[-batch:] = integers([draw.randint(0, k.size(1)) for _ in range(batch)])
+    stale = fresh.clone()
+    for b in draw.sample(range(batch), draw.choice([1, batch])):
+        stale[-1 - b] += draw.choice([-1, 1, 20, -1000, 2**30])
+    write = writer_that_ends_late(stale, fresh)
+    expected = attention(q, k, v, kv_lengths=fresh[-batch:])
+    write()
+    assert torch.equal(attention(q, k, v, kv_lengths=stale[-batch:]), expected)
+
+
 # ---- Appending
 
 

@@ -44,6 +44,7 @@ TEST(mistakes_name_the_line) {
   assert_fails(parse(HEAD("a") "step k\ngrid 1 2\n", &d), FK_INVALID, "unexpected '2'");
   assert_fails(parse(HEAD("a") "let heads = 1\n", &d), FK_INVALID, "'heads' is already defined");
   assert_fails(parse(HEAD("a") "region r scratch = args.q_len\n", &d), FK_INVALID, "cannot depend on args");
+  assert_fails(parse(HEAD("a") "step k\ncluster args.batch\n", &d), FK_INVALID, "cannot depend on args");
   assert_fails(parse(HEAD("a") "match args.q_len = 1\n", &d), FK_INVALID, "not a fact of the problem");
 }
 

@@ -19,7 +19,7 @@ int thread_index();
 int cta_index();
 int cta_count();
 void* shared_memory(u64 bytes);
-u32 shared_address(const void* pointer);
+u32 shared_offset(const void* pointer);
 void set_registers(int count);
 void await_earlier_launch();
 void await_count(const u32* counter, u32 count);
@@ -59,8 +59,13 @@ void named_barrier(int name, int threads, bool waits);
 
 void barrier_init(u32 address, u32 arrivals);
 void barrier_arrive(u32 address, u32 expected_bytes);
+void barrier_arrive_at_partner(u32 address);
 void barrier_expect_copies(u32 address);
 void barrier_wait(u32 address, u32 parity);
+
+int place_in_cluster();
+void sync_cluster();
+void send_to_partner(u32 to, u32 barrier, u32 word);
 
 struct Coordinates {
   int at[5];
@@ -68,8 +73,8 @@ struct Coordinates {
 };
 
 void fence_shared_for_async();
-void tma_load(u32 to, u32 barrier, const void* map, Coordinates coordinates);
-void bulk_load(u32 to, u32 barrier, const void* from, u32 bytes);
+void tma_load(u32 to, u32 barrier, const void* map, Coordinates coordinates, bool multicasts = false);
+void bulk_load(u32 to, u32 barrier, const void* from, u32 bytes, bool multicasts = false);
 void tma_store(u32 from, const void* map, Coordinates coordinates);
 void tma_wait_stores();
 

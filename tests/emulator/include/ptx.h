@@ -41,7 +41,7 @@ To same_bits(From from) {
 
 using emulator::cta_count;
 using emulator::cta_index;
-using emulator::shared_address;
+using emulator::shared_offset;
 using emulator::sync_cta;
 using emulator::thread_index;
 
@@ -82,6 +82,7 @@ inline void set_bits_atomically(u32* word, u32 bits, bool when) {
   if (when) *word |= bits;
 }
 inline void fence_device() {}
+inline u32 count_fenced(u32* counter, u32 last) { return count_up_to(counter, last); }
 
 template <int THREADS>
 void named_sync(int name) {
@@ -92,6 +93,8 @@ template <int THREADS>
 void named_arrive(int name) {
   emulator::named_barrier(name, THREADS, false);
 }
+
+inline u32 shared_address(const void* pointer) { return emulator::place_in_cluster() << 24 | shared_offset(pointer); }
 
 // ---- launch.cuh
 
@@ -137,13 +140,13 @@ using Fp16 = Half<emulator::Dtype::FP16>;
 struct Barrier {
   u64 state;
 
-  void init(u32 arrivals) { emulator::barrier_init(shared_address(this), arrivals); }
+  void init(u32 arrivals) { emulator::barrier_init(shared_offset(this), arrivals); }
   void arrive(bool when = true) {
-    if (when) emulator::barrier_arrive(shared_address(this), 0);
+    if (when) emulator::barrier_arrive(shared_offset(this), 0);
   }
-  void arrive_expecting(u32 bytes) { emulator::barrier_arrive(shared_address(this), bytes); }
-  void expect_copies() { emulator::barrier_expect_copies(shared_address(this)); }
-  void wait(u32 parity) { emulator::barrier_wait(shared_address(this), parity); }
+  void arrive_expecting(u32 bytes) { emulator::barrier_arrive(shared_offset(this), bytes); }
+  void expect_copies() { emulator::barrier_expect_copies(shared_offset(this)); }
+  void wait(u32 parity) { emulator::barrier_wait(shared_offset(this), parity); }
 };
 
 // ---- tma.cuh
@@ -159,41 +162,58 @@ using emulator::tma_wait_stores;
 inline bool elect_lane() { return emulator::ballot(true) && lane_index() == 5; }
 
 inline void tma_prefetch_map(const TensorMap& /*map*/) {}
-inline void bulk_prefetch(const void* /*from*/, u32 /*bytes*/) {}
 inline void tma_prefetch(const TensorMap& /*map*/, int /*channel*/, int /*token*/, int /*head*/, int /*batch*/) {}
 
 inline void tma_load(void* to, Barrier& full, const TensorMap& map, int channel, int token, int head, int batch) {
-  emulator::tma_load(shared_address(to), shared_address(&full), &map, {{channel, token, head, batch}, 4});
+  emulator::tma_load(shared_offset(to), shared_offset(&full), &map, {{channel, token, head, batch}, 4});
 }
 
 inline void tma_store(const void* from, const TensorMap& map, int channel, int token, int head, int batch) {
-  emulator::tma_store(shared_address(from), &map, {{channel, token, head, batch}, 4});
+  emulator::tma_store(shared_offset(from), &map, {{channel, token, head, batch}, 4});
 }
 
 inline void tma_load(void* to, Barrier& full, const TensorMap& map, const int (&at)[5]) {
-  emulator::tma_load(shared_address(to), shared_address(&full), &map, {{at[0], at[1], at[2], at[3], at[4]}, 5});
+  emulator::tma_load(shared_offset(to), shared_offset(&full), &map, {{at[0], at[1], at[2], at[3], at[4]}, 5});
 }
 
 inline void tma_store(const void* from, const TensorMap& map, const int (&at)[5]) {
-  emulator::tma_store(shared_address(from), &map, {{at[0], at[1], at[2], at[3], at[4]}, 5});
+  emulator::tma_store(shared_offset(from), &map, {{at[0], at[1], at[2], at[3], at[4]}, 5});
 }
 
 inline void bulk_load(void* to, Barrier& full, const void* from, u32 bytes) {
-  emulator::bulk_load(shared_address(to), shared_address(&full), from, bytes);
+  emulator::bulk_load(shared_offset(to), shared_offset(&full), from, bytes);
+}
+
+// ---- cluster.cuh
+
+using emulator::sync_cluster;
+
+inline void arrive_at_partner(Barrier& barrier) { emulator::barrier_arrive_at_partner(shared_offset(&barrier)); }
+
+inline void send_to_partner(u32& to, Barrier& full, u32 word) {
+  emulator::send_to_partner(shared_offset(&to), shared_offset(&full), word);
+}
+
+inline void tma_multicast(void* to, Barrier& full, const TensorMap& map, int channel, int token, int head, int batch) {
+  emulator::tma_load(shared_offset(to), shared_offset(&full), &map, {{channel, token, head, batch}, 4}, true);
+}
+
+inline void bulk_multicast(void* to, Barrier& full, const void* from, u32 bytes) {
+  emulator::bulk_load(shared_offset(to), shared_offset(&full), from, bytes, true);
 }
 
 // ---- matrix.cuh
 
 template <class... Registers>
-void store_matrices(void* row, Registers... registers) {
+void store_matrices(u32 row_address, Registers... registers) {
   const u32 all[] = {registers...};
-  emulator::store_matrices(shared_address(row), all, sizeof...(registers));
+  emulator::store_matrices(row_address % (1 << 24), all, sizeof...(registers));
 }
 
-inline void load_matrices(u32 (&to)[4], const void* row) { emulator::load_matrices(shared_address(row), to, false); }
+inline void load_matrices(u32 (&to)[4], const void* row) { emulator::load_matrices(shared_offset(row), to, false); }
 
 inline void load_matrices_transposed(u32 (&to)[4], const void* row) {
-  emulator::load_matrices(shared_address(row), to, true);
+  emulator::load_matrices(shared_offset(row), to, true);
 }
 
 // ---- memory.cuh
@@ -216,6 +236,7 @@ inline Chunk load_global(const void* from) {
 }
 
 inline void prefetch(const void* /*at*/) {}
+inline void prefetch_to_l2(const void* /*at*/) {}
 inline int load_global_if(const int* from, bool reads, int otherwise) { return reads ? *from : otherwise; }
 inline float load_global_if(const float* from, bool reads) { return reads ? *from : 0.f; }
 
@@ -225,7 +246,7 @@ inline u64 load_global_if(const u64* from, bool reads) { return reads ? *from : 
 
 inline Chunk load_shared(const void* from) {
   Chunk chunk;
-  emulator::load_shared(shared_address(from), &chunk);
+  emulator::load_shared(shared_offset(from), &chunk);
   return chunk;
 }
 
@@ -238,11 +259,9 @@ inline void store_streaming(void* to, const Chunk& chunk) { store_global(to, chu
 inline void store_global(float* to, float low, float high) { to[0] = low, to[1] = high; }
 inline void store_global(u16* to, u32 pair) { __builtin_memcpy(to, &pair, sizeof pair); }
 inline void store_global(u64* to, u64 bytes) { __builtin_memcpy(to, &bytes, sizeof bytes); }
-inline void store_shared(void* to, const Chunk& chunk) { emulator::store_shared(shared_address(to), &chunk); }
+inline void store_shared(void* to, const Chunk& chunk) { emulator::store_shared(shared_offset(to), &chunk); }
 inline void store_shared(void* to, u32 word) { __builtin_memcpy(to, &word, sizeof word); }
-inline void copy_async(void* to, const void* from, bool reads) {
-  emulator::copy_async(shared_address(to), from, reads);
-}
+inline void copy_async(void* to, const void* from, bool reads) { emulator::copy_async(shared_offset(to), from, reads); }
 
 // ---- mma.cuh
 
@@ -324,7 +343,7 @@ void wgmma_wait() {
 }
 
 template <class Registers>
-void pin(Registers& /*registers*/) {}
+void pin(Registers& /*registers*/, int /*first*/ = 0, int /*end*/ = 0) {}
 
 template <class Element, int N>
 struct Wgmma {
