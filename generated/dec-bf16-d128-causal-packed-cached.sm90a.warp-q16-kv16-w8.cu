@@ -270,7 +270,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS) dec_bf16_d1
   Pieces pieces(guess);
   if (!pieces.are_over(guess)) warm_up(guess, pieces.piece);
   await_earlier_launch();
-  if (__builtin_expect(!pieces.still_hold(args), 0)) pieces = Pieces(args);
+  if (Sequence::IS_RAGGED && __builtin_expect(!pieces.still_hold(args), 0)) pieces = Pieces(args);
   NO_UNROLL
   while (!pieces.are_over(args)) {
     const Piece piece = pieces.piece;

@@ -8,6 +8,8 @@ struct Sequence {
 
   int batch;
 
+  DEVICE bool operator==(const Sequence& other) const { return batch == other.batch; }
+
   template <class AnyArguments>
   DEVICE Lengths lengths(const AnyArguments& args) const {
     return {args.q_len, args.kv_len, args.lower, args.upper};
