@@ -30,6 +30,7 @@ constexpr int O_STAGES = 2;  // one for each consumer, or one that they pass rou
 constexpr int WARPGROUPS = TILE_Q / 64;
 constexpr int THREADS = 128 * (1 + WARPGROUPS);
 constexpr bool PEELS_MIXED = false;  // blocks that a mask cuts have a loop of their own
+constexpr bool MAY_CLUSTER = true;
 
 struct Arguments {
   u32 section_heads;

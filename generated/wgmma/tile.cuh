@@ -104,16 +104,3 @@ template <class Buffer>
 DEVICE Operand<Buffer::PANEL_BYTES / 16> operand(const Buffer* ring, u32 stage) {
   return {shared_address(ring) / 16 + stage * u32{sizeof(Buffer) / 16}};
 }
-
-// The same in a cluster, where an address has high bits that name the CTA. `uniform` has them removed only once.
-template <class Buffer>
-class Ring {
- public:
-  DEVICE explicit Ring(const Buffer* buffers) : first(uniform(shared_address(buffers) % 0x40000 / 16)) {}
-
-  DEVICE u32 start(u32 stage) const { return first + stage * u32{sizeof(Buffer) / 16}; }
-  DEVICE auto operand(u32 stage) const { return Operand<Buffer::PANEL_BYTES / 16>{start(stage)}; }
-
- private:
-  u32 first;
-};

@@ -4,6 +4,7 @@
 
 #include "../ptx/cluster.cuh"
 #include "pipe.cuh"
+#include "tile.cuh"
 
 DEVICE bool has_partner(const Arguments& args) { return cluster_log2(args) > 0; }
 DEVICE int place_in_cluster(const Arguments& args) { return cta_index() & cluster_log2(args); }
@@ -12,6 +13,21 @@ DEVICE int place_in_cluster(const Arguments& args) { return cta_index() & cluste
 DEVICE int first_query_of(const Arguments& args, int tile_row, int warpgroup) {
   return tile_row + 64 * ((warpgroup << cluster_log2(args)) + place_in_cluster(args));
 }
+
+// Buffers as wgmma is told of them. In a cluster an address has high bits that name the CTA; `uniform` has them removed
+// only once, at the price of a register.
+template <class Buffer>
+class Ring {
+ public:
+  DEVICE explicit Ring(const Buffer* buffers)
+      : first(MAY_CLUSTER ? uniform(shared_address(buffers) % 0x40000 / 16) : shared_address(buffers) / 16) {}
+
+  DEVICE u32 start(u32 stage) const { return first + stage * u32{sizeof(Buffer) / 16}; }
+  DEVICE auto operand(u32 stage) const { return Operand<Buffer::PANEL_BYTES / 16>{start(stage)}; }
+
+ private:
+  u32 first;
+};
 
 // What a CTA hears from its partner.
 struct Partner {

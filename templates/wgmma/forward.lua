@@ -48,9 +48,10 @@ local function brings_bias(v)
 end
 
 -- Whether a launch may form clusters: partners must walk the same blocks, and load nothing of their own with them.
--- Narrow kernels that are short of instructions, and not of power, would lose by it.
+-- Kernels that are short of instructions or registers, and not of power, would lose by it.
 local function clusters(v)
-  return not (v.is_ragged or v.gathers or v.has_lower or v.bias) and (not v.is_narrow or product_waits(v))
+  local is_lean = feature_registers(v) < 10 and (not v.is_narrow or product_waits(v))
+  return is_lean and not (v.is_ragged or v.gathers or v.has_lower or v.bias)
 end
 
 local function shared_bytes(v, q_stages, o_stages)
@@ -211,6 +212,11 @@ local function peels_mixed(v)
   return feature_registers(v) < 10 and (is_narrow or v.head_dim + v.v_head_dim <= 160)
 end
 
+-- The step of a long block's weights after which its product starts. Any sooner, and the assembler spills.
+local function roomy_step(v)
+  return math.min(v.v_head_dim == 128 and not v.is_ragged and 4 or 6, v.tile_kv // 32 - 1)
+end
+
 -- The values that the templates take, beside the variant's own fields.
 function family.derive(v)
   local consumers = v.tile_q // 64
@@ -227,6 +233,7 @@ function family.derive(v)
     shapes = { scores, (scores.dtype ~= values.dtype or scores.n ~= values.n) and values or nil },
     product_dim = values.n,
     product_waits = product_waits(v),
+    roomy_step = roomy_step(v),
     block_cycles = block_cycles(v),
     tile_cycles = 1500,
   })

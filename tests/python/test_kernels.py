@@ -32,6 +32,23 @@ def test_no_shipped_variant_is_serialised_or_spills(spec, tmp_path):
     command("build", spec, "-o", tmp_path / "shipped.fkb", "--strict", env=NO_EMULATOR)
 
 
+def test_the_fullest_kernels_do_not_spill(tmp_path):
+    kinds = [
+        'dtype = "bf16", head_dim = 256, mask = "window"',
+        'dtype = "bf16", head_dim = 256, mask = "causal", dropout = true',
+        'dtype = "e4m3", head_dim = { 64, 128 }, mask = "causal", tile = { kv = 256 }',
+    ]
+    (tmp_path / "full.lua").write_text("\n".join(f'attention {{ target = "sm_90a", {kind} }}' for kind in kinds))
+    output = command("build", tmp_path / "full.lua", "-o", tmp_path / "full.fkb", env=NO_EMULATOR)
+    assert output.count("wgmma-q128") == 4
+    assert "spills" not in output
+
+
+def test_every_length_of_a_long_fp8_block(tmp_path):
+    spec = write_spec(tmp_path, 'dtype = "e4m3", head_dim = 32, tile = { kv = { 160, 192, 224, 256 } }')
+    assert command("check", spec, "--case", "tails").count("ok ") >= 4
+
+
 def test_every_head_size(tmp_path):
     sizes = ", ".join(map(str, range(8, 257, 8)))
     mask = "causal" if LONG else "window"  # which has no default for small problems, and so half the variants
