@@ -43,7 +43,7 @@ end
 -- Short blocks read shared memory so often that the registers left over had better hold some of it: the statistics, and
 -- steps of the own rows.
 local function holds(v)
-  return math.max(v.tile_q, v.tile_kv) <= 32 and v.warps == 8 and feature_registers(v) < 10
+  return math.max(v.tile_q, v.tile_kv) <= 32 and v.warps == 8 and shape.is_lean(v)
 end
 
 local function held_steps(v, sweep)
@@ -116,7 +116,7 @@ end
 
 -- The widest blocks that fit; the features take registers of their own.
 local function swept_tiling(v)
-  local widest, is_lean = math.max(v.head_dim, v.v_head_dim), feature_registers(v) < 10
+  local widest, is_lean = math.max(v.head_dim, v.v_head_dim), shape.is_lean(v)
   local tile_q, tile_kv = 32, 32
   if widest <= 64 then
     tile_q, tile_kv = is_lean and 128 or 64, is_lean and 128 or 96
@@ -132,13 +132,13 @@ local function swept_tiling(v)
 end
 
 local function fused_tiling(v)
-  local is_roomy = v.head_dim + v.v_head_dim <= 128 and feature_registers(v) < 10
+  local is_roomy = v.head_dim + v.v_head_dim <= 128 and shape.is_lean(v)
   return { tile_q = is_roomy and 128 or 64, tile_kv = 128, stages = 2, warps = 8, dq = "fused" }
 end
 
 function family.default(v)
   local fused = util.merge(v, fused_tiling(v), { loader = "tma" })
-  local feature_room = feature_registers(v) < 10 and 0 or feature_registers(v) + 10
+  local feature_room = shape.is_lean(v) and 0 or feature_registers(v) + 10
   local fits = not family.check(fused) and registers(fused, sweeps_of(fused)[1]) + feature_room <= register_limit(fused)
   local defaults = { swept_tiling(v), fits and fused_tiling(v) or nil }
   if feature_registers(v) == 0 then -- for problems that leave SMs idle

@@ -50,8 +50,8 @@ end
 -- Whether a launch may form clusters: partners must walk the same blocks, and load nothing of their own with them.
 -- Kernels that are short of instructions or registers, and not of power, would lose by it.
 local function clusters(v)
-  local is_lean = feature_registers(v) < 10 and (not v.is_narrow or product_waits(v))
-  return is_lean and not (v.is_ragged or v.gathers or v.has_lower or v.bias)
+  local gains = shape.is_lean(v) and (not v.is_narrow or product_waits(v))
+  return gains and not (v.is_ragged or v.gathers or v.has_lower or v.bias)
 end
 
 local function shared_bytes(v, q_stages, o_stages)
@@ -148,12 +148,12 @@ function family.default(v)
   local widest = math.max(v.head_dim, v.v_head_dim)
   if v.v_format.is_narrow then
     local is_tight = feature_registers(v) >= (v.v_head_dim <= 64 and 50 or 10)
-    local has_room = widest <= 128 and v.k_format.instruction == "fp8" and feature_registers(v) < 10
+    local has_room = widest <= 128 and v.k_format.instruction == "fp8" and shape.is_lean(v)
     return { tiling(128, is_tight and 64 or 128, widest <= 128 and 3 or 2), has_room and tiling(128, 256, 2) or nil }
   end
   -- Three consumers have no registers to spare, except for a cache alone beside blocks of 64.
   local beside_cache = v.cached and feature_registers(util.merge(v, { is_ragged = false, gathers = false }))
-  if feature_registers(v) >= 10 and not (beside_cache == 0 and widest > 96 and widest <= 128) then
+  if not shape.is_lean(v) and not (beside_cache == 0 and widest > 96 and widest <= 128) then
     return { roomy_tiling(v, widest) }
   end
   local defaults = lean_tilings(v, widest)
@@ -209,7 +209,7 @@ end
 -- A second loop takes half as long again to compile, and gains only where the softmax bounds the speed.
 local function peels_mixed(v)
   local is_narrow = v.v_format.is_narrow and not product_waits(v)
-  return feature_registers(v) < 10 and (is_narrow or v.head_dim + v.v_head_dim <= 160)
+  return shape.is_lean(v) and (is_narrow or v.head_dim + v.v_head_dim <= 160)
 end
 
 -- The step of a long block's weights after which its product starts. Any sooner, and the assembler spills.
