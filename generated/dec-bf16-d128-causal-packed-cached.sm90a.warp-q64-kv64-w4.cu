@@ -209,14 +209,6 @@ class Teammate {
     end_fetch();
   }
 
-  // The page numbers for a later fetch: this piece's, or else those that the next sequence is likely to begin with.
-  DEVICE void foresee(int key) const {
-    const Span keys = piece.work.sequence.keys(args);
-    const bool goes_on = key < piece.end_key;
-    const int b = goes_on ? keys.batch : min(keys.batch + 1, static_cast<int>(args.sequences) - 1);
-    KeyStore::foresee(args, b, (goes_on ? keys.start + key : team * TILE_KV) + lane_index() * TILE_KV / 32);
-  }
-
   DEVICE void fetch_values(int key) {
     UNROLL
     for (int s = 0; s < SLICES && key < piece.end_key; s++) {
@@ -234,7 +226,6 @@ class Teammate {
     Atom().multiply_scores(scores, memory.buffers.q, first_row, memory.buffers.k);
     sync_team();  // K is free
     fetch_keys(place.first_column + ROUND);
-    foresee(place.first_column + 2 * ROUND);
 
     scoring.adjust(scores, true);
     softmax.next_block(scores, weights, outputs);

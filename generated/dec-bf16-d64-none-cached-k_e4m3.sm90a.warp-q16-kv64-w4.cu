@@ -232,14 +232,6 @@ class Teammate {
     end_fetch();
   }
 
-  // The page numbers for a later fetch: this piece's, or else those that the next sequence is likely to begin with.
-  DEVICE void foresee(int key) const {
-    const Span keys = piece.work.sequence.keys(args);
-    const bool goes_on = key < piece.end_key;
-    const int b = goes_on ? keys.batch : min(keys.batch + 1, static_cast<int>(args.sequences) - 1);
-    KeyStore::foresee(args, b, (goes_on ? keys.start + key : team * TILE_KV) + lane_index() * TILE_KV / 32);
-  }
-
   DEVICE void fetch_values(int key) {
     v_codes.fetch(coded(KeySpots{args, piece.work}, args.v, args.v_scales), key, key < piece.end_key);
     end_fetch();
@@ -256,7 +248,6 @@ class Teammate {
     sync_team();  // K is full
     Atom().multiply_scores(scores, memory.buffers.q, first_row, memory.buffers.k);
     sync_team();  // K is free
-    foresee(place.first_column + 2 * ROUND);
 
     scoring.adjust(scores, true);
     softmax.next_block(scores, weights, outputs);

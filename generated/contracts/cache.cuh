@@ -29,12 +29,9 @@ struct CachedKeys {
   // index must be below args.kv_len.
   DEVICE static Slot look_up(const Arguments& args, int b, int index, bool wanted) {
     const u32 column = column_of(args, index);
-    const int page = load_global_if(entry(args, b, column), wanted && args.page_table, b);
+    const int* const entry = args.page_table + b * args.page_table_pitch + column;
+    const int page = load_global_if(entry, wanted && args.page_table, b);
     return {page, wanted ? static_cast<int>(index - column * args.page_size) : -1};
-  }
-
-  DEVICE static void foresee(const Arguments& args, int b, int index) {
-    if (args.page_table && index < args.kv_len) prefetch(entry(args, b, column_of(args, index)));
   }
 
   DEVICE static bool is_paged(const Arguments& args) { return args.page_table; }
@@ -61,9 +58,5 @@ struct CachedKeys {
   DEVICE static u32 column_of(const Arguments& args, int index) {
     const u64 wide = static_cast<u32>(index), reciprocal = args.page_reciprocal;  // of the page's size, times 2^62
     return (wide * (reciprocal >> 32) + (wide * static_cast<u32>(reciprocal) >> 32)) >> 30;
-  }
-
-  DEVICE static const int* entry(const Arguments& args, int b, u32 column) {
-    return args.page_table + b * args.page_table_pitch + column;
   }
 };

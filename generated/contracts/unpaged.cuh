@@ -14,7 +14,6 @@ struct UnpagedKeys {
     return checked(args, found);
   }
   DEVICE static void report_page(const Arguments& /*args*/, bool /*is_bad*/) {}
-  DEVICE static void foresee(const Arguments& /*args*/, int /*page*/, int /*index*/) {}
   DEVICE static bool is_paged(const Arguments& /*args*/) { return false; }
   DEVICE static bool begins_run(const Arguments& /*args*/, const Slot& /*slot*/, u32 /*keys*/) { return true; }
 };
