@@ -160,7 +160,8 @@ for value in (2, 4):
 @pytest.mark.gpu
 def test_calls_queued_behind_a_slow_kernel_keep_their_own_arguments():
     problems = [random_qkv(length, length, batch=8, heads=16) for length in (300, 500)]
-    flash_attn_func(*random_qkv(1, 1), causal=True)
+    for problem in problems:  # the driver waits for the GPU as it loads a variant
+        flash_attn_func(*map(torch.zeros_like, problem), causal=True)
     torch.cuda._sleep(500_000_000)
     outs = [flash_attn_func(*problem, causal=True) for problem in problems]
     assert not torch.cuda.current_stream().query()
