@@ -243,9 +243,9 @@ def test_a_packed_sequence_is_quantised_as_if_alone():
     k[:133] += 50
     starts = starts_of(133, 0, 167)
     out = flash_attn_varlen_func(q, k, v, starts, starts, 167, 167, causal=True, precision="e4m3")
-    assert torch.equal(
-        out[133:], flash_attn_func(q[None, 133:], k[None, 133:], v[None, 133:], causal=True, precision="e4m3")[0]
-    )
+    # The packed call's tile, since weights are rounded block by block.
+    alone = attention(q[None, 133:], k[None, 133:], v[None, 133:], causal=True, precision="e4m3", tile=(128, 128))
+    assert torch.equal(out[133:], alone[0])
 
 
 def test_scratch_is_linear_in_length():
