@@ -54,9 +54,9 @@ report() {
 }
 
 run_tests() {
-  (cd build && ctest --output-on-failure --no-tests=error)
+  (cd build && ctest --output-on-failure --no-tests=error --parallel "$(nproc)")
   install_test_packages
-  "$VENV/bin/python" -m pytest -q --numprocesses "$(($(nproc) < 8 ? $(nproc) : 8))" "$@"
+  "$VENV/bin/python" -m pytest -q --dist worksteal --numprocesses "$(($(nproc) < 8 ? $(nproc) : 8))" "$@"
 }
 
 case "${1:-build}" in

@@ -26,10 +26,17 @@ def test_shipped_variants_pass_check_when_nvcc_compiles_them(spec):
 
 @pytest.mark.parametrize("spec", SHIPPED, ids=lambda path: path.stem)
 def test_no_shipped_variant_is_serialised_or_spills(spec, tmp_path):
-    if not LONG and spec.stem != "exemplars":
+    if not LONG:
         command("generate", spec, "-o", tmp_path / "shipped")
         pytest.skip("generated only; compiling needs FLASHKILN_TEST_LONG=1")
     command("build", spec, "-o", tmp_path / "shipped.fkb", "--strict", env=NO_EMULATOR)
+
+
+def test_no_exemplar_for_hopper_is_serialised_or_spills(tmp_path):
+    only_hopper = 'local attention = function(f) if f.target == "sm_90a" then attention(f) end end\n'
+    (tmp_path / "hopper.lua").write_text(only_hopper + (ROOT / "specs" / "exemplars.lua").read_text())
+    output = command("build", tmp_path / "hopper.lua", "-o", tmp_path / "hopper.fkb", "--strict", env=NO_EMULATOR)
+    assert output.count(".wgmma-") >= 10
 
 
 def test_the_fullest_kernels_do_not_spill(tmp_path):
@@ -49,8 +56,8 @@ def test_every_length_of_a_long_fp8_block(tmp_path):
     assert command("check", spec, "--case", "tails").count("ok ") >= 4
 
 
-def test_every_head_size(tmp_path):
-    sizes = ", ".join(map(str, range(8, 257, 8)))
+def test_head_sizes_up_to_256(tmp_path):
+    sizes = ", ".join(map(str, range(8, 257, 8) if LONG else range(16, 257, 24)))
     mask = "causal" if LONG else "window"  # which has no default for small problems, and so half the variants
     spec = write_spec(tmp_path, f'dtype = "bf16", mask = "{mask}", head_dim = {{ {sizes} }}')
     assert " 0 failed, 0 skipped" in command("check", spec, *(() if LONG else ("--case", "tails")))
