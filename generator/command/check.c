@@ -52,11 +52,9 @@ static fk_status check_case_name(const char* name) {
   return status;
 }
 
-static fk_status check_variants(const fk_options* options, fk_runtime* runtime) {
-  fk_device device;
+static fk_status check_variants(const fk_options* options, fk_runtime* runtime, const fk_device* device) {
   char name[FK_NAME_BYTES];
-  FK_TRY(fk_device_open(options->problem.device, &device));
-  fk_device_name(&device, name);
+  fk_device_name(device, name);
   fk_say("Checking against FP64 on {gpu:%s}\n", name);
   fk_open_list("variants");
   tally t = {0};
@@ -64,10 +62,10 @@ static fk_status check_variants(const fk_options* options, fk_runtime* runtime) 
     const fk_descriptor* descriptor = &runtime->catalog.variants.items[i]->descriptor;
     if (options->problem.variant && !fk_descriptor_answers_to(descriptor, options->problem.variant)) continue;
     fk_open_item();
-    if (fk_variant_suits(descriptor, &device)) {
+    if (fk_variant_suits(descriptor, device)) {
       fk_say("skipped {variant:%s}{status=%s}: {message:%s}\n", descriptor->name, "skipped", fk_last_error());
       t.skipped++;
-    } else if (check_variant(options, runtime, &device, descriptor)) {
+    } else if (check_variant(options, runtime, device, descriptor)) {
       t.passed++;
     } else {
       t.failed++;
@@ -85,8 +83,10 @@ static fk_status check_variants(const fk_options* options, fk_runtime* runtime) 
 fk_status fk_command_check(const fk_options* options) {
   FK_TRY(check_case_name(options->only_case));
   fk_runtime* runtime = NULL;
-  fk_status status = fk_input_load(options, NULL, &runtime);
-  if (!status) status = check_variants(options, runtime);
+  fk_device device;
+  fk_status status = fk_device_open(options->problem.device, &device);  // first, since compiling takes long
+  if (!status) status = fk_input_load(options, NULL, &runtime);
+  if (!status) status = check_variants(options, runtime, &device);
   if (status == FK_UNAVAILABLE && !fk_emulating()) {
     fk_set_error("%s\nWith FLASHKILN_EMULATE=sm_90a, a build tree checks on the CPU.", fk_last_error());
   }
