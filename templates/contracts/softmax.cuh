@@ -44,7 +44,7 @@ class Softmax {
   DEVICE void next_block(Scores& scores, Weights& weights, Outputs& outputs) {
     float maximum[ROWS], part[ROWS];
     find_own_maxima(scores, maximum);
-    if (follow(maximum)) rescale(outputs), subtract_far_references(scores);
+    if (must_move(maximum)) move_references(maximum), rescale(outputs), subtract_far_references(scores);
     if constexpr (ALLOWS_PEAKS) add_excess<Element>(maximum);
     set_shifts();  // anew, so that they need no registers from block to block
     weigh(scores, weights, part);
@@ -124,23 +124,21 @@ class Softmax {
     find_own_positive_maxima(scores, maximum);
   }
 
-  // Returns whether references may have moved. `gain` then holds what the outputs need.
-  DEVICE bool follow(const float (&own_maximum)[ROWS]) {
+  DEVICE bool must_move(const float (&own_maximum)[ROWS]) {
     float rise[ROWS];
     UNROLL
     for (int r = 0; r < ROWS; r++) rise[r] = (own_maximum[r] - reference[r]) * factor;
     const bool moves = any_row_exceeds(rise, MOVE_LOG2);
     wary_blocks = moves ? WARY_BLOCKS : max(wary_blocks - 1, 0);
-    if (!moves && !is_far) return false;
-    move_references(own_maximum);
-    return true;
+    return moves || is_far;
   }
 
   // Rising scores come here in every block, so a move that leaves no peak and no far reference ends early.
   DEVICE void look(Scores& scores) {
     float maximum[ROWS];
     find_own_rises(scores, maximum);
-    if (follow(maximum)) {
+    if (must_move(maximum)) {
+      move_references(maximum);
       bool is_rare = false;
       UNROLL
       for (int r = 0; r < ROWS; r++) {
@@ -155,6 +153,7 @@ class Softmax {
     set_shifts();
   }
 
+  // Leaves in `gain` what the outputs need.
   DEVICE void move_references(const float (&own_maximum)[ROWS]) {
     UNROLL
     for (int r = 0; r < ROWS; r++) {
