@@ -105,7 +105,7 @@ def assert_as_accurate(label, ring, single, exact):
     assert all(ratio <= 1.5 for pair in ratios.values() for ratio in pair), report
 
 
-def test_rings_of_2_and_4_ranks_are_as_accurate_as_a_single_call(tmp_path):
+def test_rings_are_as_accurate_as_a_single_call(tmp_path):
     """Also the manual's example, and mistakes. It is one test because starting ranks is most of the cost."""
     prepared = {name: prepare(case) for name, case in CASES.items()}
     torch.save({name: given for name, (given, _, _) in prepared.items()}, tmp_path / "cases.pt")
@@ -117,7 +117,7 @@ def test_rings_of_2_and_4_ranks_are_as_accurate_as_a_single_call(tmp_path):
         for causal in (False, True)
         for backward in (False, True)
     )
-    for ranks in (2, 4):
+    for ranks in (2, 4) if LONG else (4,):
         by_rank = launch(ranks, tmp_path)
         for name, (_, exact, single) in prepared.items():
             assert_as_accurate(f"{ranks} ranks, {name}", by_rank[-1][name], single, exact)

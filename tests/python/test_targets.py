@@ -21,7 +21,10 @@ def from_jit(gpu, status=0, **env):
     return run(BUILD / "bin" / "example_from_jit", status=status, env={"FLASHKILN_EMULATE": gpu, **env})
 
 
-@pytest.mark.parametrize("target", ["sm_61", "sm_70", "sm_75", "sm_80", "sm_90a", "sm_120"])
+INSTRUCTION_SETS = ["sm_61", "sm_70", "sm_75", "sm_80", "sm_90a", "sm_120"]
+
+
+@pytest.mark.parametrize("target", INSTRUCTION_SETS)
 def test_each_instruction_set_passes_in_the_emulator(target):
     cases = () if LONG else ("--quick",)
     output = command("check", ROOT / "specs" / "exemplars.lua", *cases, env={"FLASHKILN_EMULATE": target})
@@ -68,7 +71,9 @@ def test_awkward_head_sizes_and_tilings(target, tmp_path):
         assert command("check", spec, *case, env={"FLASHKILN_TARGET": target}).count("\nok ") >= 4
 
 
-@pytest.mark.parametrize("target", [row[0] for row in TARGETS if row[0].startswith("sm_")])
+@pytest.mark.parametrize(
+    "target", [row[0] for row in TARGETS if row[0].startswith("sm_")] if LONG else INSTRUCTION_SETS
+)
 def test_the_main_loop_has_the_targets_instruction_and_no_bank_conflict(target):
     row = run(sys.executable, ROOT / "benchmarks" / "kernel_report.py", target, "--head-dim", 64).splitlines()[-1]
     assert f"| {PRODUCTS.get(target, 'HMMA.16816')}" in row
