@@ -32,11 +32,18 @@ def test_no_shipped_variant_is_serialised_or_spills(spec, tmp_path):
     command("build", spec, "-o", tmp_path / "shipped.fkb", "--strict", env=NO_EMULATOR)
 
 
+@pytest.mark.skipif(LONG, reason="the test of shipped variants compiles every exemplar")
 def test_no_exemplar_for_hopper_is_serialised_or_spills(tmp_path):
-    only_hopper = 'local attention = function(f) if f.target == "sm_90a" then attention(f) end end\n'
+    only_hopper = """local attention = function(fields)
+      for _, target in ipairs(type(fields.target) == "table" and fields.target or { fields.target }) do
+        if target == "sm_90a" then fields.target = target; attention(fields) end
+      end
+    end
+    """
     (tmp_path / "hopper.lua").write_text(only_hopper + (ROOT / "specs" / "exemplars.lua").read_text())
     output = command("build", tmp_path / "hopper.lua", "-o", tmp_path / "hopper.fkb", "--strict", env=NO_EMULATOR)
     assert output.count(".wgmma-") >= 10
+    assert all(path.stem in output for path in (ROOT / "generated").glob("*.sm90a*.cu"))
 
 
 def test_the_fullest_kernels_do_not_spill(tmp_path):
