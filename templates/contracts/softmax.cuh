@@ -124,6 +124,7 @@ class Softmax {
     find_own_positive_maxima(scores, maximum);
   }
 
+  // Also counts the wary blocks. The move is left to the caller's own branch, or sm_80 spills a flag.
   DEVICE bool must_move(const float (&own_maximum)[ROWS]) {
     float rise[ROWS];
     UNROLL
