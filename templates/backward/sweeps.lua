@@ -7,6 +7,18 @@ local util = require "generator/lua/util"
 
 local sweeps = {}
 
+-- The sizes of a sweep's list of parts (parts.cuh), and of the launch that makes it (split.cuh). LIST_ROOM keeps what
+-- follows a list aligned.
+local MOST_TILES, MOST_SLOTS = 1024, 1024
+local LIST_BYTES = 16 + 16 * (MOST_TILES + MOST_SLOTS) + 48 * (MOST_SLOTS // 2)
+sweeps.SPLITS = {
+  MOST_TILES = MOST_TILES,
+  MOST_SLOTS = MOST_SLOTS,
+  LIST_BYTES = LIST_BYTES,
+  LIST_ROOM = util.rounder(256)(LIST_BYTES),
+  SHARED_BYTES = 8 * MOST_TILES + 512,
+}
+
 local DQ = { name = "dq", type = "QuerySweep", of_keys = false, gives_qk = true, gives_v = false }
 local DK_DV = { name = "dk_dv", type = "KeySweep", of_keys = true, gives_qk = true, gives_v = true }
 local DK = { name = "dk", type = "KeySweep", of_keys = true, gives_qk = true, gives_v = false }

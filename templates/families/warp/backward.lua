@@ -92,6 +92,7 @@ return function(forward)
       local rows = warp_rows_of(v, sweep)
       sweep.tile, sweep.registers = rows * v.warps, registers(v, sweep, rows)
       sweep.shared_bytes = shared_bytes(v, sweep, rows)
+      sweep.resident = 8 // v.warps -- the CTAs that an SM's registers hold, however many each thread takes
       sweep.block_cycles = forward.block_cycles(v, rows, sweep.block, sweep.depth)
     end
     return list
@@ -193,6 +194,7 @@ return function(forward)
       is_eager = is_eager(v),
       threads = 32 * v.warps,
       sweeps = list,
+      splits = sweeps.SPLITS,
       shared_bytes = most_bytes,
       notice = atom.notice,
     })

@@ -180,6 +180,7 @@ function family.derive(v)
   local most_bytes, sums = 0, sweeps.sum_layout(v)
   for _, sweep in ipairs(list) do
     sweep.tile, widths[sweep.block] = 64 * consumers, true
+    sweep.resident = 1
     sweep.held_steps = held_steps(v, sweep)
     set_buffers(v, sweep)
     most_bytes = math.max(most_bytes, sweep.shared_bytes)
@@ -205,6 +206,7 @@ function family.derive(v)
     folds = folds(v),
     holds = holds(v),
     sweeps = list,
+    splits = sweeps.SPLITS,
     shared_bytes = most_bytes,
     shapes = shapes,
     element_type = v.dtype.cuda,
