@@ -146,6 +146,11 @@ fk_status fk_scope_bind(fk_scope* scope, fk_text name, fk_slot slot) {
 
 static fk_status emit(fk_scope* scope, operation_code code, const fk_slot operands[3], fk_slot* slot) {
   const fk_stage stage = scope->stage_of[operands[0]] | scope->stage_of[operands[1]] | scope->stage_of[operands[2]];
+  for (size_t i = 0; i < scope->program->operation_count[stage]; i++) {  // a value that recurs is computed once
+    const fk_operation* same = &scope->program->operations[stage][i];
+    *slot = same->result;
+    if (same->a == operands[0] && same->b == operands[1] && same->c == operands[2] && same->code == code) return FK_OK;
+  }
   FK_TRY(fk_scope_new_slot(scope, stage, slot));
   fk_operation* operation = FK_PUSH(scope->program->operations[stage], scope->program->operation_count[stage]);
   if (!operation) return FK_NO_MEMORY();
