@@ -244,7 +244,8 @@ def test_very_many_sequences_or_heads_need_little_scratch(batch, heads, packed):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out, d_q, d_k, d_v = gradients_of(lambda *x: attention(*x, q_starts=starts), q, k, v, d_out=d_out)
-    assert torch.cuda.max_memory_allocated() - before < 4.3 * q.nbytes
+    slots = packed * 2**18 * (torch.cuda.get_device_properties(0).multi_processor_count + 1)  # for one long sequence
+    assert torch.cuda.max_memory_allocated() - before < 4.3 * q.nbytes + slots
     assert torch.equal(out, v)
     assert torch.equal(d_v, d_out)
     assert max(d_q.abs().max(), d_k.abs().max()) < 1e-4
