@@ -1,6 +1,5 @@
 """The backward's split tiles, on problems that have fewer tiles than the GPU has SMs."""
 
-import ctypes
 import itertools
 import math
 import random
@@ -16,6 +15,7 @@ from flashkiln import attention_backward
 
 WAYS = ["wgmma-fused", "wgmma-swept", "warp-fused", "warp-swept", "fma"]
 ORDINAL = 0 if DEVICE == "cuda" else 1  # the emulator's second GPU has 7 SMs
+SM_COUNT = torch.cuda.get_device_properties(0).multi_processor_count if DEVICE == "cuda" else 7
 
 # Each kind is compiled once for a way, so the quick suite gives each way one.
 KINDS = {
@@ -23,10 +23,12 @@ KINDS = {
     "16 bits": {"causal": True, "wide": False},
     "dropout into sums": {"dropout": 0.25, "accumulates": True},
     "custom mask and bias": {"custom": True, "learns_bias": True},
-    "packed window": {"packed": True, "window": (500, 30)},
+    "packed window": {"packed": True, "window": (2000, 30)},
     "causal holes": {"causal": True, "holes": True},
     "unmasked": {},
 }
+# The bounds of the queries, the keys and the group: two tiles of keys or more, one, and few queries.
+SIZES = [((300, 400), (130, 250), (5, 7)), ((900, 1000), (30, 60), (3, 4)), ((20, 60), (2000, 2600), (1, 1))]
 CASES = [
     (way, kind)
     for (i, way), (j, kind) in itertools.product(enumerate(WAYS), enumerate(KINDS))
@@ -54,17 +56,14 @@ def limit_workspace(monkeypatch):
 class Problem:
     """Random inputs with few keys, or with few queries, and their outputs and gradients from the FP64 reference."""
 
-    def __init__(self, seed, wide=True, accumulates=False, **features):
-        packed, holes, custom, learns_bias = (features.pop(x, False) for x in ("packed", "holes", "custom", "learns_bias"))
+    def __init__(self, seed, sizes=None, wide=True, accumulates=False, **features):
+        packed, holes, custom, learns_bias = (
+            features.pop(x, False) for x in ("packed", "holes", "custom", "learns_bias")
+        )
         draw = random.Random(seed)
         torch.manual_seed(seed)
-        if seed % 3 == 2:
-            q_len, kv_len, group = draw.randint(20, 60), draw.randint(2000, 2600), 1
-            features = features | ({"window": (5000, 30)} if "window" in features else {})
-        else:
-            kv_len, group = draw.randint(70, 250), draw.choice([5, 6, 7])
-            q_len = draw.randint(400, 520)
-            features = features | {"diagonal": "top_left"}
+        q_len, kv_len, group = sizes or (draw.randint(*bounds) for bounds in SIZES[seed % len(SIZES)])
+        features["diagonal"] = "top_left" if q_len > kv_len else "bottom_right"
         q, k, v = random_qkv(q_len, kv_len, heads=group, kv_heads=1, dim=24, v_dim=40)
         if packed:
             q, k, v = q[0], k[0], v[0]
@@ -107,11 +106,6 @@ class Problem:
             assert (got - exact).abs().max() <= 3 * (plain - exact).abs().max() + exact.abs().max() / 256, name
 
 
-def sizes_of(**fields):
-    usual = {"pass_": c.BACKWARD, "dtype": c.BF16, "head_dim": 24, "v_head_dim": 40, "mask": c.MASK_CAUSAL}
-    return c.Problem(size=ctypes.sizeof(c.Problem), device=ORDINAL, **usual | {"heads": 8, "kv_heads": 1} | fields)
-
-
 def least_workspace(way, problem):
     """The bytes of delta, a fused dQ's sums and the counters, rounded up generously but short of any room for parts."""
     rows = problem.inputs[0][..., 0].numel()
@@ -134,7 +128,30 @@ def test_split_tiles_are_accurate_and_repeat(way, kind, limit_workspace):
         changed |= {i for i in range(3)[repeating] if not torch.equal(whole[i], split[i])}
     # Parts are summed in another order than a whole tile is, which shows that each sweep was split. Rounding to 16 bits
     # hides nearly all such differences.
-    assert changed == set(range(3)[repeating]) if KINDS[kind].get("wide", True) else changed
+    assert changed == set(range(3)[repeating]) or (changed and kind == "16 bits")
+
+
+def test_only_the_last_wave_of_equal_tiles_is_split(limit_workspace):
+    whole_wave = 128 * SM_COUNT
+    problem = Problem(0, (700, whole_wave + 100, 3))
+    limit_workspace(least_workspace("wgmma-fused", problem))
+    whole = problem.gradients("wgmma-fused")
+    limit_workspace(0)
+    split = problem.gradients("wgmma-fused")
+    problem.assert_accurate(split)
+    differs = (split[1] != whole[1]).any(3)[0, :, 0]
+    assert (differs[:whole_wave].any(), differs[whole_wave:].all()) == (False, True)
+
+
+def test_a_batch_invariant_backward_is_not_split():
+    problem = Problem(1, **KINDS["causal"])
+    tensors = *problem.inputs, *problem.outputs, problem.d_out
+    options = problem.features | problem.more
+    alone, in_a_batch = (
+        attention_backward(*(torch.cat([x] * batch) for x in tensors), batch_invariant=True, **options)
+        for batch in (1, 3)
+    )
+    assert all(torch.equal(a[0], b[2]) for a, b in zip(alone[:3], in_a_batch[:3], strict=True))
 
 
 def test_a_workspace_limit_leaves_fewer_parts(limit_workspace):
@@ -148,15 +165,14 @@ def test_a_workspace_limit_leaves_fewer_parts(limit_workspace):
 
 @pytest.mark.parametrize("limit", [0, 1 << 20])
 def test_the_workspace_of_parts_is_bounded_and_never_shrinks(limit):
-    def bound_at(batch, q_len, kv_len):
-        problem = sizes_of(batch=batch, q_len=q_len, kv_len=kv_len, variant=b"wgmma-swept", workspace_limit=limit)
-        bound = ctypes.c_size_t()
-        c.check(c.library.fk_workspace_bound(c.runtime, ctypes.byref(problem), ctypes.byref(bound)))
-        return bound.value
+    def workspace(batch, q_len, kv_len):
+        kind = {"pass_": c.BACKWARD, "dtype": c.BF16, "head_dim": 24, "v_head_dim": 40, "mask": c.MASK_CAUSAL}
+        sizes = {"batch": batch, "q_len": q_len, "kv_len": kv_len, "heads": 8, "kv_heads": 1}
+        problem = c.Problem(device=ORDINAL, variant=b"wgmma-swept-w8", workspace_limit=limit, **kind, **sizes)
+        return c.Plan(problem).workspace_bytes
 
     axes = (1, 2, 7), (1, 100, 1000, 4000), (1, 100, 1000, 10**6)
-    bounds = {sizes: bound_at(*sizes) for sizes in itertools.product(*axes)}
-    for small, large in itertools.product(bounds, repeat=2):
-        assert bounds[small] <= bounds[large] or any(a > b for a, b in zip(small, large, strict=True))
-    sm_count = torch.cuda.get_device_properties(0).multi_processor_count if DEVICE == "cuda" else 7
-    assert max(bounds.values()) <= (limit or 4 * 7 * 4000 * 8 + sm_count * 2 * 128 * 64 * 4 + 130_000)
+    needs = {sizes: workspace(*sizes) for sizes in itertools.product(*axes)}
+    for small, large in itertools.product(needs, repeat=2):
+        assert needs[small] <= needs[large] or any(a > b for a, b in zip(small, large, strict=True))
+    assert max(needs.values()) <= (limit or 4 * 7 * 4000 * 8 + SM_COUNT * 2 * 128 * 64 * 4 + 130_000)
