@@ -191,7 +191,7 @@ static fk_status precompile(jit* j, const fk_problem* problems, size_t count, fk
     fk_layout unused = {0};
     const fk_status status = fk_facts_read(problem_at(problems, i), &device, &facts[i]);
     if (status) return FK_FAIL(status, "problem %zu: %s", i, fk_last_error());
-    facts[kinds] = fk_routed(&facts[i], FK_TO_DECODE, FK_PASS_DECODE);
+    facts[kinds] = facts[i], facts[kinds].value[FK_FACT_pass] = FK_PASS_DECODE;
     kinds += fk_may_decode(&facts[i]) && !survey(&j->provider, &facts[kinds], &unused);
   }
   FK_TRY(fill(j, &(order){.problems = facts, .count = kinds}));

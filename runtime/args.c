@@ -101,6 +101,11 @@ static fk_status place_regions(const fk_plan* plan, const fk_args* args, int64_t
     const fk_region* region = &plan->descriptor->regions[i];
     slots[region->address] += (int64_t)(uintptr_t)(region->zeroed ? fk_args_zeroed(plan, args) : args->workspace);
   }
+  const size_t planned = fk_plan_workspace_bytes(plan) - plan->layout.scratch_bytes - plan->layout.zeroed_bytes;
+  const bool has_more = args->workspace && (uintptr_t)args->workspace % 16 == 0 && args->workspace_bytes > workspace;
+  const size_t given = has_more ? args->workspace_bytes - workspace : 0;
+  slots[FK_FACT_args_spare] = (int64_t)((uintptr_t)args->workspace + workspace);
+  slots[FK_FACT_args_spare_bytes] = (int64_t)(given < planned ? given : planned);
   return FK_OK;
 }
 

@@ -34,7 +34,6 @@ typedef struct fk_variant {
   cu_library library;                 // the code in the driver, loaded by the first plan that uses it
   bool was_forced;                    // the JIT built it because a problem named it, so it may be a poor choice
   atomic_bool jit_was_asked, warned;  // the JIT was asked for a better variant; the log has said that this is slow
-  atomic_bool offered_decode;         // a plan has already said that decode kernels would be faster
 } fk_variant;
 
 typedef struct fk_variants {

@@ -97,6 +97,16 @@ static fk_status parse_tags(parser* p) { return read_name(p, p->descriptor->tags
 static fk_status parse_cost(parser* p) { return read_plan_expression(p, &p->descriptor->cost); }
 static fk_status parse_overlaps(parser* p) { return read_plan_expression(p, &p->descriptor->overlaps); }
 
+static fk_status parse_spare(parser* p) {
+  p->descriptor->has_spare = true;
+  return read_plan_expression(p, &p->descriptor->spare);
+}
+
+static fk_status parse_leaves(parser* p) {
+  p->descriptor->has_leaves = true;
+  return read_plan_expression(p, &p->descriptor->leaves);
+}
+
 static fk_status parse_notice(parser* p) { return read_quoted(p, &p->descriptor->notice); }
 
 static fk_status parse_toolkits(parser* p) {
@@ -246,6 +256,7 @@ static const struct {
   {"let", parse_let, false},       {"region", parse_region, false},   {"cost", parse_cost, false},
   {"report", parse_report, false}, {"notice", parse_notice, false},   {"toolkits", parse_toolkits, false},
   {"tags", parse_tags, false},     {"step", parse_step, false},       {"overlaps", parse_overlaps, false},
+  {"spare", parse_spare, false},   {"leaves", parse_leaves, false},
 
   {"when", parse_when, true},      {"grid", parse_grid, true},        {"threads", parse_threads, true},
   {"shared", parse_shared, true},  {"axis", parse_axis, true},        {"TensorMap", parse_tensor_map, true},

@@ -117,45 +117,36 @@ static fk_status plan_variant(fk_runtime* runtime, const fk_device* device, cons
   return FK_OK;
 }
 
-static void offer_decode(fk_runtime* runtime, fk_variant* forward, const fk_facts* decode) {
-  fk_layout unused = {0};
-  if (atomic_exchange(&forward->offered_decode, true)) return;
-  if (runtime->provider->survey(runtime->provider, decode, &unused)) return;
-  fk_log(runtime, FK_LOG_WARNING, "%s is slow on few queries; precompile its kind to have decode kernels too",
-         forward->descriptor.name);
-}
-
-// Returns whether to try planning decode. A new length must never wait for a compiler. So the JIT builds a kind's
-// forward and decode together, and without a KV cache, a forward that is already loaded serves every length.
-static bool prepare_decode(fk_runtime* runtime, const fk_facts* forward, const fk_facts* decode) {
+// Finds the route. The JIT builds a kind's decode kernels together with a forward that may leave them anything, so no
+// later length waits for a compiler. A bundle may hold decode kernels alone, and then nothing is compiled for them.
+static fk_status find_route(fk_runtime* runtime, const fk_facts* facts, fk_route* route) {
   fk_choice choice;
-  if (!runtime->provider || !fk_runtime_select(runtime, decode, &choice)) return true;
-  if (!forward->value[FK_FACT_cached] && !fk_runtime_select(runtime, forward, &choice)) {
-    return offer_decode(runtime, choice.variant, decode), false;
-  }
-  // A failure is ignored here, since planning each pass will report it.
-  runtime->provider->provide(runtime->provider, (fk_facts[]){*forward, *decode}, 2);
-  return true;
+  *route = fk_route_of(facts, NULL);
+  if (!fk_may_decode(facts)) return FK_OK;
+  const bool decode_serves = !route->has_forward && !fk_runtime_select(runtime, &route->decode, &choice);
+  if (decode_serves && fk_runtime_select(runtime, facts, &choice)) return FK_OK;
+  const fk_status status = choose(runtime, facts, &choice);
+  if (!status) *route = fk_route_of(facts, &choice.variant->descriptor);
+  return status == FK_UNSUPPORTED && !route->has_forward ? FK_OK : status;
 }
 
 // Plans the forward, decode or both, as the route says. If no decode variant is available, the forward takes every
 // sequence.
 static fk_status plan_route(fk_runtime* runtime, const fk_device* device, const fk_facts* facts, fk_plan** plan) {
-  const fk_route route = fk_route_of(facts);
-  if (route == FK_AS_ASKED) return plan_variant(runtime, device, facts, plan);
-  const fk_facts decode = fk_routed(facts, route, FK_PASS_DECODE), forward = fk_routed(facts, route, FK_PASS_FORWARD);
-  if (!prepare_decode(runtime, &forward, &decode)) return plan_variant(runtime, device, facts, plan);
-  fk_status status = plan_variant(runtime, device, &decode, plan);
+  fk_route route;
+  FK_TRY(find_route(runtime, facts, &route));
+  if (!route.has_decode) return plan_variant(runtime, device, facts, plan);
+  fk_status status = plan_variant(runtime, device, &route.decode, plan);
   if (status == FK_UNSUPPORTED || status == FK_UNAVAILABLE) {
     fk_log(runtime, FK_LOG_INFO, "the forward takes sequences with few queries too: %s", fk_last_error());
     fk_plan_destroy(*plan), *plan = NULL;
     return plan_variant(runtime, device, facts, plan);
   }
-  if (status || route == FK_TO_DECODE) return status;
+  if (status || !route.has_forward) return status;
 
   fk_plan* partner = *plan;
   *plan = NULL;
-  status = plan_variant(runtime, device, &forward, plan);
+  status = plan_variant(runtime, device, &route.forward, plan);
   if (status) return fk_plan_destroy(partner), status;
   (*plan)->partner = partner;
   (*plan)->layout = partner->layout = fk_layout_for_both((*plan)->layout, partner->layout);
@@ -199,5 +190,7 @@ void fk_plan_destroy(fk_plan* plan) {
 }
 
 const char* fk_plan_variant(const fk_plan* plan) { return plan->descriptor->name; }
-size_t fk_plan_workspace_bytes(const fk_plan* plan) { return plan->layout.scratch_bytes + plan->layout.zeroed_bytes; }
+size_t fk_plan_workspace_bytes(const fk_plan* plan) {
+  return fk_layout_bytes(plan->layout, plan->slots[FK_FACT_workspace_limit]);
+}
 size_t fk_plan_state_bytes(const fk_plan* plan) { return plan->layout.zeroed_bytes; }

@@ -24,8 +24,8 @@ fk_status fk_supports(fk_runtime* runtime, const fk_problem* problem) {
   fk_layout unused = {0};
   FK_TRY(read_facts(runtime, problem, &facts));
   if (!fk_runtime_select(runtime, &facts, &choice)) return FK_OK;
-  const fk_facts decode = fk_routed(&facts, FK_TO_DECODE, FK_PASS_DECODE);
-  if (fk_route_of(&facts) == FK_TO_DECODE && !survey(runtime, &decode, &unused)) return FK_OK;
+  const fk_route route = fk_route_of(&facts, NULL);
+  if (!route.has_forward && !survey(runtime, &route.decode, &unused)) return FK_OK;
   return survey(runtime, &facts, &unused);
 }
 
@@ -34,9 +34,9 @@ fk_status fk_workspace_bound(fk_runtime* runtime, const fk_problem* problem, siz
   fk_facts facts;
   fk_layout most = {0};
   FK_TRY(read_facts(runtime, problem, &facts));
-  const fk_facts decode = fk_routed(&facts, FK_TO_DECODE, FK_PASS_DECODE);
-  const bool decodes = fk_may_decode(&facts) && !survey(runtime, &decode, &most);
+  const fk_route route = fk_route_of(&facts, NULL);
+  const bool decodes = fk_may_decode(&facts) && !survey(runtime, &route.decode, &most);
   const fk_status status = survey(runtime, &facts, &most);
-  *bytes = most.scratch_bytes + most.zeroed_bytes;
-  return decodes && fk_route_of(&facts) == FK_TO_DECODE ? FK_OK : status;
+  *bytes = fk_layout_bytes(most, facts.value[FK_FACT_workspace_limit]);
+  return decodes && !route.has_forward ? FK_OK : status;
 }

@@ -1,16 +1,17 @@
-// Routes a forward problem to the forward kernel, the split-KV decode kernel, or both. With few queries attention is
-// bound by memory bandwidth, and goes to decode. A batch with a KV cache may mix sequences with few and with many
-// queries, and goes to both.
+// Routes a forward problem to the forward kernel, the decode kernel, or both. A forward's descriptor says how many
+// queries a sequence may have for decode to be the quicker. A batch with a KV cache may mix sequences with fewer and with
+// more, and then goes to both.
 #pragma once
 
-#include "facts.h"
+#include "descriptor.h"
 
-typedef enum fk_route { FK_AS_ASKED, FK_TO_DECODE, FK_TO_BOTH } fk_route;
+typedef struct fk_route {
+  bool has_forward, has_decode;
+  fk_facts forward, decode;  // the facts with which to plan each
+} fk_route;
 
-fk_route fk_route_of(const fk_facts* facts);
+// `forward` is the descriptor of the forward variant that would serve the problem alone, or NULL if there is none.
+fk_route fk_route_of(const fk_facts* facts, const fk_descriptor* forward);
 
-// Returns whether the problem would go to decode at some length.
+// Returns whether the problem could go to decode at some length.
 bool fk_may_decode(const fk_facts* facts);
-
-// Returns the facts with which to plan `pass`, the forward or decode, under this route.
-fk_facts fk_routed(const fk_facts* facts, fk_route route, fk_pass pass);

@@ -14,12 +14,22 @@ fk_layout fk_lay_out_regions(const fk_descriptor* descriptor, int64_t* slots) {
     slots[region->address] = (int64_t)*total;
     *total += (bytes + FK_REGION_ALIGNMENT - 1) / FK_REGION_ALIGNMENT * FK_REGION_ALIGNMENT;
   }
+  const int64_t spare = descriptor->has_spare ? slots[descriptor->spare] : 0;
+  layout.spare_bytes = spare < 0 ? 0 : spare < FK_MOST_SPARE_BYTES ? (size_t)spare : FK_MOST_SPARE_BYTES;
   return layout;
 }
 
+size_t fk_layout_bytes(fk_layout layout, int64_t workspace_limit) {
+  const size_t needed = layout.scratch_bytes + layout.zeroed_bytes, wanted = needed + layout.spare_bytes;
+  const size_t limit = (size_t)workspace_limit;
+  return !limit || wanted <= limit ? wanted : needed > limit ? needed : limit;
+}
+
+static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
+
 fk_layout fk_layout_for_both(fk_layout a, fk_layout b) {
-  return (fk_layout){a.scratch_bytes > b.scratch_bytes ? a.scratch_bytes : b.scratch_bytes,
-                     a.zeroed_bytes > b.zeroed_bytes ? a.zeroed_bytes : b.zeroed_bytes};
+  return (fk_layout){larger(a.scratch_bytes, b.scratch_bytes), larger(a.zeroed_bytes, b.zeroed_bytes),
+                     larger(a.spare_bytes, b.spare_bytes)};
 }
 
 static size_t count_mismatches(const fk_descriptor* descriptor, const fk_facts* facts) {
@@ -165,7 +175,7 @@ fk_status fk_select(const fk_catalog* catalog, const fk_facts* facts, fk_choice*
 }
 
 // Regions grow with the problem's sizes, so the largest sizes bound them. The exception is a counter that some sizes do
-// not need, so an empty region is counted as present.
+// not need, so an empty region is counted as present. Small problems may want the most spare bytes.
 fk_status fk_survey(const fk_catalog* catalog, const fk_facts* facts, fk_layout* most) {
   fk_choice choice;
   FK_TRY(fk_select(catalog, facts, &choice));
@@ -177,6 +187,7 @@ fk_status fk_survey(const fk_catalog* catalog, const fk_facts* facts, fk_layout*
     for (const fk_region* region = d->regions; region < d->regions + d->region_count; region++) {
       if (!slots[region->bytes]) slots[region->bytes] = 1;
     }
+    if (d->has_spare) most->spare_bytes = FK_MOST_SPARE_BYTES;
     *most = fk_layout_for_both(*most, fk_lay_out_regions(d, slots));
   }
   return FK_OK;

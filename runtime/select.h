@@ -4,12 +4,16 @@
 
 #include "catalog.h"
 
-enum { FK_REGION_ALIGNMENT = 256 };
+enum { FK_REGION_ALIGNMENT = 256, FK_MOST_SPARE_BYTES = 32 << 20 };
 
-// Scratch regions come first in the workspace, and the zeroed ones follow unless the caller keeps them as state.
+// Scratch regions come first in the workspace, and the zeroed ones follow unless the caller keeps them as state. The
+// spare bytes come last. They only add speed, so a run may go without them.
 typedef struct fk_layout {
-  size_t scratch_bytes, zeroed_bytes;
+  size_t scratch_bytes, zeroed_bytes, spare_bytes;
 } fk_layout;
+
+// Returns the size of the whole workspace, with as many of the spare bytes as the limit leaves room for.
+size_t fk_layout_bytes(fk_layout layout, int64_t workspace_limit);
 
 // Returns the regions' total sizes. Each region's address slot gets its offset among the scratch or the zeroed regions.
 fk_layout fk_lay_out_regions(const fk_descriptor* descriptor, int64_t* slots);

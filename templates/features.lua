@@ -34,6 +34,7 @@ local PROPERTIES = {
   "reads_score_tensor", -- each score reads an element of a tensor of queries x keys
   "score_tensor_is_16_bit",
   "drops_weights", -- some weights are zeroed after the softmax
+  "needs_plain_tiles", -- a forward tile must be the queries of one head, with all of their keys
   "needs_lse", -- the epilogue needs each row's LSE, even if the caller does not
 }
 
@@ -53,7 +54,7 @@ local records = {
       return v.is_ragged and ("mask '%s' is not supported with %s"):format(v.mask, v.packed and "packed" or "cached")
     end,
     registers = 14,
-    properties = { gathers = true },
+    properties = { gathers = true, needs_plain_tiles = true },
     filter = "CustomMask<Side, Where>",
     may_read = "is_seen(args, work, key)",
     arguments = {
@@ -187,7 +188,7 @@ local records = {
     lacked_by = { "decode" },
     refuses = "narrow",
     registers = 20,
-    properties = { drops_weights = true },
+    properties = { drops_weights = true, needs_plain_tiles = true },
     headers = "features/dropout.cuh",
     dropout_type = "RandomDropout",
     arguments = { "u64* dropout_seed = args.dropout_seed", "u32 dropout = args.dropout" },

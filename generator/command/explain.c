@@ -41,27 +41,63 @@ static void print_verdict(const fk_descriptor* d, const fk_facts* facts, const f
   fk_close();
 }
 
+// A pass of the route, with the variant that it gets. `runs` is false for a forward that leaves everything to decode.
+typedef struct leg {
+  bool runs;
+  fk_facts facts;
+  fk_choice choice;
+} leg;
+
+// Follows fk_plan_create: if no decode variant fits, the forward takes every sequence.
+static void find_legs(fk_runtime* runtime, const fk_facts* facts, leg* forward, leg* decode) {
+  fk_runtime_select(runtime, facts, &forward->choice);
+  const fk_route route = fk_route_of(facts, forward->choice.variant ? &forward->choice.variant->descriptor : NULL);
+  decode->facts = route.decode;
+  decode->runs = route.has_decode && !fk_runtime_select(runtime, &route.decode, &decode->choice);
+  forward->facts = *facts, forward->runs = route.has_forward || !decode->runs;
+}
+
+static void print_variant(const fk_variant* variant, const leg* forward, const leg* decode, int width) {
+  const fk_descriptor* d = &variant->descriptor;
+  int64_t cost = 0;
+  if (decode->runs && !fk_judge(d, &decode->facts, &cost)) {
+    print_verdict(d, &decode->facts, &decode->choice, width);
+  } else if (forward->runs || fk_judge(d, &forward->facts, &cost)) {
+    print_verdict(d, &forward->facts, &forward->choice, width);
+  } else {
+    fk_open_item();
+    fk_say("  {variant:%-*s}  {verdict:%s}: {reason:%s}\n", width, d->name, "not needed", "decode takes every sequence");
+    fk_close();
+  }
+}
+
 static fk_status explain(const fk_options* options, const fk_target* target, const fk_facts* facts,
                          fk_runtime* runtime) {
   FK_TRY(load_descriptors(options, facts, runtime));
-  char problem[FK_PROBLEM_TEXT_BYTES];
+  char text[FK_PROBLEM_TEXT_BYTES];
   fk_say("On {target:%s} with {sm_count:%" PRId64 "} SMs: {problem:%s}\n", target->name, target->device.sm_count,
-         fk_problem_text(facts, problem));
-  if (fk_route_of(facts) != FK_AS_ASKED) {
-    fk_say("{note:%s}\n",
-           "Sequences with few queries go to decode kernels where there are any; --pass decode explains those.");
+         fk_problem_text(facts, text));
+  leg forward = {0}, decode = {0};
+  find_legs(runtime, facts, &forward, &decode);
+  if (forward.runs && decode.runs) {
+    snprintf(text, sizeof text, "Both run: decode takes each sequence of at most %" PRId64 " queries.",
+             decode.facts.value[FK_FACT_few_queries]);
+    fk_say("{note:%s}\n", text);
   }
-  fk_choice choice;
-  fk_runtime_select(runtime, facts, &choice);
+  const fk_variant* const chosen[] = {forward.runs ? forward.choice.variant : NULL, decode.choice.variant};
   const fk_variants* variants = &runtime->catalog.variants;
   const int width = fk_name_width(variants);
   fk_open_list("variants");
-  if (choice.variant) print_verdict(&choice.variant->descriptor, facts, &choice, width);
+  for (size_t i = 0; i < FK_COUNT(chosen); i++) {
+    if (chosen[i]) print_variant(chosen[i], &forward, &decode, width);
+  }
   for (size_t i = 0; i < variants->count; i++) {
-    if (variants->items[i] != choice.variant) print_verdict(&variants->items[i]->descriptor, facts, &choice, width);
+    const fk_variant* variant = variants->items[i];
+    if (variant != chosen[0] && variant != chosen[1]) print_variant(variant, &forward, &decode, width);
   }
   fk_close();
-  return fk_runtime_select(runtime, facts, &choice);  // selecting again restores the error message
+  // Selecting again restores the error message.
+  return forward.runs ? fk_runtime_select(runtime, facts, &forward.choice) : FK_OK;
 }
 
 fk_status fk_command_explain(const fk_options* options) {

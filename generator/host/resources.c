@@ -20,6 +20,8 @@ static const struct {
   const char *from, *to;
 } moves[] = {
     {"contracts/features.cu.in", "prelude.cu.in"},
+    {"contracts/empty_rows.cuh", "forward/finish.cuh"},
+    {"contracts/empty_rows.launch.in", "launch/finish.launch.in"},
     {"contracts/", "core/"},
     {"contracts/", "work/"},
     {"contracts/", "forward/"},

@@ -17,6 +17,7 @@ setmetatable(LIBRARY, {
 
 -- Default parameters of the parts, which are the templates that other templates render.
 local PART_DEFAULTS = {
+  box_heads = false,
   field = false,
   key_count = "keys",
   is_gathered = false,
@@ -72,7 +73,9 @@ return function(v, files)
     return features.collect(chosen or v.features, field, v, ...)
   end
   values.fuses = v.dq == "fused"
-  values.clusters = values.clusters or false
+  for _, ability in ipairs { "clusters", "packs_heads", "splits_keys" } do
+    values[ability] = values[ability] or false
+  end
   values.notice = values.notice or values.machine.notice or false
   local launch = render("launch/header.launch.in", values) .. render(values.template .. ".launch.in", values)
 

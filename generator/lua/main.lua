@@ -57,7 +57,7 @@ local function add_facts(set, facts, target, notices)
   for _, feature in ipairs(features.SWITCHES) do
     given[feature] = facts[feature] ~= 0
   end
-  return refusal or (set:add_problem(given, asked or {}, next(asked or {}) ~= nil))
+  return refusal or (set:add_kind(given, asked or {}))
 end
 
 function main.from_facts(request, problems)

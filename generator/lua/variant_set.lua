@@ -71,4 +71,18 @@ function VariantSet:add_problem(problem, asked, is_forced)
   end
 end
 
+-- Adds all the variants that a call of this kind may need at any length, which for a forward may include decode's.
+-- Returns nothing on success, or else the reason.
+function VariantSet:add_kind(problem, asked)
+  local is_forced = next(asked) ~= nil
+  local refusal = self:add_problem(problem, asked, is_forced)
+  if not (refusal or is_forced or self.searches) and problem.pass == "forward" then
+    local forward = variant.resolve(problem, asked)[1]
+    if (problem.cached or not problem.packed) and forward.family.needs_decode(forward) then
+      self:add_problem(util.merge(problem, { pass = "decode" }), asked) -- it may refuse the kind, which then does without
+    end
+  end
+  return refusal
+end
+
 return VariantSet

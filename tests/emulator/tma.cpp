@@ -24,7 +24,7 @@ struct Copy {
     if (map.flags & TensorMap::PROBES_128_KIB) check_probe();
     bytes = map.element_bytes;
     for (u32 axis = 0; axis < map.rank; axis++) bytes *= map.box[axis];
-    shared_bytes(*cta, address, bytes, std::max(128U, 8 * map.swizzle_bytes));
+    shared_bytes(*cta, address, bytes, 128);  // the swizzle follows the address, so a box may begin on any of its rows
   }
 
   void check_probe() const {

@@ -144,6 +144,7 @@ return function(forward)
       resident_ctas = math.max(1, math.min(v.target.sm_shared_bytes // (shared_bytes(v) + 1024), 256 // threads)),
       block_cycles = block_bytes // costs.bytes_per_cycle + block_bytes * v.tile_q // atom.flops_per_cycle,
       notice = atom.notice,
+      packs_heads = true,
     }
   end
 

@@ -7,6 +7,7 @@ return {
   overhead_rows = 16, -- loads and barriers cost a warp as much as this many more rows and columns in a block
   forward = {
     tile_blocks = 1, -- a tile costs this many blocks more than it walks
+    join = 12000, -- for storing the parts of split tiles, and the launch that joins them
     lone_cta_halves = 3, -- how much longer a block takes in a CTA that has its SM to itself
   },
   backward = {

@@ -8,6 +8,7 @@
 --   tilings(v)     { tile_q, tile_kv, warps } triples, the best first; the default is the first that suits the target
 local cells = require "templates/features/custom_mask/cells"
 local costs = require "templates/families/warp/costs"
+local division = require "templates/work/division"
 local operands = require "templates/narrow/operands"
 local tile_bytes = require "templates/core/tile_bytes"
 local util = require "generator/lua/util"
@@ -63,6 +64,11 @@ return function(family)
     local needs, loader = { table.unpack(family.atom(v).needs) }, v.loader or default_loader(v)
     needs[#needs + 1] = loader ~= "registers" and loader or nil
     return family.has_narrow_products and operands.add_needs(v, needs) or needs
+  end
+
+  -- The decode pass serves few queries better, since it keeps more loads in flight.
+  function family.needs_decode()
+    return true
   end
 
   function family.check(v)
@@ -173,7 +179,8 @@ return function(family)
     local atom, threads = family.atom(v), 32 * v.warps
     local roomy_registers = registers(v) + 2 * COMFORT_REGISTERS + v.feature_registers
     local by_registers = 65536 // (threads * roomy_registers)
-    return {
+    return util.merge(division.derive(v), {
+      packs_heads = division.is_possible(v) and v.loader ~= "tma", -- which loads Q as the queries of one head
       atom = {
         header = atom.header,
         type = atom.type("WARP_ROWS, TILE_KV, QK_COLUMNS, V_HEAD_DIM", v, roomy_registers),
@@ -187,7 +194,7 @@ return function(family)
       costs = costs.forward,
       tests_signs = false,
       notice = atom.notice or imitation_notice(v),
-    }
+    })
   end
 
   return family

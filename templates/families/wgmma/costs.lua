@@ -3,6 +3,7 @@
 return {
   forward = {
     tile = 1500, -- for each tile, beside its blocks
+    join = 8000, -- for storing the parts of split tiles, and the launch that joins them
     tensor_core_percent = 104, -- the time of a block's products when consumers share the tensor cores, against the peak
     exponential_tenths_per_key = 48, -- the same for its exponentials, which share the special function units
     exponential_per_block = 52,

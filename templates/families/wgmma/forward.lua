@@ -2,6 +2,7 @@
 -- and the tuner's candidates.
 local cells = require "templates/features/custom_mask/cells"
 local costs = require("templates/families/wgmma/costs").forward
+local division = require "templates/work/division"
 local operands = require "templates/narrow/operands"
 local shape = require "templates/families/wgmma/shape"
 local tile_bytes = require "templates/core/tile_bytes"
@@ -15,6 +16,20 @@ local family = {
 }
 
 local BOOKKEEPING_REGISTERS = 16 -- the least that a consumer needs beside its fragments
+local COMFORTABLE_REGISTERS = 30 -- and what keeps it from spilling, without features
+
+-- Returns whether the kernel unpacks K and V to 16 bits. It does that for a plain FP8 cache with 16-bit queries.
+local function unpacks_blocks(v)
+  local function is_fp8(format)
+    return format.is_narrow and not format.block
+  end
+  return v.gathers and not v.q_format.is_narrow and is_fp8(v.k_format) and is_fp8(v.v_format) or false
+end
+
+-- Returns the variant as its consumers see it, with K and V in the dtypes that they multiply.
+local function as_multiplied(v)
+  return unpacks_blocks(v) and util.merge(v, { k_format = v.half, v_format = v.half, unpacks_blocks = true }) or v
+end
 
 local function qk_columns(v)
   return v.head_dim * v.k_format.bits // 16
@@ -22,7 +37,7 @@ end
 
 -- Returns whether an FP8 P V takes over 128 keys at a time, as consumer_fp8_long.cu.in describes.
 function family.has_long_blocks(v)
-  return v.v_format.is_narrow and v.v_head_dim <= 128 and v.tile_kv > 128 or false
+  return as_multiplied(v).v_format.is_narrow and v.v_head_dim <= 128 and v.tile_kv > 128 or false
 end
 
 -- Returns whether an FP8 P V must wait until the scores are dead, because the registers cannot hold both the scores and
@@ -88,14 +103,21 @@ end
 -- Returns why this family leaves the problem to the next one, or nothing.
 function family.declines(v)
   local unpacks = v.q_format ~= v.k_format or v.k_format.block or v.v_format.block
-  if v.is_narrow and (unpacks or v.gathers) then
-    return "family 'wgmma' takes narrow dtypes only as it multiplies them, and with no cache, holes or custom mask"
+  if v.is_narrow and (unpacks or v.gathers) and not unpacks_blocks(v) then
+    return "family 'wgmma' takes narrow dtypes as it multiplies them, with no cache, holes or custom mask;"
+      .. " or with those, as an FP8 K and V beside a 16-bit Q"
   end
   return math.max(v.head_dim, v.v_head_dim) > 256 and "family 'wgmma' has head sizes of at most 256" or nil
 end
 
+-- Returns whether the decode pass serves some lengths better. The descriptor's `leaves` says which.
+function family.needs_decode(v)
+  return v.cached and not v.packed or not division.is_possible(v)
+end
+
 -- Returns why the variant is impossible, or nothing.
-function family.check(v)
+function family.check(given)
+  local v = as_multiplied(given)
   if v.loader ~= "tma" then
     return ("loader is '%s'; the wgmma family has only 'tma'"):format(v.loader)
   end
@@ -160,7 +182,11 @@ end
 -- Returns the default tilings, which between them serve every length well. The most general is first.
 function family.default(v)
   local widest = math.max(v.head_dim, v.v_head_dim)
-  if v.v_format.is_narrow then
+  if unpacks_blocks(v) then -- a stage is busy for longer, so there are more of them
+    local keys = widest <= 64 and 128 or widest <= 128 and 96 or 32
+    local tile_kv = v.feature_registers >= 30 and math.min(keys, widest <= 128 and 64 or 16) or keys
+    return { tiling(128, cells.fit(v, tile_kv), widest > 64 and widest <= 128 and 3 or 4) }
+  elseif v.v_format.is_narrow then
     local is_tight = v.feature_registers >= (v.v_head_dim <= 64 and 50 or 10)
     local has_room = widest <= 128 and v.k_format.instruction == "fp8" and shape.is_lean(v)
     return { tiling(128, is_tight and 64 or 128, widest <= 128 and 3 or 2), has_room and tiling(128, 256, 2) or nil }
@@ -203,7 +229,7 @@ function family.complete(v)
   v.loader, v.usual_loader = v.loader or "tma", "tma"
   if not v.stages then
     v.stages = default.stages
-    while v.stages > 2 and not buffers(v) do
+    while v.stages > 2 and not buffers(as_multiplied(v)) do
       v.stages = v.stages - 1
     end
   end
@@ -236,11 +262,13 @@ local function roomy_step(v)
 end
 
 -- Returns the values that the templates take, beside the variant's own fields.
-function family.derive(v)
+function family.derive(given)
+  local v = as_multiplied(given)
   local consumers = v.tile_q // 64
   local q_stages, o_stages = buffers(v)
   local scores, values = { dtype = v.k_format, n = v.tile_kv }, { dtype = v.v_format, n = (product_registers(v)) }
-  return util.merge(shape.threads(v, consumers), {
+  local wanted = select(2, product_registers(v)) + COMFORTABLE_REGISTERS + v.feature_registers
+  return util.merge(shape.threads(v, consumers, not v.v_format.is_narrow and wanted), division.derive(given), {
     brings_bias = brings_bias(v),
     clusters = clusters(v),
     peels_mixed = peels_mixed(v),
@@ -254,6 +282,7 @@ function family.derive(v)
     roomy_step = roomy_step(v),
     block_cycles = block_cycles(v),
     tile_cycles = costs.tile,
+    join_cycles = costs.join,
     tests_signs = true,
   })
 end

@@ -8,11 +8,16 @@ function shape.is_lean(v)
 end
 
 -- Returns the registers of a consumer thread and of a producer thread, given the number of consumer warpgroups. With
--- one consumer the table is empty, because no registers need to be redistributed.
-function shape.registers(v, consumers)
-  local producer = v.gathers and 56 or v.pass == "backward" and 40 or 24
+-- one consumer the table is empty, because no registers need to be redistributed. The producer gets more than its least
+-- where a consumer that is comfortable with `wanted` can spare them.
+function shape.registers(v, consumers, wanted)
+  if v.unpacks_blocks then -- there is one more warpgroup
+    return ({ {}, { consumer = 208, producer = 56, unpacker = 40 }, { consumer = 0 } })[consumers]
+  end
+  local producer = v.gathers and 56 or (v.pass == "backward" or wanted and wanted <= 232) and 40 or 24
   local two = { consumer = (504 - producer) // 2, producer = producer }
-  return ({ {}, two, { consumer = 160, producer = 32 } })[consumers]
+  local three = v.is_ragged and wanted and wanted <= 152 and { consumer = 152, producer = 56 }
+  return ({ {}, two, three or { consumer = 160, producer = 32 } })[consumers]
 end
 
 -- Returns the instructions that the target must have.
@@ -20,16 +25,21 @@ function shape.needs()
   return { "wgmma", "tma" }
 end
 
--- Returns the bytes of shared memory to reserve for the mbarriers and the work queue.
+-- Returns the bytes of shared memory to reserve for the mbarriers, the work queue and the dealer.
 function shape.barrier_bytes(v)
-  return (v.is_ragged and 1536 or 1024) + (v.pass == "forward" and 256 or 0)
+  if v.pass == "forward" then
+    return v.is_ragged and 2304 or 1536
+  end
+  return v.is_ragged and 1536 or 1024
 end
 
-function shape.threads(v, consumers)
+function shape.threads(v, consumers, wanted)
+  local registers = shape.registers(v, consumers, wanted)
   return {
-    threads = 128 * (1 + consumers),
-    consumer_registers = shape.registers(v, consumers).consumer or false,
-    producer_registers = shape.registers(v, consumers).producer or false,
+    threads = 128 * (consumers + (v.unpacks_blocks and 2 or 1)),
+    consumer_registers = registers.consumer or false,
+    producer_registers = registers.producer or false,
+    unpacker_registers = registers.unpacker or false,
   }
 end
 
