@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import importlib.util
 import math
 from collections.abc import Callable
 from functools import cache, partial
@@ -18,6 +20,18 @@ Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # all [batch, length, he
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # batch, head, query, key -> visible
 
 OURS = "flashkiln"
+FA3 = "flash_attn_interface"
+
+
+def installed_fa3() -> Any:
+    return importlib.import_module(FA3) if importlib.util.find_spec(FA3) else None
+
+
+def with_peer_alone(contenders: dict[str, Any], peer: str | None) -> dict[str, Any]:
+    """If a peer is named, keep only it and flashkiln, or nobody if it is no contender."""
+    if not peer:
+        return contenders
+    return {name: call for name, call in contenders.items() if name in (peer, OURS)} if peer in contenders else {}
 
 
 def heads_first(attend: Callable[..., Any], **options: Any) -> Attention:

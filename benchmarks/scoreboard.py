@@ -16,7 +16,6 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import importlib.util
 import json
 import math
 import statistics
@@ -26,10 +25,9 @@ from typing import Any
 
 import torch
 from cases import make_inputs, read_cases
-from contenders import OURS, contenders_for
+from contenders import FA3, OURS, contenders_for, installed_fa3, with_peer_alone
 from timing import RESTED, SUSTAINED, measure, prepare_gpu
 
-FA3 = "flash_attn_interface"
 FA3_NAMES = ("fa3", "fa3*")
 
 
@@ -41,9 +39,12 @@ def ratio(micros: dict[str, float], *left_out: str) -> float:
     return fastest(micros, OURS, *left_out) / micros.get(OURS, math.inf)
 
 
+def geometric_mean(values: list[float]) -> float:
+    return statistics.geometric_mean(values) if min(values) > 0 else 0.0
+
+
 def summarise(ratios: list[float]) -> str:
-    mean = statistics.geometric_mean(ratios) if min(ratios) > 0 else 0.0
-    return f"geometric mean {mean:.3f}x, worst {min(ratios):.3f}x"
+    return f"geometric mean {geometric_mean(ratios):.3f}x, worst {min(ratios):.3f}x"
 
 
 def report(rows: list[dict[str, Any]]) -> None:
@@ -57,15 +58,21 @@ def report(rows: list[dict[str, Any]]) -> None:
             print(f"{line}; FlashAttention 3 is not among the peers")
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--cases", type=Path, default=Path(__file__).with_name("cases.csv"))
+def make_parser(description: str | None, cases: Path) -> argparse.ArgumentParser:
+    """Return a parser of the options that workloads.py has too."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--cases", type=Path, default=cases)
     parser.add_argument("--suite", default="", help="comma-separated; default: all")
     parser.add_argument("--match", default="", help="only cases whose name holds this text")
     parser.add_argument("--peer", help="compare with this peer alone, such as fa2; skips cases that it lacks")
+    parser.add_argument("--json", type=Path, help="write every time here")
+    return parser
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = make_parser(__doc__, Path(__file__).with_name("cases.csv"))
     parser.add_argument("--sustained", action="store_true", help="time at the power limit")
     parser.add_argument("--record", action="store_true", help="time the peers only, and store FA3's ratios")
-    parser.add_argument("--json", type=Path, help="write every time here")
     return parser.parse_args()
 
 
@@ -73,7 +80,7 @@ def main() -> int:
     args = parse_arguments()
     setup = prepare_gpu()
     ours = None if args.record else importlib.import_module(OURS)
-    fa3 = importlib.import_module(FA3) if args.record or importlib.util.find_spec(FA3) else None
+    fa3 = importlib.import_module(FA3) if args.record else installed_fa3()
     method = SUSTAINED if args.sustained else RESTED
     record_path = args.cases.with_suffix(".fa3.json")
     record = json.loads(record_path.read_text()) if record_path.exists() else {}
@@ -86,11 +93,9 @@ def main() -> int:
         if (args.suite and case.suite not in args.suite.split(",")) or args.match not in case.name:
             continue
         torch.manual_seed(0)
-        contenders = contenders_for(case, ours, fa3)
-        if args.peer:
-            if args.peer not in contenders:
-                continue
-            contenders = {name: call for name, call in contenders.items() if name in (args.peer, OURS)}
+        contenders = with_peer_alone(contenders_for(case, ours, fa3), args.peer)
+        if not contenders:
+            continue
         micros = measure(case, make_inputs(case), contenders, method)
         if args.record and "fa3" in micros:
             fa3_ratios[case.name] = round(micros["fa3"] / fastest(micros, "fa3"), 4)

@@ -6,13 +6,17 @@ import math
 import statistics
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 import torch
 from cases import Case
 from contenders import Attention
 from torch import Tensor
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Method:
 
 
 RESTED = Method("rested", rounds=5, rest_ms=50, warm_ms=0, timed_ms=4)
+QUICK = Method("quick", rounds=3, rest_ms=30, warm_ms=0, timed_ms=3)
 SUSTAINED = Method("sustained", rounds=3, rest_ms=0, warm_ms=400, timed_ms=200)
 
 
@@ -41,6 +46,17 @@ def step(attend: Attention, tensors: list[Tensor]) -> tuple[Tensor, ...]:
     if len(tensors) == 3:
         return (out,)
     return (out.detach(), *torch.autograd.grad(out, tensors[:3], tensors[3]))
+
+
+def capture(calls: Sequence[Callable[[], Result]]) -> tuple[torch.cuda.CUDAGraph, Result]:
+    """Make the calls eagerly, and then again in one graph. Return the graph, and where its last call's result goes."""
+    for call in calls:
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        for call in calls:
+            result = call()
+    return graph, result
 
 
 def replay_ms(graph: torch.cuda.CUDAGraph, times: int, warm: int = 0) -> float:
@@ -69,18 +85,25 @@ def take_turns(graphs: dict[str, torch.cuda.CUDAGraph], method: Method) -> dict[
 
 def time_calls(**calls: Callable[[], object]) -> dict[str, float]:
     """For calls whose results are not to be compared."""
-    graphs = {name: torch.cuda.CUDAGraph() for name in calls}
-    for name, call in calls.items():
-        call()
-        with torch.cuda.graph(graphs[name], stream=torch.cuda.current_stream()):
-            call()
-    return take_turns(graphs, RESTED)
+    return take_turns({name: capture([call])[0] for name, call in calls.items()}, RESTED)
 
 
 def worst_row_error(got: Tensor, expected: Tensor) -> float:
     sizes = expected.float().norm(dim=-1)
     errors = (got.float() - expected.float()).norm(dim=-1) / sizes.clamp(min=sizes.median())
     return float(errors.nan_to_num(math.inf).max())
+
+
+def is_right(name: str, row_error: float, in_fp8: bool) -> bool:
+    """Judge a contender by its worst row, and say so if it is wrong."""
+    if row_error < (0.25 if in_fp8 else 0.05):
+        return True
+    print(f"  {name}: wrong result: a row is off by {row_error:.0%}", flush=True)
+    return False
+
+
+def report_failure(name: str, error: Exception) -> None:
+    print(f"  {name}: {type(error).__name__}: {str(error)[:300]}", flush=True)
 
 
 def measure(
@@ -90,16 +113,11 @@ def measure(
     graphs, results = {}, {}
     for name, attend in contenders.items():
         try:
-            for tensors in inputs:
-                step(attend, tensors)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-                for tensors in inputs:
-                    results[name] = step(attend, tensors)
+            graph, results[name] = capture([partial(step, attend, tensors) for tensors in inputs])
             replay_ms(graph, 1)
             graphs[name] = graph
         except Exception as error:  # a contender that cannot do a case loses only that case
-            print(f"  {name}: {type(error).__name__}: {str(error)[:100]}")
+            report_failure(name, error)
 
     times, micros = take_turns(graphs, method), {}
     for name, graph in graphs.items():  # the first is one of PyTorch's backends
@@ -107,8 +125,6 @@ def measure(
             result.fill_(math.nan)
         graph.replay()
         worst = max(map(worst_row_error, results[name], results[next(iter(graphs))]))
-        if worst < (0.25 if case.dtype == "e4m3" else 0.05):
+        if is_right(name, worst, in_fp8=case.dtype == "e4m3"):
             micros[name] = times[name] / len(inputs)
-        else:
-            print(f"  {name}: wrong result: a row is off by {worst:.0%}")
     return micros

@@ -15,7 +15,9 @@ PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs"
 TESTED_ELSEWHERE = {"install.md", "c.md", "pytorch.md", "transformers.md", "flash-attn.md", "context-parallel.md"}
 
 # Lines that install, or need a GPU's own tools or speed.
-CANNOT_RUN = re.compile(r"^(sudo |pip install |compute-sanitizer |.*benchmarks/scoreboard\.py ).*\n", re.MULTILINE)
+CANNOT_RUN = re.compile(
+    r"^(sudo |pip install |compute-sanitizer |.*benchmarks/(scoreboard|workloads|chart)\.py\b).*\n", re.MULTILINE
+)
 
 # Small sizes; and since each kind of kernel must be compiled, the examples are brought to share a few.
 SMALLER = {
@@ -147,4 +149,7 @@ def test_every_page_is_linked_and_every_link_leads_somewhere():
 def test_the_chart_has_the_recorded_figures():
     suites = runpy.run_path(str(ROOT / "benchmarks" / "chart.py"))["read_suites"](PAGES["performance.md"])
     drawn = re.findall(r">(\d\.\d{3}x)<", (ROOT / "docs" / "scoreboard.svg").read_text())
-    assert drawn == [figure for suite in suites for figure in (suite.mean, suite.worst)], "run benchmarks/chart.py"
+    pairs = list(zip(drawn[::2], drawn[1::2], strict=True))
+    assert pairs[: len(suites)] == [(suite.mean, suite.worst) for suite in suites], "run benchmarks/chart.py"
+    for mean, worst in pairs[len(suites) :]:  # the suites of workloads.py
+        assert f"| {mean} | {worst} |" in PAGES["performance.md"].read_text()
