@@ -354,7 +354,7 @@ bool fk_descriptor_answers_to(const fk_descriptor* descriptor, const char* wante
 fk_text fk_descriptor_flaw(const fk_descriptor* descriptor) {
   const fk_report* report = &descriptor->report;
   const char* flaw = report->serialised    ? "its wgmma is serialised"
-                     : report->spill_bytes ? "it spills registers"
+                     : fk_report_is_poor(report) ? "it spills registers"
                                            : NULL;
   return flaw && !descriptor->notice.at ? fk_text_of(flaw) : descriptor->notice;
 }

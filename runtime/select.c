@@ -72,7 +72,7 @@ fk_status fk_judge(const fk_descriptor* descriptor, const fk_facts* facts, int64
 // A lower rank is better. A notice (slow by design) is the worst flaw, then serialised wgmma, and then spills.
 static int flaw_rank(const fk_variant* variant) {
   const fk_descriptor* d = &variant->descriptor;
-  return 4 * (d->notice.at != NULL) + 2 * (d->report.serialised != 0) + (d->report.spill_bytes != 0);
+  return 4 * (d->notice.at != NULL) + 2 * (d->report.serialised != 0) + (d->report.spill_bytes > FK_HARMLESS_SPILL_BYTES);
 }
 
 static double ratio(double a, double b) { return a > b ? (a + 1) / (b + 1) : (b + 1) / (a + 1); }
@@ -162,7 +162,8 @@ fk_status fk_select(const fk_catalog* catalog, const fk_facts* facts, fk_choice*
     if (fk_judge(&next.variant->descriptor, facts, &next.cost)) continue;
     choice->fitting++;
     if (outranks(next, best)) best = next;
-    consider_rows(catalog, facts, next, &nearest);
+    // Rows choose by size, which the bits of a batch-invariant problem must not depend on.
+    if (!facts->value[FK_FACT_batch_invariant]) consider_rows(catalog, facts, next, &nearest);
   }
   if (!best.variant) return refuse(&catalog->variants, facts);
   choice->variant = best.variant;

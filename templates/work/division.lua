@@ -5,10 +5,10 @@ local util = require "generator/lua/util"
 
 local division = {}
 
--- Returns whether the variant may do both. Narrow products keep their scales for the queries of one head.
+-- Returns whether the variant may do both. Quantised inputs keep scales and offsets for the queries of one head.
 function division.is_possible(v)
   local of_scores, of_values = operands.narrow_products(v)
-  return not (v.needs_plain_tiles or v.family.has_narrow_products and (of_scores or of_values))
+  return not (v.needs_plain_tiles or v.quantises or v.family.has_narrow_products and (of_scores or of_values))
 end
 
 -- Returns the values that the templates take.

@@ -143,7 +143,7 @@ def test_an_invariant_window_reads_nothing_before_its_first_key():
 
 def test_the_workspace_of_split_keys_is_bounded_and_optional():
     q, k, v = random_qkv(40, 3 * LONGEST, dim=32)
-    causal = {"mask": c.CAUSAL, "diagonal": c.BOTTOM_RIGHT}
+    causal = {"mask": c.MASK_CAUSAL, "diagonal": 1}
     call = CRun(q, k, v, **causal)
     split = call().clone()
     assert not (call.workspace[4096:] == 255).all()  # it holds the parts' results
@@ -155,6 +155,7 @@ def test_the_workspace_of_split_keys_is_bounded_and_optional():
     assert (call.workspace[256:] == 255).all()
 
     sizes = {"dtype": c.BF16, "head_dim": 32, "batch": 1, "heads": 1, "q_len": 40, "kv_len": 1 << 30, **causal}
+    sizes["size"] = ctypes.sizeof(c.Problem)
     bound = ctypes.c_size_t()
     c.check(c.library.fk_workspace_bound(c.runtime, c.Problem(**sizes), ctypes.byref(bound)))
     assert call.plan.workspace_bytes <= c.Plan(c.Problem(**sizes)).workspace_bytes <= min(bound.value, 33 << 20)

@@ -261,6 +261,12 @@ local function roomy_step(v)
   return math.min(v.v_head_dim == 128 and not v.is_ragged and 4 or 6, v.tile_kv // 32 - 1)
 end
 
+-- Returns how many CTAs share an SM. Two with one consumer each hide each other's waits, which short tiles are full of.
+local function resident_ctas(v, registers, bytes)
+  local fits = registers <= 128 and 2 * (bytes + 1024) <= v.target.sm_shared_bytes
+  return v.tile_q == 64 and not v.is_narrow and fits and 2 or 1
+end
+
 -- Returns the values that the templates take, beside the variant's own fields.
 function family.derive(given)
   local v = as_multiplied(given)
@@ -268,6 +274,7 @@ function family.derive(given)
   local q_stages, o_stages = buffers(v)
   local scores, values = { dtype = v.k_format, n = v.tile_kv }, { dtype = v.v_format, n = (product_registers(v)) }
   local wanted = select(2, product_registers(v)) + COMFORTABLE_REGISTERS + v.feature_registers
+  local resident, cycles = resident_ctas(v, wanted, shared_bytes(v, q_stages, o_stages)), block_cycles(v)
   return util.merge(shape.threads(v, consumers, not v.v_format.is_narrow and wanted), division.derive(given), {
     brings_bias = brings_bias(v),
     clusters = clusters(v),
@@ -280,7 +287,8 @@ function family.derive(given)
     product_dim = values.n,
     consumer = consumer_schedule(v),
     roomy_step = roomy_step(v),
-    block_cycles = block_cycles(v),
+    resident_ctas = resident,
+    block_cycles = { cycles[resident], cycles[2], cycles[3] },
     tile_cycles = costs.tile,
     join_cycles = costs.join,
     tests_signs = true,
