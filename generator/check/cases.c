@@ -35,7 +35,7 @@ const fk_case fk_cases[] = {
   {"extreme values",      1,    1, 1,   20,  300, FK_INPUT_extreme,  1, BOTTOM,    0, FK_CASE_FORWARD_ONLY},
   {"NaN query",           1,    1, 1,   16,  300, FK_INPUT_nan,      1, BOTTOM,    0, 0},
   {"full GPU",            3,    8, 2, 1500, 1700, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_GPU_ONLY},
-  {"clusters",            1,    2, 1,  530,  391, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_CLUSTERED | FK_CASE_QUICK},
+  {"clusters",            1,    4, 2,  530,  391, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_CLUSTERED | FK_CASE_QUICK},
   {"GPU of clusters",     3,    8, 2, 1500, 1700, FK_INPUT_random,   1, BOTTOM,    0, FK_CASE_CLUSTERED | FK_CASE_GPU_ONLY},
 };
 // clang-format on

@@ -125,6 +125,9 @@ local function choose_family(base, tuning, passes_on)
   for _, entry in ipairs(passes.by_name[base.pass].families) do
     local family = (tuning.family or entry.name) == entry.name and entry.load()
     local declined = family and declines(family, base)
+    if family and not tuning.family and (variant.is_tiled(tuning) or tuning.loader) and family.yields then
+      declined = declined or family.yields(base)
+    end
     if family and (tuning.family or not declined) then
       if declined then
         return nil, declined

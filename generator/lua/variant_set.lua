@@ -67,7 +67,7 @@ function VariantSet:add_problem(problem, asked, is_forced)
     end
   end
   for _, tuning in ipairs(self.searches and first.family.candidates(first) or {}) do
-    self:offer(problem, asked, tuning)
+    self:offer(problem, asked, util.merge(tuning, { family = first.family.name }))
   end
 end
 

@@ -203,7 +203,7 @@ def attention(
         q_scales, k_scales, v_scales, tiled_scales: the block scales of MXFP8, NVFP4 and INT8 inputs, and their layout;
             see docs/precision.md.
         deterministic: make the gradients bitwise identical from run to run. The output always is.
-        batch_invariant: make a sequence's result bitwise identical whatever else is in the batch.
+        batch_invariant: give a token the same bits in any batch, and in a prefill, a chunk or a decode.
         spare_sms: the number of SMs to leave free for other work.
         out_dtype: torch.float32 gives a result that is not rounded to 16 bits. Quantised inputs give BF16 by default,
             or FP16 if asked.

@@ -44,7 +44,7 @@ const char* fk_last_error(void);
 /* ---- Problems */
 
 typedef enum fk_pass {
-  FK_PASS_FORWARD = 0, /* sequences with few queries use decode kernels, if the runtime has them */
+  FK_PASS_FORWARD = 0, /* it leaves few queries to decode kernels, where they are loaded and quicker */
   FK_PASS_BACKWARD = 1,
   FK_PASS_DECODE = 2, /* the forward, computed by split-KV decode kernels alone */
   /* The rest are helper passes. Each reads only the fields that it needs, so it can be given the same fk_problem and
@@ -100,7 +100,7 @@ typedef struct fk_problem {
   int64_t diagonal; /* an fk_diagonal */
   int64_t causal_offset;
   int64_t deterministic;   /* if nonzero, every run gives the same bits */
-  int64_t batch_invariant; /* if nonzero, a sequence gets the same bits whatever else is in the batch */
+  int64_t batch_invariant; /* if nonzero, a token gets the same bits in any batch, prefill chunk or decode */
   int64_t spare_sms;       /* the number of SMs to leave free for other work */
   int64_t workspace_limit; /* the most workspace to use, in bytes; 0 means no limit */
   int64_t window_left;     /* INT64_MAX means unlimited; either side may be negative, but not their sum */

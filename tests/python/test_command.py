@@ -149,6 +149,22 @@ def test_a_gpus_bundle_is_inspected_and_checked_without_a_gpu(spec, tmp_path):
     assert "damaged" in command("inspect", bundle, status=2)
 
 
+@pytest.mark.parametrize(
+    ("target", "flags", "passes"),
+    [
+        ("sm_90a", "--q-len 1", ["fwd"]),
+        ("sm_90a", "--q-len 1 --cached", ["dec"]),
+        ("sm_90a", "--q-len 500 --cached --packed", ["fwd"]),
+        ("sm_80", "--q-len 1", ["dec"]),
+        ("sm_80", "--q-len 500 --cached --packed", ["fwd", "dec"]),
+        ("sm_80", "--q-len 1 --cached --batch-invariant", ["fwd"]),
+    ],
+)
+def test_explain_marks_as_chosen_what_will_run(target, flags, passes):
+    problem = f"--dtype bf16 --head-dim 64 --batch 2 --heads 8 --kv-heads 2 --kv-len 4096 {flags}".split()
+    assert re.findall(r"^  (\w+)-\S+ +chosen", command("explain", "--target", target, *problem), re.MULTILINE) == passes
+
+
 def test_explain_says_why_not_the_others(tmp_path):
     spec = write_spec(tmp_path, 'dtype = { "fp16", "bf16" }, head_dim = 128, tile = { q = { 64, 192 }, kv = 64 }')
     problem = "explain", spec, "--target", "sm_90a", "--dtype", "bf16", "--head-dim", 128

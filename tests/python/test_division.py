@@ -157,6 +157,6 @@ def test_the_workspace_of_split_keys_is_bounded_and_optional():
     sizes = {"dtype": c.BF16, "head_dim": 32, "batch": 1, "heads": 1, "q_len": 40, "kv_len": 1 << 30, **causal}
     sizes["size"] = ctypes.sizeof(c.Problem)
     bound = ctypes.c_size_t()
-    c.check(c.library.fk_workspace_bound(c.runtime, c.Problem(**sizes), ctypes.byref(bound)))
+    c.check(c.library.fk_workspace_bound(c.runtime, ctypes.byref(c.Problem(**sizes)), ctypes.byref(bound)))
     assert call.plan.workspace_bytes <= c.Plan(c.Problem(**sizes)).workspace_bytes <= min(bound.value, 33 << 20)
     assert c.Plan(c.Problem(**sizes, workspace_limit=100_000)).workspace_bytes <= 100_000

@@ -15,7 +15,7 @@ import flashkiln
 WRONG = "O is|the LSE is|different bits|was not written"
 MUTATIONS = {
     "wait for K": (r"k_cursor\.wait_full\(shared\.k_gates\);", f"{WRONG}|mbarrier"),
-    "wait for V": (r"v_cursor\.wait_full\(shared\.v_gates\);", f"{WRONG}|mbarrier"),
+    "wait for V": (r"v_cursor\.wait_full\(shared\.v_gates\);", f"{WRONG}|mbarrier|in flight"),
     "wait for Q": (r"q_cursor\.wait_full\(.*\);", f"{WRONG}|mbarrier|in flight"),
     "wait for a skipped block": (r" cursor\.wait_full\(gates\);", f"{WRONG}|mbarrier|in flight"),
     "wait for a free K or V buffer": (r" cursor\.wait_free\(gates\);", "mbarrier"),

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 import torch
-from support import DEVICE, assert_accurate, positional, randn, random_qkv
+from support import DEVICE, assert_accurate, positional, python, randn, random_qkv
 
 import flashkiln
 from flashkiln import attention, flash_attn_func, scaled_dot_product_attention
@@ -150,22 +150,23 @@ def test_a_new_length_never_compiles(caplog):
         caplog.clear()
         for q_len, kv_len in [(1, 700), (400, 20), (193, 193)]:
             flash_attn_func(*random_qkv(q_len, kv_len, dim=120))
-    warning, *others = (record.message for record in caplog.records)
-    assert "is slow on few queries; precompile" in warning
-    assert [message.split()[0] for message in others] == ["planned"] * 3
+    assert [record.message.split()[0] for record in caplog.records] == ["planned"] * 3
 
 
-@pytest.mark.parametrize("warms_up", [False, True])
-def test_a_first_call_with_few_queries_or_a_warm_up_brings_decode_kernels(warms_up, caplog):
-    dim = 104 if warms_up else 112
-    if warms_up:
-        flashkiln.precompile([flashkiln.Problem(dtype=torch.bfloat16, head_dim=dim)])
-    else:
-        flash_attn_func(*random_qkv(2, 600, dim=dim))
-    with caplog.at_level(logging.INFO, "flashkiln"):
-        for q_len in (1, 200):
-            flash_attn_func(*random_qkv(q_len, 700, dim=dim))
-    assert [record.message[:11] for record in caplog.records] == ["planned dec", "planned fwd"]
+@pytest.mark.parametrize("lengths", [(1, 200), (200, 1)])
+def test_a_kind_gets_its_decode_kernels_whichever_length_comes_first(lengths):
+    script = f"""
+import logging
+logging.basicConfig(level=logging.INFO, format="%(message)s")
+for q_len in {lengths}:
+    print("call", flush=True)
+    flashkiln.flash_attn_func(x(q_len), x(700), x(700))
+"""
+    _, first, second = python(script, env={"FLASHKILN_TARGET": "sm_80"}).split("call\n")
+    assert [f"planned {'dec' if q_len == 1 else 'fwd'}" for q_len in lengths] == [
+        first.splitlines()[-1][:11],
+        second[:11],
+    ]
 
 
 @pytest.mark.parametrize(

@@ -304,7 +304,8 @@ def test_one_call_mixes_a_prefill_single_tokens_and_an_empty_slot(caplog):
         out = flashkiln.flash_attn_varlen_func(
             torch.cat(queries), *pools, *starts, 150, 700, causal=True, block_table=table
         )
-    assert all(f"planned {tag}-" in caplog.text for tag in ("fwd", "dec"))
+    assert "planned fwd-" in caplog.text
+    assert "planned dec-" not in caplog.text
     for own, *inputs in zip(out.split(q_lens), queries, keys, values, strict=True):
         assert_sequence_accurate(own, None, *inputs, causal=True)
 
@@ -487,7 +488,7 @@ print("mean", flashkiln.merge_states(*part, *part)[0].mean().item())
     assert {line[:3] for line in built.splitlines()} >= {"app", "dec", "fwd", "mer", "pre"}
     alone = {"FLASHKILN_NVRTC": "/nowhere", "FLASHKILN_JIT": "0"}
     assert "mean 1.0" in python(f"flashkiln.load_bundle({str(bundle)!r})" + calls, env=alone)
-    assert "Tuned 3 of 3 problems" in command("tune", bundle, "--problems", record, "-o", tmp_path / "tuned.tsv")
+    assert "Tuned 2 of 2 problems" in command("tune", bundle, "--problems", record, "-o", tmp_path / "tuned.tsv")
 
 
 @pytest.mark.parametrize(

@@ -110,6 +110,10 @@ function family.declines(v)
   return math.max(v.head_dim, v.v_head_dim) > 256 and "family 'wgmma' has head sizes of at most 256" or nil
 end
 
+-- Returns whether a tiling that names no family is meant for the next one. Existing specs give `warp` tilings for an FP8
+-- cache in that way.
+family.yields = unpacks_blocks
+
 -- Returns whether the decode pass serves some lengths better. The descriptor's `leaves` says which.
 function family.needs_decode(v)
   return v.cached and not v.packed or not division.is_possible(v)
