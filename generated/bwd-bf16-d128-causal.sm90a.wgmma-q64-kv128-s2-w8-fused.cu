@@ -101,6 +101,8 @@ struct StoreArguments {
 // The shared headers build on the constants and arguments above. What follows picks those of this variant's features.
 constexpr bool PACKED = false;  // varlen
 constexpr bool OVERLAPS = true;  // programmatic dependent launch
+constexpr bool PACKS_HEADS = false;  // a tile's rows may be of several query heads
+constexpr bool SPLITS_KEYS = false;  // a tile's keys may be split among CTAs, as work/cut.cuh decides
 [[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;  // blocks begin on multiples of TILE_KV, as a transposed V needs
 #include "core/stream.cuh"
 #include "narrow/no_descales.cuh"
@@ -109,6 +111,11 @@ struct CellRow {
 };
 // The log2 of the count of CTAs that share a tile.
 DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
+// Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
+DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
+#include "work/packing.cuh"
+template <class AnyArguments>
+DEVICE Packing packing_of(const AnyArguments& /*args*/) { return {1, 0}; }
 #include "work/batch_dense.cuh"
 DEVICE u32 bias_sharers(const Arguments& /*args*/) { return 1; }
 #include "work/order.cuh"
@@ -123,9 +130,11 @@ using Score = ScoreOf<>;
 template <class Side, class Where>
 using Sieve = SieveOf<>;
 
+DEVICE int first_readable(const Arguments& /*args*/, const Work& /*work*/) { return 0; }
+
 // Whether a key may be loaded. The test does not branch, so that the loads for several keys can be in flight.
 DEVICE bool may_read(const Arguments& args, const Work& work, int key) {
-  return work.sequence.keys(args).has(key);
+  return (key >= first_readable(args, work) && key < work.sequence.keys(args).count);
 }
 
 #include "backward/gradient.cuh"

@@ -80,6 +80,8 @@ struct PrepareArguments {
 // The shared headers build on the constants and arguments above. What follows picks those of this variant's features.
 constexpr bool PACKED = false;  // varlen
 constexpr bool OVERLAPS = true;  // programmatic dependent launch
+constexpr bool PACKS_HEADS = false;  // a tile's rows may be of several query heads
+constexpr bool SPLITS_KEYS = false;  // a tile's keys may be split among CTAs, as work/cut.cuh decides
 [[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;  // blocks begin on multiples of TILE_KV, as a transposed V needs
 #include "core/stream.cuh"
 #include "narrow/no_descales.cuh"
@@ -88,6 +90,11 @@ struct CellRow {
 };
 // The log2 of the count of CTAs that share a tile.
 DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
+// Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
+DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
+#include "work/packing.cuh"
+template <class AnyArguments>
+DEVICE Packing packing_of(const AnyArguments& /*args*/) { return {1, 0}; }
 #include "work/batch_dense.cuh"
 DEVICE u32 bias_sharers(const Arguments& /*args*/) { return 1; }
 #include "work/order.cuh"

@@ -37,7 +37,6 @@ struct Arguments {
   int* q_starts;
   u32 batch;
   int bottom_right;
-  int few_queries;
   int* kv_starts;
   i64 shift;
   float scale;
@@ -93,6 +92,8 @@ struct SinkArguments {
 // The shared headers build on the constants and arguments above. What follows picks those of this variant's features.
 constexpr bool PACKED = true;  // varlen
 constexpr bool OVERLAPS = false;  // programmatic dependent launch
+constexpr bool PACKS_HEADS = false;  // a tile's rows may be of several query heads
+constexpr bool SPLITS_KEYS = false;  // a tile's keys may be split among CTAs, as work/cut.cuh decides
 [[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;  // blocks begin on multiples of TILE_KV, as a transposed V needs
 #include "core/stream.cuh"
 #include "narrow/no_descales.cuh"
@@ -101,6 +102,11 @@ struct CellRow {
 };
 // The log2 of the count of CTAs that share a tile.
 DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
+// Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
+DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
+#include "work/packing.cuh"
+template <class AnyArguments>
+DEVICE Packing packing_of(const AnyArguments& /*args*/) { return {1, 0}; }
 #include "work/batch_ragged.cuh"
 using Sequence = RaggedSequence<PackedKeys>;
 

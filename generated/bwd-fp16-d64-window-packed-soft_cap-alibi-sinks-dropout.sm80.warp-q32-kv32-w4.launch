@@ -162,7 +162,6 @@ step bwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm80_warp_q32_kv32_
   int* q_starts = args.q_starts
   u32 batch = args.batch
   int bottom_right = diagonal == bottom_right
-  int few_queries = few_queries
   int* kv_starts = args.kv_starts
   i64 shift = shift
   float scale = args.scale
@@ -237,7 +236,6 @@ step bwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm80_warp_q32_kv32_
   int* q_starts = args.q_starts
   u32 batch = args.batch
   int bottom_right = diagonal == bottom_right
-  int few_queries = few_queries
   int* kv_starts = args.kv_starts
   i64 shift = shift
   float scale = args.scale

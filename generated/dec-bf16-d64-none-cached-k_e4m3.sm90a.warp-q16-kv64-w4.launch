@@ -84,7 +84,11 @@ region counters zeroed = 4 * sharers
 let ranked = select(splits, sharers, resident)
 let abreast = select(kv_heads % 8 == 0 and ranked >= 24, 8, select(kv_heads % 4 == 0 and ranked >= 12, 4, select(kv_heads % 2 == 0 and ranked >= 6, 2, 1)))
 
+let row_heads = group
+
 step dec_bf16_d64_none_cached_k_e4m3_sm90a_warp_q16_kv64_w4
+  u32 row_heads = row_heads
+  u64 row_reciprocal = 4611686018427387904 / row_heads + 1
   let most_rounds = args.batch * kv_heads * ceil_div(args.q_len * group, 16) * ceil_div(keys, 256)
   when attends and (few_queries == 0 or args.q_len <= few_queries)
   grid min(most_rounds, ranked / abreast * abreast)
@@ -105,7 +109,6 @@ step dec_bf16_d64_none_cached_k_e4m3_sm90a_warp_q16_kv64_w4
   int* q_starts = args.q_starts
   u32 batch = args.batch
   int bottom_right = diagonal == bottom_right
-  int few_queries = few_queries
   int* kv_lengths = args.kv_lengths
   int* left_pads = args.left_pads
   int* page_table = args.page_table
@@ -162,7 +165,7 @@ step dec_bf16_d64_none_cached_k_e4m3_sm90a_warp_q16_kv64_w4
   i64 lse_token_stride = args.lse.token_stride
   i64 lse_head_stride = args.lse.head_stride
 
-step empty_rows
+step finish
   when attends == 0 and few_queries == 0
   grid min(ceil_div(batch_entries * args.q_len * heads, 256), 8 * device.sm_count)
   threads 256
@@ -180,8 +183,10 @@ step empty_rows
   int batch = args.batch
   int q_len = args.q_len
   int attends = attends
+  u32 row_heads = row_heads
+  u64 row_reciprocal = 4611686018427387904 / row_heads + 1
 
 # Estimated cycles of the busiest SM. Each tile of a head reads the keys again.
-let decoded_queries = select(few_queries, min(planned_queries, few_queries), planned_queries)
+let decoded_queries = select(few_queries, select(planned_queries <= few_queries, planned_queries, few_queries), planned_queries)
 let blocks = batch * kv_heads * ceil_div(decoded_queries * group, 16) * ceil_div(planned_keys, 64)
 cost (blocks * 633) / ctas + 633

@@ -27,6 +27,8 @@ constexpr int REFERENCE_LOG2 = 0;
 constexpr int HEADROOM_LOG2 = 11;
 
 struct Arguments {
+  u32 row_heads;
+  u64 row_reciprocal;
   float* partials;
   u32* counters;
   int splits;
@@ -58,7 +60,7 @@ struct Arguments {
   Strided<float> lse;
 };
 
-struct EmptyRowsArguments {
+struct FinishArguments {
   Strided<u16> o;
   Strided<float> lse;
   float* sinks;
@@ -67,11 +69,15 @@ struct EmptyRowsArguments {
   int batch;
   int q_len;
   int attends;
+  u32 row_heads;
+  u64 row_reciprocal;
 };
 
 // The shared headers build on the constants and arguments above. What follows picks those of this variant's features.
 constexpr bool PACKED = false;  // varlen
 constexpr bool OVERLAPS = false;  // programmatic dependent launch
+constexpr bool PACKS_HEADS = true;  // a tile's rows may be of several query heads
+constexpr bool SPLITS_KEYS = false;  // a tile's keys may be split among CTAs, as work/cut.cuh decides
 [[maybe_unused]] constexpr bool ALIGNS_BLOCKS = false;  // blocks begin on multiples of TILE_KV, as a transposed V needs
 #include "core/stream.cuh"
 #include "narrow/no_descales.cuh"
@@ -80,6 +86,11 @@ struct CellRow {
 };
 // The log2 of the count of CTAs that share a tile.
 DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
+// Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
+DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
+#include "work/packing.cuh"
+template <class AnyArguments>
+DEVICE Packing packing_of(const AnyArguments& args) { return {args.row_heads, args.row_reciprocal}; }
 #include "work/batch_dense.cuh"
 #include "work/path_band.cuh"
 #include "core/score.cuh"
@@ -95,9 +106,11 @@ using Score = ScoreOf<>;
 template <class Side, class Where>
 using Sieve = SieveOf<Holes<Where>, PositionWindow<Where>, Tree<Where>>;
 
+DEVICE int first_readable(const Arguments& /*args*/, const Work& /*work*/) { return 0; }
+
 // Whether a key may be loaded. The test does not branch, so that the loads for several keys can be in flight.
 DEVICE bool may_read(const Arguments& args, const Work& work, int key) {
-  return work.sequence.keys(args).has(key) & is_valid(args, work, key);
+  return (key >= first_readable(args, work) && key < work.sequence.keys(args).count) & is_valid(args, work, key);
 }
 
 #include "work/unpaged.cuh"
@@ -113,8 +126,9 @@ DEVICE void restore_lse(const Arguments& /*args*/, const Work& /*work*/, int /*q
 using Sink = NoSink;
 using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
 
-#include "forward/empty_rows.cuh"
 #include "forward/scoring.cuh"
+DEVICE void join_slots(const FinishArguments& /*args*/) {}
+#include "forward/finish.cuh"
 #include "families/warp/atom_m16n8.cuh"
 #include "families/decode/copy_registers.cuh"
 #include "families/decode/join.cuh"
@@ -139,17 +153,6 @@ struct Shared {
 static_assert(sizeof(Shared) <= 61568 && sizeof(Partial) == 4480,
               "the launch descriptor must grant more memory");
 
-struct QueryRows {
-  const Arguments& args;
-  const Work& work;
-
-  DEVICE const u16* row(u32 index) const {
-    const Span queries = work.sequence.queries(args);
-    const u32 query = index / args.group, head = work.head + index % args.group;
-    return query < static_cast<u32>(queries.count) ? args.q.row(queries.batch, queries.start + query, head) : nullptr;
-  }
-};
-
 // A Teammate is one warp's work on one piece.
 class Teammate {
  public:
@@ -164,12 +167,12 @@ class Teammate {
   // Walks the team's blocks of the piece, and leaves the team's partial result in its shared memory.
   DEVICE void attend() {
     int key = piece.first_key + team * TILE_KV;
-    fetch<HEAD_DIM>(memory.buffers.q, QueryRows{args, piece.work}, piece.work.row);
+    fetch<HEAD_DIM>(memory.buffers.q, QueryRows{args, piece.work, args.q}, piece.work.row);
     fetch_keys(key);
     fetch_values(key);
     softmax.set_unit(score_unit(piece.work.scale(args)));
     softmax.begin(outputs);
-    auto place = Place<Scores>(piece.work.row + first_row, key).grouped(args.group);
+    auto place = packing_of(args).unpack(Place<Scores>(piece.work.row + first_row, key));
     NO_UNROLL
     for (; key < piece.end_key; key += ROUND, place.first_column = key) {
       step(place);

@@ -67,35 +67,67 @@ let widest = planned_length
 let planned_keys = max(0, min(widest, planned_queries + planned_shift))
 let planned_first_keys = max(0, min(widest, 1 + planned_shift))
 
+# A tile packs a whole GQA group where that saves tiles, and else as much of it as is a power of 2, which is quicker to copy.
+let even_heads = select(group % 8, select(group % 2, 1, select(group % 4, 2, 4)), select(group % 16, 8, select(group % 32, 16, select(group % 64, 32, 64))))
+let saves_tiles = 16 * even_heads * ceil_div(planned_queries * group, 128) < 15 * group * ceil_div(planned_queries * even_heads, 128)
+let may_pack = q_len * group < 2147482624
+let row_heads = select(may_pack, select(saves_tiles, group, even_heads), 1)
+let tile_heads = heads / row_heads
+let planned_rows = planned_queries * row_heads
+let mean_tiles = batch * tile_heads * ceil_div(planned_rows, 128)
+let most_blocks = ceil_div(planned_keys, 64)
+let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127 / row_heads), 64)
+let takers = select(spare_sms, ctas, 1 * ctas)
+
+# Estimated cycles of the busiest SM. One CTA alone does not fill it.
+let mean_tile = (most_blocks + least_blocks + 2) * 5761 / 2
+let even_cycles = mean_tiles * mean_tile / ctas
+let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, (most_blocks + 1) * 8641)
+let split_cycles = even_cycles * 9 / 8 + 12000
+let gains = batch_invariant == 0 and planned_keys >= 256 and split_cycles < whole_cycles * 24 / 25
+let splits = gains
+let most_slots = min(4 * takers, mean_tiles * ceil_div(kv_len, 128))
+spare splits * (128 + most_slots * 66688)
+let slots = max(0, args.spare_bytes - 128) / 66688
+let cycles = select(gains, split_cycles, whole_cycles)
+# A batch-invariant problem must get the same variant at every size, so its cost is that of a fixed count of scores.
+cost select(batch_invariant, 737408, cycles)
+leaves 64 / group
+
 step fwd_bf16_d128_causal_sm80_warp_q128_kv64_w4
   # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
   # because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
-  let planned_tiles = batch * heads * ceil_div(q_len, 128)
-  let head_tiles = ceil_div(args.q_len, 128)
-  let batch_heads = batch_entries * heads
+  let planned_tiles = batch * tile_heads * ceil_div(q_len * row_heads, 128)
+  let head_tiles = ceil_div(args.q_len * row_heads, 128)
+  let batch_heads = batch_entries * tile_heads
   let tiles = batch_heads * head_tiles
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
-  let groups = batch_heads / group
+  let groups = batch_heads * row_heads / group
   let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 512)))
-  let last_section = max(section, ceil_div(2 * ctas, group * head_tiles))
-  u32 section_heads = group * section
-  u32 last_section = group * max(0, groups - last_section)
+  let last_section = max(section, ceil_div(2 * ctas, group / row_heads * head_tiles))
+  u32 section_heads = group / row_heads * section
+  u32 last_section = group / row_heads * max(0, groups - last_section)
   u32 tile_run = 1
   u32 tiles = tiles
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads
-  u32 heads = heads
-  int lead = (head_tiles * 128 - args.q_len) / 64 * 64
+  u32 heads = tile_heads
+  int lead = (head_tiles * 128 - args.q_len * row_heads) / 64 * 64
   u32 group = group
   int q_len = args.q_len
   int kv_len = keys
   int lower = lower
   int upper = upper
   float scale = args.scale
+  u32 row_heads = row_heads
+  u64 row_reciprocal = 4611686018427387904 / row_heads + 1
+  u32 takers = takers
+  u32 slots = slots
+  u32* partials = args.spare
 
-  # There is one CTA for each tile. To leave SMs free there are fewer CTAs, and each takes several tiles.
   when attends
-  grid select(spare_sms, min(tiles, ctas), tiles)
+  # There is one CTA for each tile or part. To leave SMs free there are fewer CTAs, and each takes several.
+  grid select(spare_sms, min(tiles + slots, ctas), tiles + slots)
   threads 128
   shared 65536
   u16* q = args.q.data
@@ -119,9 +151,9 @@ step fwd_bf16_d128_causal_sm80_warp_q128_kv64_w4
   i64 lse_token_stride = args.lse.token_stride
   i64 lse_head_stride = args.lse.head_stride
 
-step empty_rows
-  when attends == 0
-  grid min(ceil_div(batch_entries * args.q_len * heads, 256), 8 * device.sm_count)
+step finish
+  when attends == 0 or slots
+  grid select(attends and slots, slots, min(ceil_div(batch_entries * args.q_len * heads, 256), 8 * device.sm_count))
   threads 256
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
@@ -137,9 +169,7 @@ step empty_rows
   int batch = args.batch
   int q_len = args.q_len
   int attends = attends
-
-# Estimated cycles of the busiest SM. One CTA alone does not fill it.
-let most_blocks = ceil_div(planned_keys, 64)
-let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127), 64)
-let mean_tile = (most_blocks + least_blocks + 2) * 5761 / 2
-cost max(ceil_div(planned_tiles, ctas) * mean_tile, (most_blocks + 1) * 8641)
+  u32 row_heads = row_heads
+  u64 row_reciprocal = 4611686018427387904 / row_heads + 1
+  u32 slots = select(attends, slots, 0)
+  u32* partials = args.spare

@@ -27,7 +27,7 @@ match sinks = 0
 match dropout = 0
 accept deterministic
 accept batch_invariant
-require device.shared_bytes, device.shared_bytes >= 230656, "it must be at least 230656"
+require device.shared_bytes, device.shared_bytes >= 230912, "it must be at least 230912"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -63,21 +63,53 @@ let attends = args.batch > 0 and args.q_len > 0 and keys > 0
 let planned_keys = planned_length
 let planned_first_keys = planned_length
 
+# A tile packs a whole GQA group where that saves tiles, and else as much of it as is a power of 2, which is quicker to copy.
+let even_heads = select(group % 8, select(group % 2, 1, select(group % 4, 2, 4)), select(group % 16, 8, select(group % 32, 16, select(group % 64, 32, 64))))
+let saves_tiles = 16 * even_heads * ceil_div(planned_queries * group, 128) < 15 * group * ceil_div(planned_queries * even_heads, 128)
+let may_pack = q_len * group < 2147482624
+let row_heads = select(may_pack, select(saves_tiles, group, even_heads), 1)
+let tile_heads = heads / row_heads
+let planned_rows = planned_queries * row_heads
+let mean_tiles = batch * tile_heads * ceil_div(planned_rows, 128)
+let most_blocks = ceil_div(planned_keys, 128)
+let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127 / row_heads), 128)
+let takers = ctas
+
+# Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
+let busy_warpgroups = ceil_div(planned_rows % 128, 64)
+let short_cycles = select(busy_warpgroups == 1, 2120, select(busy_warpgroups == 2, 2662, 3993))
+let short_tile = select(busy_warpgroups, least_blocks * short_cycles + 1500, 0)
+let tall_tiles = batch * tile_heads * (planned_rows / 128)
+let mean_tile = (most_blocks + least_blocks) * 2662 / 2 + 1500
+let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / takers
+let whole_cycles = max(ceil_div(tall_tiles, takers) * mean_tile, max(even_cycles, ceil_div(mean_tiles, takers) * short_tile))
+let split_cycles = even_cycles * 9 / 8 + 8000
+let gains = batch_invariant == 0 and planned_keys >= 256 and split_cycles < whole_cycles * 24 / 25
+let splits = gains
+let most_slots = min(4 * takers, mean_tiles * ceil_div(kv_len, 128))
+spare splits * (128 + most_slots * 66688)
+let slots = max(0, args.spare_bytes - 128) / 66688
+let cycles = select(gains, split_cycles, whole_cycles)
+# A batch-invariant problem must get the same variant at every size, so its cost is that of a fixed count of scores.
+cost select(batch_invariant, 170368, cycles)
+
+leaves 0
+
 # Clusters pay on long rows, unless their larger tiles waste more on a diagonal, or take more waves. They are not used
 # with spare_sms, because the SMs that remain may not come in pairs.
 let long_keys = 128 * select(2 * planned_first_keys >= planned_keys, 16, 32)
-let is_long = q_len >= 1024 and planned_keys >= long_keys and ctas > 1 and spare_sms == 0
-let waves = ceil_div(batch * heads * ceil_div(q_len, 128), ctas / 2 * 2)
-let cluster_waves = ceil_div(batch * heads * ceil_div(q_len, 256), ctas / 2)
+let is_long = planned_rows >= 1024 and planned_keys >= long_keys and ctas > 1 and spare_sms == 0 and splits == 0
+let waves = ceil_div(mean_tiles, takers / 2 * 2)
+let cluster_waves = ceil_div(batch * tile_heads * ceil_div(planned_rows, 256), takers / 2)
 let cluster = select(is_long and cluster_waves - waves <= waves / 50, 2, 1)
 let tile_rows = 128 * cluster
 
 step fwd_bf16_d192v128_none_sm90a_wgmma_q128_kv128_s2
   # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
   # because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
-  let planned_tiles = batch * heads * ceil_div(q_len, tile_rows)
-  let head_tiles = ceil_div(args.q_len, tile_rows)
-  let batch_heads = batch_entries * heads
+  let planned_tiles = batch * tile_heads * ceil_div(q_len * row_heads, tile_rows)
+  let head_tiles = ceil_div(args.q_len * row_heads, tile_rows)
+  let batch_heads = batch_entries * tile_heads
   let tiles = batch_heads * head_tiles
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   u32 section_heads = 1
@@ -86,30 +118,38 @@ step fwd_bf16_d192v128_none_sm90a_wgmma_q128_kv128_s2
   u32 tiles = tiles
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads
-  u32 heads = heads
-  int lead = (head_tiles * tile_rows - args.q_len) / 64 * 64
+  u32 heads = tile_heads
+  int lead = (head_tiles * tile_rows - args.q_len * row_heads) / 64 * 64
   u32 group = group
   int q_len = args.q_len
   int kv_len = keys
   int lower = lower
   int upper = upper
   float scale = args.scale
+  u32 row_heads = row_heads
+  u64 row_reciprocal = 4611686018427387904 / row_heads + 1
+  u32 takers = takers
+  u32 slots = slots
+  u32* partials = args.spare
 
   # If tiles differ in cost, CTAs take them from an atomic counter.
-  let uneven = q_len > tile_rows and within(q_len % tile_rows, 1, tile_rows - 64 * cluster)
+  let uneven = splits or planned_rows > tile_rows and within(planned_rows % tile_rows, 1, tile_rows - 64 * cluster)
   region counter zeroed = select(uneven, 4, 0)
-  u32* counter = select(uneven and tiles > ctas / cluster, counter, 0)
+  u32* counter = select(uneven and tiles + slots > takers / cluster, counter, 0)
 
   when attends
-  grid min(tiles, ctas / cluster) * cluster
+  grid min(tiles + slots, takers / cluster) * cluster
   cluster cluster
   int cluster_log2 = cluster - 1
   threads 384
-  shared 230656
+  shared 230912
+  let box_heads = min(row_heads, even_heads)
+  let box_tokens = select(box_heads == row_heads, 64 / box_heads, 1)
+  int box_rows = box_heads * box_tokens
   TensorMap q = args.q.data, 2, 128
     axis 192, 2, 64
-    axis args.q_len, 2 * args.q.token_stride, 64
-    axis heads, 2 * args.q.head_stride, 1
+    axis heads, 2 * args.q.head_stride, box_heads
+    axis args.q_len, 2 * args.q.token_stride, box_tokens
     axis batch_entries, 2 * args.q.batch_stride, 1
   TensorMap k = args.k.data, 2, 128
     axis 192, 2, 64
@@ -123,17 +163,17 @@ step fwd_bf16_d192v128_none_sm90a_wgmma_q128_kv128_s2
     axis batch_entries, 2 * args.v.batch_stride, 1
   TensorMap o = args.o.data, 2, 128
     axis 128, 2, 64
-    axis args.q_len, 2 * args.o.token_stride, 64
-    axis heads, 2 * args.o.head_stride, 1
+    axis heads, 2 * args.o.head_stride, box_heads
+    axis args.q_len, 2 * args.o.token_stride, box_tokens
     axis batch_entries, 2 * args.o.batch_stride, 1
   float* lse = args.lse.data
   i64 lse_batch_stride = args.lse.batch_stride
   i64 lse_token_stride = args.lse.token_stride
   i64 lse_head_stride = args.lse.head_stride
 
-step empty_rows
-  when attends == 0
-  grid min(ceil_div(batch_entries * args.q_len * heads, 256), 8 * device.sm_count)
+step finish
+  when attends == 0 or slots
+  grid select(attends and slots, slots, min(ceil_div(batch_entries * args.q_len * heads, 256), 8 * device.sm_count))
   threads 256
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
@@ -149,14 +189,7 @@ step empty_rows
   int batch = args.batch
   int q_len = args.q_len
   int attends = attends
-
-# Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
-let most_blocks = ceil_div(planned_keys, 128)
-let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127), 128)
-let busy_warpgroups = ceil_div(planned_queries % 128, 64)
-let part_cycles = select(busy_warpgroups == 1, 2120, select(busy_warpgroups == 2, 2662, 3993))
-let part_tile = select(busy_warpgroups, least_blocks * part_cycles + 1500, 0)
-let whole_tiles = batch * heads * (planned_queries / 128)
-let mean_tile = (most_blocks + least_blocks) * 2662 / 2 + 1500
-let even_share = (whole_tiles * mean_tile + batch * heads * part_tile) / ctas
-cost max(ceil_div(whole_tiles, ctas) * mean_tile, max(even_share, ceil_div(planned_tiles * cluster, ctas) * part_tile))
+  u32 row_heads = row_heads
+  u64 row_reciprocal = 4611686018427387904 / row_heads + 1
+  u32 slots = select(attends, slots, 0)
+  u32* partials = args.spare

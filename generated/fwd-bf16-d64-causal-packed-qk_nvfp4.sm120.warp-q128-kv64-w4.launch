@@ -151,7 +151,6 @@ step measure
   int* q_starts = args.q_starts
   u32 batch = args.batch
   int bottom_right = diagonal == bottom_right
-  int few_queries = few_queries
   int* kv_starts = args.kv_starts
   u16* q = args.q.data
   i64 q_batch_stride = args.q.batch_stride
@@ -232,7 +231,6 @@ step settle
   int* q_starts = args.q_starts
   u32 batch = args.batch
   int bottom_right = diagonal == bottom_right
-  int few_queries = few_queries
   int* kv_starts = args.kv_starts
   u16* q = args.q.data
   i64 q_batch_stride = args.q.batch_stride
@@ -313,7 +311,6 @@ step quantise
   int* q_starts = args.q_starts
   u32 batch = args.batch
   int bottom_right = diagonal == bottom_right
-  int few_queries = few_queries
   int* kv_starts = args.kv_starts
   u16* q = args.q.data
   i64 q_batch_stride = args.q.batch_stride
@@ -394,7 +391,6 @@ step lay_out
   int* q_starts = args.q_starts
   u32 batch = args.batch
   int bottom_right = diagonal == bottom_right
-  int few_queries = few_queries
   int* kv_starts = args.kv_starts
   u16* v = made.v.data
   i64 v_batch_stride = made.v.batch_stride / 4
@@ -412,24 +408,31 @@ step lay_out
   u32 sequences = args.batch
   u32 kv_heads = kv_heads
 
-step fwd_bf16_d64_causal_packed_qk_nvfp4_sm120_warp_q128_kv64_w4
-  # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
-  # because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
-  let planned_tiles = heads * (q_len / 128 + batch)
-  let head_tiles = args.q_len / 128 + args.batch
-  let batch_heads = batch_entries * heads
-  let tiles = batch_heads * head_tiles
-  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
-  let groups = batch_heads / group
-  let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 256)))
-  let last_section = max(section, ceil_div(2 * ctas, group * head_tiles))
-  u32 section_heads = group * section
-  u32 last_section = group * max(0, groups - last_section)
-  u32 tile_run = 1
-  u32 tiles = tiles
-  u32 head_tiles = head_tiles
-  u32 batch_heads = batch_heads
-  u32 heads = heads
+let row_heads = 1
+let tile_heads = heads / row_heads
+let planned_rows = planned_queries * row_heads
+let mean_tiles = batch * tile_heads * ceil_div(planned_rows, 128)
+let most_blocks = ceil_div(planned_keys, 64)
+let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127 / row_heads), 64)
+let takers = select(spare_sms, ctas, 2 * ctas)
+
+# Estimated cycles of the busiest SM. One CTA alone does not fill it.
+let mean_tile = (most_blocks + least_blocks + 2) * 5765 / 2
+let even_cycles = mean_tiles * mean_tile / ctas
+let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, (most_blocks + 1) * 8647)
+let splits = 0
+let slots = 0
+let cycles = whole_cycles
+# A batch-invariant problem must get the same variant at every size, so its cost is that of a fixed count of scores.
+cost select(batch_invariant, 737920, cycles)
+region dealer scratch = 256
+
+step census
+  let census_planned_tiles = tile_heads * (q_len * row_heads / 128 + batch)
+  require census_planned_tiles, census_planned_tiles + 4 * takers < 2147483648, "batch * heads * tiles must be below 2^31"
+  let census_tiles = tile_heads * (args.q_len * row_heads / 128 + min(args.batch, args.q_len))
+  u32 heads = tile_heads
+  int few_queries = few_queries
   u32 group = group
   int q_len = args.q_len
   int kv_len = keys
@@ -438,7 +441,6 @@ step fwd_bf16_d64_causal_packed_qk_nvfp4_sm120_warp_q128_kv64_w4
   int* q_starts = args.q_starts
   u32 batch = args.batch
   int bottom_right = diagonal == bottom_right
-  int few_queries = few_queries
   int* kv_starts = args.kv_starts
   float scale = args.scale
   float* q_descale = made.q_descale.data
@@ -478,12 +480,14 @@ step fwd_bf16_d64_causal_packed_qk_nvfp4_sm120_warp_q128_kv64_w4
   i64 mean_products_batch_stride = made.mean_products.batch_stride
   i64 mean_products_token_stride = made.mean_products.token_stride
   i64 mean_products_head_stride = made.mean_products.head_stride
+  u32 takers = takers
+  u32 slots = slots
+  u32* partials = args.spare
 
-  # There is one CTA for each tile. To leave SMs free there are fewer CTAs, and each takes several tiles.
   when attends
-  grid select(spare_sms, min(tiles, ctas), tiles)
-  threads 128
-  shared 26880
+  threads 512
+  shared 256
+  u32* dealer = dealer
   u16* q = made.q.data
   i64 q_batch_stride = made.q.batch_stride / 4
   i64 q_token_stride = made.q.token_stride / 4
@@ -509,7 +513,95 @@ step fwd_bf16_d64_causal_packed_qk_nvfp4_sm120_warp_q128_kv64_w4
   i64 lse_token_stride = args.lse.token_stride
   i64 lse_head_stride = args.lse.head_stride
 
-step empty_rows
+step fwd_bf16_d64_causal_packed_qk_nvfp4_sm120_warp_q128_kv64_w4
+  let planned_tiles = tile_heads * (q_len * row_heads / 128 + batch)
+  require planned_tiles, planned_tiles + 4 * takers < 2147483648, "batch * heads * tiles must be below 2^31"
+  let tiles = tile_heads * (args.q_len * row_heads / 128 + min(args.batch, args.q_len))
+  u32 heads = tile_heads
+  int few_queries = few_queries
+  u32 group = group
+  int q_len = args.q_len
+  int kv_len = keys
+  int lower = lower
+  int upper = upper
+  int* q_starts = args.q_starts
+  u32 batch = args.batch
+  int bottom_right = diagonal == bottom_right
+  int* kv_starts = args.kv_starts
+  float scale = args.scale
+  float* q_descale = made.q_descale.data
+  i64 q_descale_batch_stride = made.q_descale.batch_stride
+  i64 q_descale_token_stride = made.q_descale.token_stride
+  i64 q_descale_head_stride = made.q_descale.head_stride
+  u8* q_scales = made.q_scales.data
+  i64 q_scales_batch_stride = made.q_scales.batch_stride
+  i64 q_scales_token_stride = made.q_scales.token_stride
+  i64 q_scales_head_stride = made.q_scales.head_stride
+  float* k_descale = made.k_descale.data
+  i64 k_descale_batch_stride = made.k_descale.batch_stride
+  i64 k_descale_token_stride = made.k_descale.token_stride
+  i64 k_descale_head_stride = made.k_descale.head_stride
+  u8* k_scales = made.k_scales.data
+  i64 k_scales_batch_stride = made.k_scales.batch_stride
+  i64 k_scales_token_stride = made.k_scales.token_stride
+  i64 k_scales_head_stride = made.k_scales.head_stride
+  float* v_descale = made.v_descale.data
+  i64 v_descale_batch_stride = made.v_descale.batch_stride
+  i64 v_descale_token_stride = made.v_descale.token_stride
+  i64 v_descale_head_stride = made.v_descale.head_stride
+  u8* v_scales = made.v_scales.data
+  i64 v_scales_batch_stride = made.v_scales.batch_stride
+  i64 v_scales_token_stride = made.v_scales.token_stride
+  i64 v_scales_head_stride = made.v_scales.head_stride
+  int tiled_scales = 0
+  float* lse_offsets = made.lse_offsets.data
+  i64 lse_offsets_batch_stride = made.lse_offsets.batch_stride
+  i64 lse_offsets_token_stride = made.lse_offsets.token_stride
+  i64 lse_offsets_head_stride = made.lse_offsets.head_stride
+  float* first_products = made.first_products.data
+  i64 first_products_batch_stride = made.first_products.batch_stride
+  i64 first_products_token_stride = made.first_products.token_stride
+  i64 first_products_head_stride = made.first_products.head_stride
+  float* mean_products = made.mean_products.data
+  i64 mean_products_batch_stride = made.mean_products.batch_stride
+  i64 mean_products_token_stride = made.mean_products.token_stride
+  i64 mean_products_head_stride = made.mean_products.head_stride
+  u32 takers = takers
+  u32 slots = slots
+  u32* partials = args.spare
+
+  when attends
+  # There is one CTA for each tile or part. To leave SMs free there are fewer CTAs, and each takes several.
+  grid select(spare_sms, min(tiles + slots, ctas), tiles + slots)
+  threads 128
+  shared 26880
+  u32* dealer = dealer
+  u16* q = made.q.data
+  i64 q_batch_stride = made.q.batch_stride / 4
+  i64 q_token_stride = made.q.token_stride / 4
+  i64 q_head_stride = made.q.head_stride / 4
+  u16* k = made.k.data
+  i64 k_batch_stride = made.k.batch_stride / 4
+  i64 k_token_stride = made.k.token_stride / 4
+  i64 k_head_stride = made.k.head_stride / 4
+  u16* v = made.v.data
+  i64 v_batch_stride = made.v.batch_stride / 4
+  i64 v_token_stride = made.v.token_stride / 4
+  i64 v_head_stride = made.v.head_stride / 4
+  u16* laid = made.laid.data
+  i64 laid_batch_stride = made.laid.batch_stride
+  i64 laid_token_stride = made.laid.token_stride
+  i64 laid_head_stride = made.laid.head_stride
+  u16* o = args.o.data
+  i64 o_batch_stride = args.o.batch_stride
+  i64 o_token_stride = args.o.token_stride
+  i64 o_head_stride = args.o.head_stride
+  float* lse = args.lse.data
+  i64 lse_batch_stride = args.lse.batch_stride
+  i64 lse_token_stride = args.lse.token_stride
+  i64 lse_head_stride = args.lse.head_stride
+
+step finish
   when args.q_len > 0
   grid min(ceil_div(batch_entries * args.q_len * heads, 256), device.sm_count)
   threads 256
@@ -527,9 +619,3 @@ step empty_rows
   int batch = args.batch
   int q_len = args.q_len
   int attends = attends
-
-# Estimated cycles of the busiest SM. One CTA alone does not fill it.
-let most_blocks = ceil_div(planned_keys, 64)
-let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127), 64)
-let mean_tile = (most_blocks + least_blocks + 2) * 5765 / 2
-cost max(ceil_div(planned_tiles, ctas) * mean_tile, (most_blocks + 1) * 8647)

@@ -27,7 +27,7 @@ match sinks = 0
 match dropout = 0
 accept deterministic
 accept batch_invariant
-require device.shared_bytes, device.shared_bytes >= 99584, "it must be at least 99584"
+require device.shared_bytes, device.shared_bytes >= 99840, "it must be at least 99840"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -75,6 +75,30 @@ let widest = planned_length
 let planned_keys = max(0, min(widest, planned_queries + planned_shift))
 let planned_first_keys = max(0, min(widest, 1 + planned_shift))
 
+let row_heads = 1
+let tile_heads = heads / row_heads
+let planned_rows = planned_queries * row_heads
+let mean_tiles = batch * tile_heads * ceil_div(planned_rows, 128)
+let most_blocks = ceil_div(planned_keys, 64)
+let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127 / row_heads), 64)
+let takers = ctas
+
+# Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
+let busy_warpgroups = ceil_div(planned_rows % 128, 64)
+let short_cycles = select(busy_warpgroups == 1, 776, select(busy_warpgroups == 2, 968, 1077))
+let short_tile = select(busy_warpgroups, least_blocks * short_cycles + 1500, 0)
+let tall_tiles = batch * tile_heads * (planned_rows / 128)
+let mean_tile = (most_blocks + least_blocks) * 968 / 2 + 1500
+let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / takers
+let longest_tile = most_blocks * select(planned_rows < 128, short_cycles, 968) + 1500
+let whole_cycles = max(even_cycles + least_blocks * 968 / 2, longest_tile)
+let splits = 0
+let slots = 0
+let cycles = whole_cycles
+# A batch-invariant problem must get the same variant at every size, so its cost is that of a fixed count of scores.
+cost select(batch_invariant, 123904, cycles)
+
+
 let cluster = 1
 let tile_rows = 128 * cluster
 
@@ -90,7 +114,7 @@ step fwd_bf16_d64_custom_causal_bias_sm90a_wgmma_q128_kv64_s3
   u32 bias_sharers = bias_sharers
   let groups = batch_heads / group
   let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 256)))
-  let last_section = max(section, ceil_div(2 * ctas / cluster, group * head_tiles))
+  let last_section = max(section, ceil_div(2 * takers / cluster, group * head_tiles))
   u32 section_heads = group * section
   u32 last_section = group * max(0, groups - last_section)
   u32 tile_run = 1
@@ -118,20 +142,26 @@ step fwd_bf16_d64_custom_causal_bias_sm90a_wgmma_q128_kv64_s3
   i64 bias_token_stride = args.bias.token_stride
   i64 bias_head_stride = args.bias.head_stride
   int bias_has_pairs = args.bias.data % 4 == 0 and args.bias.batch_stride % 2 == 0 and args.bias.token_stride % 2 == 0 and args.bias.head_stride % 2 == 0
+  u32 takers = takers
+  u32 slots = slots
+  u32* partials = args.spare
 
   # If tiles differ in cost, CTAs take them from an atomic counter.
   let uneven = 1
   region counter zeroed = select(uneven, 4, 0)
-  u32* counter = select(uneven and tiles > ctas / cluster, counter, 0)
+  u32* counter = select(uneven and tiles + slots > takers / cluster, counter, 0)
 
   when attends
-  grid min(tiles, ctas / cluster) * cluster
+  grid min(tiles + slots, takers / cluster) * cluster
   threads 384
-  shared 99584
+  shared 99840
+  let box_heads = 1
+  let box_tokens = select(box_heads == row_heads, 64 / box_heads, 1)
+  int box_rows = box_heads * box_tokens
   TensorMap q = args.q.data, 2, 128
     axis 64, 2, 64
-    axis args.q_len, 2 * args.q.token_stride, 64
-    axis heads, 2 * args.q.head_stride, 1
+    axis heads, 2 * args.q.head_stride, box_heads
+    axis args.q_len, 2 * args.q.token_stride, box_tokens
     axis batch_entries, 2 * args.q.batch_stride, 1
   TensorMap k = args.k.data, 2, 128
     axis 64, 2, 64
@@ -163,15 +193,15 @@ step fwd_bf16_d64_custom_causal_bias_sm90a_wgmma_q128_kv64_s3
   i64 v_rows_head_stride = args.v.head_stride
   TensorMap o = args.o.data, 2, 128
     axis 64, 2, 64
-    axis args.q_len, 2 * args.o.token_stride, 64
-    axis heads, 2 * args.o.head_stride, 1
+    axis heads, 2 * args.o.head_stride, box_heads
+    axis args.q_len, 2 * args.o.token_stride, box_tokens
     axis batch_entries, 2 * args.o.batch_stride, 1
   float* lse = args.lse.data
   i64 lse_batch_stride = args.lse.batch_stride
   i64 lse_token_stride = args.lse.token_stride
   i64 lse_head_stride = args.lse.head_stride
 
-step empty_rows
+step finish
   when attends == 0
   grid min(ceil_div(batch_entries * args.q_len * heads, 256), 8 * device.sm_count)
   threads 256
@@ -189,15 +219,3 @@ step empty_rows
   int batch = args.batch
   int q_len = args.q_len
   int attends = attends
-
-# Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
-let most_blocks = ceil_div(planned_keys, 64)
-let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127), 64)
-let busy_warpgroups = ceil_div(planned_queries % 128, 64)
-let part_cycles = select(busy_warpgroups == 1, 776, select(busy_warpgroups == 2, 968, 1077))
-let part_tile = select(busy_warpgroups, least_blocks * part_cycles + 1500, 0)
-let whole_tiles = batch * heads * (planned_queries / 128)
-let mean_tile = (most_blocks + least_blocks) * 968 / 2 + 1500
-let even_share = (whole_tiles * mean_tile + batch * heads * part_tile) / ctas
-let longest_tile = most_blocks * select(planned_queries < 128, part_cycles, 968) + 1500
-cost max(even_share + least_blocks * 968 / 2, longest_tile)

@@ -63,6 +63,29 @@ let attends = args.batch > 0 and args.q_len > 0 and keys > 0
 let planned_keys = planned_length
 let planned_first_keys = planned_length
 
+let row_heads = 1
+let tile_heads = heads / row_heads
+let planned_rows = planned_queries * row_heads
+let mean_tiles = batch * tile_heads * ceil_div(planned_rows, 128)
+let most_blocks = ceil_div(planned_keys, 32)
+let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127 / row_heads), 32)
+let takers = select(spare_sms, ctas, 2 * ctas)
+
+# Estimated cycles of the busiest SM. One CTA alone does not fill it.
+let mean_tile = (most_blocks + least_blocks + 2) * 6918 / 2
+let even_cycles = mean_tiles * mean_tile / ctas
+let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, (most_blocks + 1) * 10377)
+let split_cycles = even_cycles * 9 / 8 + 12000
+let gains = batch_invariant == 0 and planned_keys >= 256 and split_cycles < whole_cycles * 24 / 25
+let splits = gains
+let most_slots = min(4 * takers, mean_tiles * ceil_div(kv_len, 128))
+spare splits * (128 + most_slots * 66688)
+let slots = max(0, args.spare_bytes - 128) / 66688
+let cycles = select(gains, split_cycles, whole_cycles)
+# A batch-invariant problem must get the same variant at every size, so its cost is that of a fixed count of scores.
+cost select(batch_invariant, 1771008, cycles)
+leaves 64 / group
+
 step fwd_fp16_d128_none_sm120_warp_q128_kv32_w4_tma
   # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
   # because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
@@ -85,10 +108,13 @@ step fwd_fp16_d128_none_sm120_warp_q128_kv32_w4_tma
   int lower = lower
   int upper = upper
   float scale = args.scale
+  u32 takers = takers
+  u32 slots = slots
+  u32* partials = args.spare
 
-  # There is one CTA for each tile. To leave SMs free there are fewer CTAs, and each takes several tiles.
   when attends
-  grid select(spare_sms, min(tiles, ctas), tiles)
+  # There is one CTA for each tile or part. To leave SMs free there are fewer CTAs, and each takes several.
+  grid select(spare_sms, min(tiles + slots, ctas), tiles + slots)
   threads 128
   shared 49176
   TensorMap q = args.q.data, 2, 128
@@ -115,9 +141,9 @@ step fwd_fp16_d128_none_sm120_warp_q128_kv32_w4_tma
   i64 lse_token_stride = args.lse.token_stride
   i64 lse_head_stride = args.lse.head_stride
 
-step empty_rows
-  when attends == 0
-  grid min(ceil_div(batch_entries * args.q_len * heads, 256), 8 * device.sm_count)
+step finish
+  when attends == 0 or slots
+  grid select(attends and slots, slots, min(ceil_div(batch_entries * args.q_len * heads, 256), 8 * device.sm_count))
   threads 256
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
@@ -133,9 +159,5 @@ step empty_rows
   int batch = args.batch
   int q_len = args.q_len
   int attends = attends
-
-# Estimated cycles of the busiest SM. One CTA alone does not fill it.
-let most_blocks = ceil_div(planned_keys, 32)
-let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127), 32)
-let mean_tile = (most_blocks + least_blocks + 2) * 6918 / 2
-cost max(ceil_div(planned_tiles, ctas) * mean_tile, (most_blocks + 1) * 10377)
+  u32 slots = select(attends, slots, 0)
+  u32* partials = args.spare

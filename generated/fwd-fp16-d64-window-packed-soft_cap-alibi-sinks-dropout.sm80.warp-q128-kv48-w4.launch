@@ -66,24 +66,31 @@ let widest = min(planned_length, window_left + window_right + 128)
 let planned_keys = max(0, min(widest, planned_queries + planned_shift))
 let planned_first_keys = planned_keys
 
-step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm80_warp_q128_kv48_w4
-  # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
-  # because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
-  let planned_tiles = heads * (q_len / 128 + batch)
-  let head_tiles = args.q_len / 128 + args.batch
-  let batch_heads = batch_entries * heads
-  let tiles = batch_heads * head_tiles
-  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
-  let groups = batch_heads / group
-  let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 256)))
-  let last_section = max(section, ceil_div(2 * ctas, group * head_tiles))
-  u32 section_heads = group * section
-  u32 last_section = group * max(0, groups - last_section)
-  u32 tile_run = 1
-  u32 tiles = tiles
-  u32 head_tiles = head_tiles
-  u32 batch_heads = batch_heads
-  u32 heads = heads
+let row_heads = 1
+let tile_heads = heads / row_heads
+let planned_rows = planned_queries * row_heads
+let mean_tiles = batch * tile_heads * ceil_div(planned_rows, 128)
+let most_blocks = ceil_div(planned_keys, 48)
+let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127 / row_heads), 48)
+let takers = select(spare_sms, ctas, 2 * ctas)
+
+# Estimated cycles of the busiest SM. One CTA alone does not fill it.
+let mean_tile = (most_blocks + least_blocks + 2) * 2304 / 2
+let even_cycles = mean_tiles * mean_tile / ctas
+let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, (most_blocks + 1) * 3456)
+let splits = 0
+let slots = 0
+let cycles = whole_cycles
+# A batch-invariant problem must get the same variant at every size, so its cost is that of a fixed count of scores.
+cost select(batch_invariant, 393216, cycles)
+region dealer scratch = 256
+
+step census
+  let census_planned_tiles = tile_heads * (q_len * row_heads / 128 + batch)
+  require census_planned_tiles, census_planned_tiles + 4 * takers < 2147483648, "batch * heads * tiles must be below 2^31"
+  let census_tiles = tile_heads * (args.q_len * row_heads / 128 + min(args.batch, args.q_len))
+  u32 heads = tile_heads
+  int few_queries = few_queries
   u32 group = group
   int q_len = args.q_len
   int kv_len = keys
@@ -92,7 +99,6 @@ step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm80_warp_q128_kv48
   int* q_starts = args.q_starts
   u32 batch = args.batch
   int bottom_right = diagonal == bottom_right
-  int few_queries = few_queries
   int* kv_starts = args.kv_starts
   i64 shift = shift
   float scale = args.scale
@@ -104,12 +110,14 @@ step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm80_warp_q128_kv48
   float* sinks = args.sinks
   u64* dropout_seed = args.dropout_seed
   u32 dropout = args.dropout
+  u32 takers = takers
+  u32 slots = slots
+  u32* partials = args.spare
 
-  # There is one CTA for each tile. To leave SMs free there are fewer CTAs, and each takes several tiles.
   when attends
-  grid select(spare_sms, min(tiles, ctas), tiles)
-  threads 128
-  shared 28672
+  threads 512
+  shared 256
+  u32* dealer = dealer
   u16* q = args.q.data
   i64 q_batch_stride = args.q.batch_stride
   i64 q_token_stride = args.q.token_stride
@@ -131,7 +139,63 @@ step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm80_warp_q128_kv48
   i64 lse_token_stride = args.lse.token_stride
   i64 lse_head_stride = args.lse.head_stride
 
-step empty_rows
+step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm80_warp_q128_kv48_w4
+  let planned_tiles = tile_heads * (q_len * row_heads / 128 + batch)
+  require planned_tiles, planned_tiles + 4 * takers < 2147483648, "batch * heads * tiles must be below 2^31"
+  let tiles = tile_heads * (args.q_len * row_heads / 128 + min(args.batch, args.q_len))
+  u32 heads = tile_heads
+  int few_queries = few_queries
+  u32 group = group
+  int q_len = args.q_len
+  int kv_len = keys
+  int lower = lower
+  int upper = upper
+  int* q_starts = args.q_starts
+  u32 batch = args.batch
+  int bottom_right = diagonal == bottom_right
+  int* kv_starts = args.kv_starts
+  i64 shift = shift
+  float scale = args.scale
+  float soft_cap = args.soft_cap
+  float* slopes = args.slopes.data
+  i64 slopes_batch_stride = args.slopes.batch_stride
+  i64 slopes_token_stride = args.slopes.token_stride
+  i64 slopes_head_stride = args.slopes.head_stride
+  float* sinks = args.sinks
+  u64* dropout_seed = args.dropout_seed
+  u32 dropout = args.dropout
+  u32 takers = takers
+  u32 slots = slots
+  u32* partials = args.spare
+
+  when attends
+  # There is one CTA for each tile or part. To leave SMs free there are fewer CTAs, and each takes several.
+  grid select(spare_sms, min(tiles + slots, ctas), tiles + slots)
+  threads 128
+  shared 28672
+  u32* dealer = dealer
+  u16* q = args.q.data
+  i64 q_batch_stride = args.q.batch_stride
+  i64 q_token_stride = args.q.token_stride
+  i64 q_head_stride = args.q.head_stride
+  u16* k = args.k.data
+  i64 k_batch_stride = args.k.batch_stride
+  i64 k_token_stride = args.k.token_stride
+  i64 k_head_stride = args.k.head_stride
+  u16* v = args.v.data
+  i64 v_batch_stride = args.v.batch_stride
+  i64 v_token_stride = args.v.token_stride
+  i64 v_head_stride = args.v.head_stride
+  u16* o = args.o.data
+  i64 o_batch_stride = args.o.batch_stride
+  i64 o_token_stride = args.o.token_stride
+  i64 o_head_stride = args.o.head_stride
+  float* lse = args.lse.data
+  i64 lse_batch_stride = args.lse.batch_stride
+  i64 lse_token_stride = args.lse.token_stride
+  i64 lse_head_stride = args.lse.head_stride
+
+step finish
   when args.q_len > 0
   grid min(ceil_div(batch_entries * args.q_len * heads, 256), device.sm_count)
   threads 256
@@ -149,9 +213,3 @@ step empty_rows
   int batch = args.batch
   int q_len = args.q_len
   int attends = attends
-
-# Estimated cycles of the busiest SM. One CTA alone does not fill it.
-let most_blocks = ceil_div(planned_keys, 48)
-let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127), 48)
-let mean_tile = (most_blocks + least_blocks + 2) * 2304 / 2
-cost max(ceil_div(planned_tiles, ctas) * mean_tile, (most_blocks + 1) * 3456)

@@ -27,7 +27,7 @@ match sinks = 1
 match dropout = 1
 accept deterministic
 accept batch_invariant
-require device.shared_bytes, device.shared_bytes >= 116480, "it must be at least 116480"
+require device.shared_bytes, device.shared_bytes >= 116992, "it must be at least 116992"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -67,27 +67,39 @@ let widest = min(planned_length, window_left + window_right + 128)
 let planned_keys = max(0, min(widest, planned_queries + planned_shift))
 let planned_first_keys = planned_keys
 
+let row_heads = 1
+let tile_heads = heads / row_heads
+let planned_rows = planned_queries * row_heads
+let mean_tiles = batch * tile_heads * ceil_div(planned_rows, 128)
+let most_blocks = ceil_div(planned_keys, 128)
+let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127 / row_heads), 128)
+let takers = ctas
+
+# Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
+let busy_warpgroups = ceil_div(planned_rows % 128, 64)
+let short_cycles = select(busy_warpgroups == 1, 1352, select(busy_warpgroups == 2, 1736, 1998))
+let short_tile = select(busy_warpgroups, least_blocks * short_cycles + 1500, 0)
+let tall_tiles = batch * tile_heads * (planned_rows / 128)
+let mean_tile = (most_blocks + least_blocks) * 1736 / 2 + 1500
+let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / takers
+let longest_tile = most_blocks * select(planned_rows < 128, short_cycles, 1736) + 1500
+let whole_cycles = max(even_cycles + least_blocks * 1736 / 2, longest_tile)
+let splits = 0
+let slots = 0
+let cycles = whole_cycles
+# A batch-invariant problem must get the same variant at every size, so its cost is that of a fixed count of scores.
+cost select(batch_invariant, 111104, cycles)
+
+
 let cluster = 1
 let tile_rows = 128 * cluster
 
 step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q128_kv128_s2
-  # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
-  # because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
-  let planned_tiles = heads * (q_len / tile_rows + batch)
-  let head_tiles = args.q_len / tile_rows + args.batch
-  let batch_heads = batch_entries * heads
-  let tiles = batch_heads * head_tiles
-  require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
-  let groups = batch_heads / group
-  let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 256)))
-  let last_section = max(section, ceil_div(2 * ctas / cluster, group * head_tiles))
-  u32 section_heads = group * section
-  u32 last_section = group * max(0, groups - last_section)
-  u32 tile_run = 1
-  u32 tiles = tiles
-  u32 head_tiles = head_tiles
-  u32 batch_heads = batch_heads
-  u32 heads = heads
+  let planned_tiles = tile_heads * (q_len * row_heads / tile_rows + batch)
+  require planned_tiles, planned_tiles + 4 * takers < 2147483648, "batch * heads * tiles must be below 2^31"
+  let tiles = tile_heads * (args.q_len * row_heads / tile_rows + min(args.batch, args.q_len))
+  u32 heads = tile_heads
+  int few_queries = few_queries
   u32 group = group
   int q_len = args.q_len
   int kv_len = keys
@@ -96,7 +108,6 @@ step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q128_kv
   int* q_starts = args.q_starts
   u32 batch = args.batch
   int bottom_right = diagonal == bottom_right
-  int few_queries = few_queries
   int* kv_starts = args.kv_starts
   i64 shift = shift
   float scale = args.scale
@@ -108,20 +119,26 @@ step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q128_kv
   float* sinks = args.sinks
   u64* dropout_seed = args.dropout_seed
   u32 dropout = args.dropout
+  u32 takers = takers
+  u32 slots = slots
+  u32* partials = args.spare
 
   # If tiles differ in cost, CTAs take them from an atomic counter.
   let uneven = 1
   region counter zeroed = select(uneven, 4, 0)
-  u32* counter = select(uneven and tiles > ctas / cluster, counter, 0)
+  u32* counter = select(uneven, counter, 0)
 
   when attends
-  grid min(tiles, ctas / cluster) * cluster
+  grid min(tiles + slots, takers / cluster) * cluster
   threads 384
-  shared 116480
+  shared 116992
+  let box_heads = 1
+  let box_tokens = select(box_heads == row_heads, 64 / box_heads, 1)
+  int box_rows = box_heads * box_tokens
   TensorMap q = args.q.data, 2, 128
     axis 64, 2, 64
-    axis 1073741824, 2 * args.q.token_stride, 64
-    axis heads, 2 * args.q.head_stride, 1
+    axis heads, 2 * args.q.head_stride, box_heads
+    axis 1073741824, 2 * args.q.token_stride, box_tokens
     axis args.q_len + 1, 2 * args.q.token_stride, 1
     axis 1073741825, 17179869184 - 2 * args.q.token_stride, 1
   TensorMap k = args.k.data, 2, 128
@@ -138,8 +155,8 @@ step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q128_kv
     axis 1073741825, 17179869184 - 2 * args.v.token_stride, 1
   TensorMap o = args.o.data, 2, 128
     axis 64, 2, 64
-    axis 1073741824, 2 * args.o.token_stride, 64
-    axis heads, 2 * args.o.head_stride, 1
+    axis heads, 2 * args.o.head_stride, box_heads
+    axis 1073741824, 2 * args.o.token_stride, box_tokens
     axis args.q_len + 1, 2 * args.o.token_stride, 1
     axis 1073741825, 17179869184 - 2 * args.o.token_stride, 1
   float* lse = args.lse.data
@@ -147,7 +164,7 @@ step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q128_kv
   i64 lse_token_stride = args.lse.token_stride
   i64 lse_head_stride = args.lse.head_stride
 
-step empty_rows
+step finish
   when args.q_len > 0
   grid min(ceil_div(batch_entries * args.q_len * heads, 256), device.sm_count)
   threads 256
@@ -165,15 +182,3 @@ step empty_rows
   int batch = args.batch
   int q_len = args.q_len
   int attends = attends
-
-# Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
-let most_blocks = ceil_div(planned_keys, 128)
-let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127), 128)
-let busy_warpgroups = ceil_div(planned_queries % 128, 64)
-let part_cycles = select(busy_warpgroups == 1, 1352, select(busy_warpgroups == 2, 1736, 1998))
-let part_tile = select(busy_warpgroups, least_blocks * part_cycles + 1500, 0)
-let whole_tiles = batch * heads * (planned_queries / 128)
-let mean_tile = (most_blocks + least_blocks) * 1736 / 2 + 1500
-let even_share = (whole_tiles * mean_tile + batch * heads * part_tile) / ctas
-let longest_tile = most_blocks * select(planned_queries < 128, part_cycles, 1736) + 1500
-cost max(even_share + least_blocks * 1736 / 2, longest_tile)

@@ -27,7 +27,7 @@ match sinks = 0
 match dropout = 0
 accept deterministic
 require batch_invariant, batch_invariant == 0, "only the first default tiling serves that"
-require device.shared_bytes, device.shared_bytes >= 148736, "it must be at least 148736"
+require device.shared_bytes, device.shared_bytes >= 148992, "it must be at least 148992"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -68,56 +68,97 @@ let widest = planned_length
 let planned_keys = max(0, min(widest, planned_queries + planned_shift))
 let planned_first_keys = max(0, min(widest, 1 + planned_shift))
 
+# A tile packs a whole GQA group where that saves tiles, and else as much of it as is a power of 2, which is quicker to copy.
+let even_heads = select(group % 8, select(group % 2, 1, select(group % 4, 2, 4)), select(group % 16, 8, select(group % 32, 16, select(group % 64, 32, 64))))
+let saves_tiles = 16 * even_heads * ceil_div(planned_queries * group, 64) < 15 * group * ceil_div(planned_queries * even_heads, 64)
+let may_pack = q_len * group < 2147482624
+let row_heads = select(may_pack, select(saves_tiles, group, even_heads), 1)
+let tile_heads = heads / row_heads
+let planned_rows = planned_queries * row_heads
+let mean_tiles = batch * tile_heads * ceil_div(planned_rows, 64)
+let most_blocks = ceil_div(planned_keys, 96)
+let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 63 / row_heads), 96)
+let takers = ctas
+
+# Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
+let busy_warpgroups = ceil_div(planned_rows % 64, 64)
+let short_cycles = select(busy_warpgroups == 1, 1136, select(busy_warpgroups == 2, 1424, 1536))
+let short_tile = select(busy_warpgroups, least_blocks * short_cycles + 1500, 0)
+let tall_tiles = batch * tile_heads * (planned_rows / 64)
+let mean_tile = (most_blocks + least_blocks) * 1136 / 2 + 1500
+let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / takers
+let longest_tile = most_blocks * select(planned_rows < 64, short_cycles, 1136) + 1500
+let whole_cycles = max(even_cycles + least_blocks * 1136 / 2, longest_tile)
+let split_cycles = even_cycles * 9 / 8 + 8000
+let gains = batch_invariant == 0 and planned_keys >= 256 and split_cycles < whole_cycles * 24 / 25
+let splits = gains
+let most_slots = min(4 * takers, mean_tiles * ceil_div(kv_len, 128))
+spare splits * (128 + most_slots * 19072)
+let slots = max(0, args.spare_bytes - 128) / 19072
+let cycles = select(gains, split_cycles, whole_cycles)
+# A batch-invariant problem must get the same variant at every size, so its cost is that of a fixed count of scores.
+cost select(batch_invariant, 193877, cycles)
+
+leaves 0
+
 # Clusters pay on long rows, unless their larger tiles waste more on a diagonal, or take more waves. They are not used
 # with spare_sms, because the SMs that remain may not come in pairs.
 let long_keys = 64 * select(2 * planned_first_keys >= planned_keys, 16, 32)
-let is_long = q_len >= 512 and planned_keys >= long_keys and ctas > 1 and spare_sms == 0
-let waves = ceil_div(batch * heads * ceil_div(q_len, 64), ctas / 2 * 2)
-let cluster_waves = ceil_div(batch * heads * ceil_div(q_len, 128), ctas / 2)
+let is_long = planned_rows >= 512 and planned_keys >= long_keys and ctas > 1 and spare_sms == 0 and splits == 0
+let waves = ceil_div(mean_tiles, takers / 2 * 2)
+let cluster_waves = ceil_div(batch * tile_heads * ceil_div(planned_rows, 128), takers / 2)
 let cluster = select(is_long and cluster_waves - waves <= waves / 50, 2, 1)
 let tile_rows = 64 * cluster
 
 step fwd_fp16_d72_causal_sm90a_wgmma_q64_kv96_s2_classic
   # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
   # because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
-  let planned_tiles = batch * heads * ceil_div(q_len, tile_rows)
-  let head_tiles = ceil_div(args.q_len, tile_rows)
-  let batch_heads = batch_entries * heads
+  let planned_tiles = batch * tile_heads * ceil_div(q_len * row_heads, tile_rows)
+  let head_tiles = ceil_div(args.q_len * row_heads, tile_rows)
+  let batch_heads = batch_entries * tile_heads
   let tiles = batch_heads * head_tiles
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
-  let groups = batch_heads / group
+  let groups = batch_heads * row_heads / group
   let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 288)))
-  let last_section = max(section, ceil_div(2 * ctas / cluster, group * head_tiles))
-  u32 section_heads = group * section
-  u32 last_section = group * max(0, groups - last_section)
+  let last_section = max(section, ceil_div(2 * takers / cluster, group / row_heads * head_tiles))
+  u32 section_heads = group / row_heads * section
+  u32 last_section = group / row_heads * max(0, groups - last_section)
   u32 tile_run = 1
   u32 tiles = tiles
   u32 head_tiles = head_tiles
   u32 batch_heads = batch_heads
-  u32 heads = heads
-  int lead = (head_tiles * tile_rows - args.q_len) / 64 * 64
+  u32 heads = tile_heads
+  int lead = (head_tiles * tile_rows - args.q_len * row_heads) / 64 * 64
   u32 group = group
   int q_len = args.q_len
   int kv_len = keys
   int lower = lower
   int upper = upper
   float scale = args.scale
+  u32 row_heads = row_heads
+  u64 row_reciprocal = 4611686018427387904 / row_heads + 1
+  u32 takers = takers
+  u32 slots = slots
+  u32* partials = args.spare
 
   # If tiles differ in cost, CTAs take them from an atomic counter.
   let uneven = 1
   region counter zeroed = select(uneven, 4, 0)
-  u32* counter = select(uneven and tiles > ctas / cluster, counter, 0)
+  u32* counter = select(uneven and tiles + slots > takers / cluster, counter, 0)
 
   when attends
-  grid min(tiles, ctas / cluster) * cluster
+  grid min(tiles + slots, takers / cluster) * cluster
   cluster cluster
   int cluster_log2 = cluster - 1
   threads 256
-  shared 148736
+  shared 148992
+  let box_heads = min(row_heads, even_heads)
+  let box_tokens = select(box_heads == row_heads, 64 / box_heads, 1)
+  int box_rows = box_heads * box_tokens
   TensorMap q = args.q.data, 2, 128
     axis 72, 2, 64
-    axis args.q_len, 2 * args.q.token_stride, 64
-    axis heads, 2 * args.q.head_stride, 1
+    axis heads, 2 * args.q.head_stride, box_heads
+    axis args.q_len, 2 * args.q.token_stride, box_tokens
     axis batch_entries, 2 * args.q.batch_stride, 1
   TensorMap k = args.k.data, 2, 128
     axis 72, 2, 64
@@ -131,17 +172,17 @@ step fwd_fp16_d72_causal_sm90a_wgmma_q64_kv96_s2_classic
     axis batch_entries, 2 * args.v.batch_stride, 1
   TensorMap o = args.o.data, 2, 128
     axis 72, 2, 64
-    axis args.q_len, 2 * args.o.token_stride, 64
-    axis heads, 2 * args.o.head_stride, 1
+    axis heads, 2 * args.o.head_stride, box_heads
+    axis args.q_len, 2 * args.o.token_stride, box_tokens
     axis batch_entries, 2 * args.o.batch_stride, 1
   float* lse = args.lse.data
   i64 lse_batch_stride = args.lse.batch_stride
   i64 lse_token_stride = args.lse.token_stride
   i64 lse_head_stride = args.lse.head_stride
 
-step empty_rows
-  when attends == 0
-  grid min(ceil_div(batch_entries * args.q_len * heads, 256), 8 * device.sm_count)
+step finish
+  when attends == 0 or slots
+  grid select(attends and slots, slots, min(ceil_div(batch_entries * args.q_len * heads, 256), 8 * device.sm_count))
   threads 256
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
@@ -157,15 +198,7 @@ step empty_rows
   int batch = args.batch
   int q_len = args.q_len
   int attends = attends
-
-# Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
-let most_blocks = ceil_div(planned_keys, 96)
-let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 63), 96)
-let busy_warpgroups = ceil_div(planned_queries % 64, 64)
-let part_cycles = select(busy_warpgroups == 1, 1136, select(busy_warpgroups == 2, 1424, 1536))
-let part_tile = select(busy_warpgroups, least_blocks * part_cycles + 1500, 0)
-let whole_tiles = batch * heads * (planned_queries / 64)
-let mean_tile = (most_blocks + least_blocks) * 1136 / 2 + 1500
-let even_share = (whole_tiles * mean_tile + batch * heads * part_tile) / ctas
-let longest_tile = most_blocks * select(planned_queries < 64, part_cycles, 1136) + 1500
-cost max(even_share + least_blocks * 1136 / 2, longest_tile)
+  u32 row_heads = row_heads
+  u64 row_reciprocal = 4611686018427387904 / row_heads + 1
+  u32 slots = select(attends, slots, 0)
+  u32* partials = args.spare

@@ -11,23 +11,34 @@
 
 constexpr int FAR = 1 << 30;
 
-DEVICE void load_box(void* to, Barrier& full, const TensorMap& map, int channel, int token, int head,
-                     const Span& span) {
-  if constexpr (PACKED) {
-    tma_load(to, full, map, {channel, FAR - span.count + token, head, span.start + span.count, FAR});
-  } else {
-    tma_load(to, full, map, channel, token, head, span.batch);
-  }
-}
+// The coordinates of a box, whose map has the token axis before the head axis, or after it if HEADS_FIRST.
+template <bool HEADS_FIRST = false>
+struct Box {
+  int token, head;
+  Span span;
 
-DEVICE void store_box(const void* from, const TensorMap& map, int channel, int token, int head, const Span& span) {
-  if constexpr (PACKED) {
-    tma_store(from, map, {channel, FAR - span.count + token, head, span.start + span.count, FAR});
-  } else {
-    tma_store(from, map, channel, token, head, span.batch);
+  DEVICE void load(void* to, Barrier& full, const TensorMap& map, int channel) const {
+    if constexpr (PACKED) {
+      tma_load(to, full, map, {channel, second(), third(), span.start + span.count, FAR});
+    } else {
+      tma_load(to, full, map, channel, second(), third(), span.batch);
+    }
   }
-}
 
-DEVICE void prefetch_box(const TensorMap& map, int channel, int token, int head, const Span& span) {
-  if constexpr (!PACKED) tma_prefetch(map, channel, token, head, span.batch);
-}
+  DEVICE void store(const void* from, const TensorMap& map, int channel) const {
+    if constexpr (PACKED) {
+      tma_store(from, map, {channel, second(), third(), span.start + span.count, FAR});
+    } else {
+      tma_store(from, map, channel, second(), third(), span.batch);
+    }
+  }
+
+  DEVICE void prefetch(const TensorMap& map, int channel) const {
+    if constexpr (!PACKED) tma_prefetch(map, channel, second(), third(), span.batch);
+  }
+
+ private:
+  DEVICE int slid_token() const { return PACKED ? FAR - span.count + token : token; }
+  DEVICE int second() const { return HEADS_FIRST ? head : slid_token(); }
+  DEVICE int third() const { return HEADS_FIRST ? slid_token() : head; }
+};

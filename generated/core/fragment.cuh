@@ -59,14 +59,6 @@ struct Place {
     for (int r = 0; r < Scores::ROWS; r++) rows[r] = first_row + Scores::row(r), members[r] = member;
   }
 
-  // Returns this place with GQA's heads packed into the rows: row r is query r / group of head r % group.
-  DEVICE Place grouped(u32 group) const {
-    Place place = *this;
-    UNROLL
-    for (int r = 0; r < Scores::ROWS; r++) place.rows[r] = rows[r] / group, place.members[r] = rows[r] % group;
-    return place;
-  }
-
   DEVICE int column(int i) const { return first_column + Scores::first_column() + Scores::column_of(i); }
   DEVICE int query(int i) const { return OF_KEYS ? column(i) : rows[Scores::row_of(i)]; }
   DEVICE int key(int i) const { return OF_KEYS ? rows[Scores::row_of(i)] : column(i); }

@@ -7,14 +7,15 @@
 
 constexpr int ROW_KERNEL_THREADS = 256;
 
-// Calls visit(i, address) for values i and i + 1 of each pair of a fragment that lies in the tensor.
-template <class Values, int CHANNELS, class Item, class Visit>
-DEVICE void each_pair(const Strided<Item>& tensor, const Span& span, int head, int first_row, Visit visit) {
+// Calls visit(i, address) for values i and i + 1 of each pair of a fragment that lies in a tensor. row_at(r) returns the
+// address of the thread's row r, or null if the tensor has no such row.
+template <class Values, int CHANNELS, class RowAt, class Visit>
+DEVICE void each_pair(RowAt row_at, Visit visit) {
   UNROLL
   for (int r = 0; r < Values::ROWS; r++) {
-    const int row = first_row + Values::row(r);
-    if (!span.has(row)) continue;
-    Item* const first = tensor.first_row(span, head) + row * tensor.token_stride + Values::first_column();
+    auto* first = row_at(r);
+    if (!first) continue;
+    first += Values::first_column();
     UNROLL
     for (int i = 0; i < Values::COUNT; i += 2) {
       const bool lies_inside =
@@ -22,6 +23,16 @@ DEVICE void each_pair(const Strided<Item>& tensor, const Span& span, int head, i
       if (Values::row_of(i) == r && lies_inside) visit(i, first + Values::column_of(i));
     }
   }
+}
+
+// This form takes the rows of one head of a sequence, from `first_row` on.
+template <class Values, int CHANNELS, class Item, class Visit>
+DEVICE void each_pair(const Strided<Item>& tensor, const Span& span, int head, int first_row, Visit visit) {
+  const auto row_at = [&](int r) {
+    const int row = first_row + Values::row(r);
+    return span.has(row) ? tensor.first_row(span, head) + row * tensor.token_stride : nullptr;
+  };
+  each_pair<Values, CHANNELS>(row_at, visit);
 }
 
 // Transposes 4 x 4 words within each four lanes: lane i's word j trades places with lane j's word i.

@@ -5,6 +5,13 @@
 
 DEVICE int clamp(int x, int least, int most) { return max(min(x, most), least); }
 
+// Returns x / divisor without a division, for x below 2^31. `reciprocal` is 2^62 / divisor + 1.
+DEVICE u32 quotient(u32 x, u64 reciprocal) {
+  return (x * (reciprocal >> 32) + (u64{x} * static_cast<u32>(reciprocal) >> 32)) >> 30;
+}
+
+DEVICE u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
+
 // Tokens [start, start + count) of one entry of the batch axis.
 struct Span {
   int batch, start, count;

@@ -13,30 +13,40 @@ struct NoSink {
   DEVICE static void join(float /*sink*/, float& /*lse*/, float& /*gain*/) {}
 };
 
-// Returns each row's LSE, and the gain that turns its accumulator into O: the reciprocal of the softmax's sum, adjusted
-// for V's descale, dropout and the sink.
-template <class Dropout, class Sink, class Outputs, class Rows>
-DEVICE auto finish_rows(const Arguments& args, const Work& work, int first_query, const Rows& softmax) {
-  auto result = softmax.finish();
-  UNROLL
-  for (int r = 0; r < Rows::ROWS; r++) {
-    result.gain[r] *= work.v_descale();
-    restore_lse(args, work, first_query + Outputs::row(r), result.lse[r]);
-    if (Dropout::IS_ON) result.gain[r] *= Dropout::gain(args);
-    Sink::join(Sink::score(args, work.head), result.lse[r], result.gain[r]);
-  }
-  return result;
-}
-
-template <class Outputs, class Result>
-DEVICE void store_lse(const Arguments& args, const Work& work, int first_query, const Result& result) {
-  if (!args.lse.data || Outputs::first_column() != 0) return;
-  const Span queries = work.sequence.queries(args);
-  float* const lse = args.lse.first_row(queries, work.head);
+// Adjusts the softmax's result, which has each row's LSE and the gain that turns its accumulator into O, for V's
+// descale, dropout and the sink. Here and below, `first_row` is the warp's first row in its sequence.
+template <class Dropout, class Sink, class Outputs, class Result>
+DEVICE void finish_rows(const Arguments& args, const Work& work, int first_row, Result& result) {
   UNROLL
   for (int r = 0; r < Outputs::ROWS; r++) {
-    const int query = first_query + Outputs::row(r);
-    if (queries.has(query)) lse[query * args.lse.token_stride] = result.lse[r];
+    const int row = first_row + Outputs::row(r);
+    result.gain[r] *= work.v_descale();
+    restore_lse(args, work, row, result.lse[r]);
+    if (Dropout::IS_ON) result.gain[r] *= Dropout::gain(args);
+    Sink::join(Sink::score(args, work.head + packing_of(args).member(row)), result.lse[r], result.gain[r]);
+  }
+}
+
+template <class Item>
+DEVICE Item* row_at(const Arguments& args, const Work& work, const Strided<Item>& tensor, int row) {
+  return packing_of(args).row_at(tensor, work.sequence.queries(args), work.head, row);
+}
+
+// QueryRows gives a loader the address of each of a tile's rows of Q.
+struct QueryRows {
+  const Arguments& args;
+  const Work& work;
+  const Strided<u16>& q;
+
+  DEVICE const u16* row(int index) const { return row_at(args, work, q, index); }
+};
+
+template <class Outputs, class Result>
+DEVICE void store_lse(const Arguments& args, const Work& work, int first_row, const Result& result) {
+  if (!args.lse.data || Outputs::first_column() != 0) return;
+  UNROLL
+  for (int r = 0; r < Outputs::ROWS; r++) {
+    if (float* const lse = row_at(args, work, args.lse, first_row + Outputs::row(r))) *lse = result.lse[r];
   }
 }
 
@@ -78,13 +88,33 @@ DEVICE u32 ordinary_pair(const Outputs& outputs, const Result& result, int i) {
   return Element::pack_finite(outputs.value[2 * i] * gain, outputs.value[2 * i + 1] * gain);
 }
 
-// Stores an FP32 O straight from the registers, since four lanes already fill a 32-byte sector.
-template <class Outputs, class Result>
-DEVICE void store_wide_rows(const Strided<float>& o, const Span& queries, int head, int first_query,
-                            const Outputs& outputs, const Result& result) {
-  each_pair<Outputs, V_HEAD_DIM>(o, queries, head, first_query, [&](int i, float* at) {
+// Stores O in FP32 straight from the registers, since four lanes already fill a 32-byte sector. row_at(r) is where the
+// thread's row r goes, or null.
+template <class Outputs, class Result, class RowAt>
+DEVICE void store_means(const Outputs& outputs, const Result& result, RowAt row_at) {
+  each_pair<Outputs, V_HEAD_DIM>(row_at, [&](int i, float* at) {
     const int r = Outputs::row_of(i);
     const auto mean = [&](float sum) { return result.empty[r] ? 0.f : sum * result.gain[r]; };
     store_global(at, mean(outputs.value[i]), mean(outputs.value[i + 1]));
   });
+}
+
+DEVICE void store_pair(float* to, float low, float high, float gain) { store_global(to, low * gain, high * gain); }
+DEVICE void store_pair(u16* to, float low, float high, float gain) {
+  store_global(to, pack_means<Element>(low, high, gain));
+}
+
+// Stores some channels of a row from their joined State (core/state.cuh), and with channel 0 the row's LSE.
+template <class Sink, class AnyArguments, class AnyState>
+DEVICE void store_state(const AnyArguments& args, const Span& queries, int first_head, int row, int channel,
+                        const AnyState& state, float unit, float gain) {
+  const Packing packing = packing_of(args);
+  const int token = queries.start + packing.query(row), head = first_head + packing.member(row);
+  float lse = state.lse(unit);
+  Sink::join(Sink::score(args, head), lse, gain);
+  UNROLL
+  for (int c = 0; c < AnyState::COUNT; c += 2) {
+    store_pair(args.o.row(queries.batch, token, head) + channel + c, state.mean[c], state.mean[c + 1], gain);
+  }
+  if (args.lse.data && channel == 0) *args.lse.row(queries.batch, token, head) = lse;
 }

@@ -106,3 +106,10 @@ template <class A, class B>
 constexpr bool IS_SAME = false;
 template <class A>
 constexpr bool IS_SAME<A, A> = true;
+
+// Returns codes 2i and 2i + 1 of a word of FP8 codes, as a pair of the 16-bit dtype Unpacked, which holds them exactly.
+template <class Format, class Unpacked>
+DEVICE u32 unpack_pair(u32 codes, int i) {
+  if constexpr (HAS_FP8 && IS_SAME<Format, E4m3> && IS_SAME<Unpacked, Fp16>) return halves_from_e4m3(codes, i);
+  return Unpacked::pack(Format::unpack(codes, 2 * i), Format::unpack(codes, 2 * i + 1));
+}

@@ -13,17 +13,16 @@ struct Spot {
   int head, block;
 };
 
-// QuerySpots locates the rows of a tile of Q that has a row for each head of a GQA group, query by query.
+// QuerySpots locates the rows of a tile of Q.
 struct QuerySpots {
   const Arguments& args;
   const Work& work;
-  u32 group;
 
   template <int BLOCK>
   DEVICE Spot at(int row) const {
     const Span queries = work.sequence.queries(args);
-    const int query = static_cast<u32>(row) / group, member = static_cast<u32>(row) % group;
-    return {{queries.has(query) ? queries.batch : Slot::UNREAD, queries.start + query}, work.head + member, 0};
+    const int query = packing_of(args).query(row), head = work.head + packing_of(args).member(row);
+    return {{queries.has(query) ? queries.batch : Slot::UNREAD, queries.start + query}, head, 0};
   }
 };
 
@@ -126,8 +125,7 @@ class Unpacker {
   }
 
   DEVICE u32 pair(int i, int c) const {
-    if constexpr (HAS_FP8 && IS_SAME<Format, E4m3> && IS_SAME<Unpacked, Fp16>)
-      return halves_from_e4m3(codes[i].word[c / 4], c / 2 % 2);
+    if constexpr (Format::BLOCK == 0) return unpack_pair<Format, Unpacked>(codes[i].word[c / 4], c / 2 % 2);
     return Unpacked::pack(value(i, c), value(i, c + 1));
   }
 

@@ -12,9 +12,9 @@ DEVICE bool has_partner(const Arguments& args) { return cluster_log2(args) > 0; 
 // A cluster has one CTA or two, so its log2 is also the mask for the place.
 DEVICE int place_in_cluster(const Arguments& args) { return cta_index() & cluster_log2(args); }
 
-// Returns the first of a consumer's 64 queries. Partners take alternate runs of 64, so that a causal mask leaves both
+// Returns the first of a consumer's 64 rows. Partners take alternate runs of 64, so that a causal mask leaves both
 // about as much to do.
-DEVICE int first_query_of(const Arguments& args, int tile_row, int warpgroup) {
+DEVICE int first_row_of(const Arguments& args, int tile_row, int warpgroup) {
   return tile_row + 64 * ((warpgroup << cluster_log2(args)) + place_in_cluster(args));
 }
 
@@ -38,9 +38,9 @@ struct Partner {
   }
 
   // Returns the index of the tile after tile n. The cluster's first CTA picks it and sends it to the second.
-  DEVICE u32 share_next_index(const Arguments& args, u32 n, u32 latest) {
+  DEVICE u32 share_next_index(const Arguments& args, u32 n, u32 latest, u32 pieces) {
     if (place_in_cluster(args) == 0) {
-      const u32 next = next_work_index(args, latest);
+      const u32 next = next_work_index(args, latest, pieces);
       send_to_partner(index, index_full, next);
       return next;
     }

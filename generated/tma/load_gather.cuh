@@ -1,9 +1,10 @@
 // Loads a block of K or V whose keys may lie in several pages, or must not all be read. It has the interface of
 // load_tma.cuh, but takes a whole warp, which picks one of three paths for each block:
 //   TMA for the whole block    if all its keys are readable and contiguous
-//   TMA for each strip         if each strip (16 keys) is readable and contiguous, or wholly unread
+//   TMA for each strip         if nearly every strip (16 slots of the cache) is readable and contiguous, or wholly unread
 //   cp.async, row by row       otherwise
-// Keys that must not be read become zeros.
+// The second path leaves two "broken" strips to cp.async, such as those where a sequence or a block begins and ends. Keys
+// that must not be read become zeros.
 #pragma once
 
 #include "../ptx/memory.cuh"
@@ -23,36 +24,45 @@ class KeyLoad {
 
   // Lane i starts the page lookup for strip i, and does not wait for it.
   DEVICE KeyLoad(const Arguments& args, const Work& work, int first_key) : first_key(first_key) {
-    const int key = first_key + STRIP * lane_index();
-    found = look_up(args, work, key, lane_index() < STRIPS && work.sequence.keys(args).has(key));
+    const int row = strip_row(args, work, lane_index()), key = first_key + max(row, 0);
+    found = look_up(args, work, key, row < ROWS && work.sequence.keys(args).has(key));
   }
 
   // Finishes all lookups before await_buffer(), so that they overlap the wait for a free stage.
   template <class Block, class Await>
   DEVICE void into(const Arguments& args, const Work& work, Block& block, Barrier& full, const KeyTensor& tensor,
                    Await await_buffer) const {
-    const u32 readable = READS_ALL_KEYS ? present_in_strip(args, work) : readable_in_strip(args, work);
-    const bool has_strip = lane_index() < STRIPS, is_whole = readable == WHOLE;
-    const Slot slot = KeyStore::checked(args, {found.page, is_whole ? found.token : -1});
+    // Each mask has a bit for each key of this lane's strip.
+    const int row = strip_row(args, work, lane_index()), head = uniform(work.kv_head);
+    const u32 inside = bits_between(-row, ROWS - row), readable = inside & readable_in_strip(args, work, row);
+    const Slot slot = KeyStore::checked(args, {found.page, readable && readable == inside ? found.token : -1});
     const auto strip = [&](int i) { return Slot{shuffle(slot.page, i), shuffle(slot.token, i)}; };
-    const auto begins_run = [&](u32 keys) { return is_whole && KeyStore::begins_run(args, found, keys); };
-    const int head = uniform(work.kv_head);
-    if (!any_lane(has_strip && !begins_run(ROWS - STRIP * lane_index()))) {
+    if (!any_lane(readable != inside || (lane_index() == 0 && !KeyStore::begins_run(args, found, ROWS)))) {
       const Slot first = strip(0);
       await_buffer();
       if (elect_lane()) full.arrive_expecting(sizeof(block)), block.load_rows(full, tensor.blocks, 0, first, head);
-    } else if (!any_lane(has_strip && readable && !begins_run(STRIP))) {
-      // The page of a strip that is not to be read lies outside the tensor, so TMA gives zeros.
-      Slot firsts[STRIPS];
-      UNROLL
-      for (int i = 0; i < STRIPS; i++) firsts[i] = strip(i);
-      await_buffer();
-      if (!elect_lane()) return;
-      full.arrive_expecting(sizeof(block));
-      UNROLL
-      for (int i = 0; i < STRIPS; i++) block.load_rows(full, tensor.strips, STRIP * i, firsts[i], head);
-    } else {
-      copy(args, work, block, full, tensor.rows, await_buffer);
+      return;
+    }
+
+    // The page of a strip that is not to be read lies outside the tensor, so TMA gives zeros.
+    const bool is_box = inside == WHOLE && (!readable || (readable == WHOLE && KeyStore::begins_run(args, found, STRIP)));
+    const u32 boxes = lanes_where(is_box), broken = lanes_where(inside && !is_box);
+    if (count_bits(broken) > 2) return copy_block(args, work, block, full, tensor.rows, await_buffer);
+    Slot firsts[STRIPS];
+    const int skipped = strip_row(args, work, 0) < 0;  // a strip that begins before the block is no box
+    if (broken) {
+      copy_broken(args, work, block, tensor.rows, broken, await_buffer);
+      full.expect_copies();
+    }
+    UNROLL
+    for (int i = 0; i < STRIPS; i++) firsts[i] = strip(i + skipped);
+    if (!broken) await_buffer();
+    if (!elect_lane()) return;
+    full.arrive_expecting(count_bits(boxes) * (sizeof(block) / STRIPS));
+    const int first_row = strip_row(args, work, skipped);
+    UNROLL
+    for (int i = 0; i < STRIPS; i++) {
+      if (boxes >> skipped & 1 << i) block.load_rows(full, tensor.strips, first_row + STRIP * i, firsts[i], head);
     }
   }
 
@@ -63,73 +73,100 @@ class KeyLoad {
   Slot found;
   int first_key;
 
-  // These two return a bit for each key of this lane's strip: whether it lies in the sequence, and whether it may be
-  // read.
-  DEVICE u32 present_in_strip(const Arguments& args, const Work& work) const {
-    return low_bits(work.sequence.keys(args).count - first_key - STRIP * lane_index()) & WHOLE;
+  DEVICE static u32 bits_between(int begin, int end) { return low_bits(end) & ~low_bits(begin) & WHOLE; }
+
+  // Returns the row of the block at which strip i begins. Strips are aligned in the cache, so that pages do not cut
+  // them; under a window or left padding, the first therefore begins before the block.
+  DEVICE int strip_row(const Arguments& args, const Work& work, int i) const {
+    const u32 first_slot = work.sequence.keys(args).start + first_key;
+    return STRIP * i - (KeyStore::is_paged(args) ? first_slot % STRIP : 0);
   }
 
-  DEVICE u32 readable_in_strip(const Arguments& args, const Work& work) const {
-    bool reads[RUNS];
+  DEVICE u32 readable_in_strip(const Arguments& args, const Work& work, int row) const {
+    const int key = first_key + row;
+    if (READS_ALL_KEYS) return bits_between(first_readable(args, work) - key, work.sequence.keys(args).count - key);
+    constexpr int WORDS = KeyStore::HAS_PAGES ? ROWS / 32 + 1 : RUNS;
+    bool reads[WORDS];
     UNROLL
-    for (int i = 0; i < RUNS; i++) reads[i] = may_read(args, work, first_key + 32 * i + lane_index());
+    for (int i = 0; i < WORDS; i++) reads[i] = may_read(args, work, first_key + strip_row(args, work, 2 * i) + lane_index());
     u32 own = 0;
     UNROLL
-    for (int i = 0; i < RUNS; i++) {
+    for (int i = 0; i < WORDS; i++) {
       const u32 bits = lanes_where(reads[i]);
       own = lane_index() / 2 == i ? bits : own;
     }
-    return own >> lane_index() % 2 * STRIP & WHOLE;
+    return own >> lane_index() % 2 * STRIP;
   }
 
-  // The cp.async path. Each lane looks up one key in every run of 32. The warp does not wait for the copies; `full`
-  // does.
+  DEVICE Slot look_up_row(const Arguments& args, const Work& work, int row) const {
+    return look_up(args, work, first_key + row, static_cast<u32>(row) < ROWS && may_read(args, work, first_key + row));
+  }
+
+  // Returns null for an unread key, with no branch.
+  DEVICE static u64 address_of(const Strided<u16>& rows, const Slot& slot, int head) {
+    const u64 offset = static_cast<u32>(slot.page) * (2 * rows.batch_stride) +
+                       static_cast<u32>(slot.token) * (2 * rows.token_stride);
+    return (reinterpret_cast<u64>(rows.row(0, 0, head)) + offset) * (slot.page != Slot::UNREAD);
+  }
+
+  // Copies the one or two strips whose bits are set in `broken`. Each half of the warp looks up the keys of one.
   template <class Block, class Await>
-  DEVICE void copy(const Arguments& args, const Work& work, Block& block, Barrier& full, const Strided<u16>& rows,
-                   Await await_buffer) const {
+  DEVICE void copy_broken(const Arguments& args, const Work& work, Block& block, const Strided<u16>& rows, u32 broken,
+                          Await await_buffer) const {
+    const u32 own = lane_index() < STRIP ? broken : broken & (broken - 1);
+    const int row = strip_row(args, work, count_bits(~own & (own - 1))) + lane_index() % STRIP;
+    const u64 address = address_of(rows, KeyStore::checked(args, look_up_row(args, work, row)), work.kv_head);
+    await_buffer();
+    NO_UNROLL
+    for (int slab = 0; slab < STRIP * count_bits(broken); slab += 8) {
+      const u32 lane_row = shuffle(row, slab + slab_row());
+      const u64 lane_address = shuffle_wide(address, slab + slab_row());
+      if (lane_row < ROWS) copy_row(block, 0, place_of(lane_row), lane_address);
+    }
+  }
+
+  // Copies every row. Each lane looks up one key in every run of 32. The warp does not wait for the copies; `full` does.
+  template <class Block, class Await>
+  DEVICE void copy_block(const Arguments& args, const Work& work, Block& block, Barrier& full, const Strided<u16>& rows,
+                         Await await_buffer) const {
     Slot slots[RUNS];
     UNROLL
-    for (int i = 0; i < RUNS; i++) {
-      const int row = 32 * i + lane_index();
-      slots[i] = look_up(args, work, first_key + row, row < ROWS && may_read(args, work, first_key + row));
-    }
-    const u64 head = reinterpret_cast<u64>(rows.row(0, 0, work.kv_head));
+    for (int i = 0; i < RUNS; i++) slots[i] = look_up_row(args, work, 32 * i + lane_index());
     u64 addresses[RUNS];
     bool is_bad = false;
     UNROLL
-    for (int i = 0; i < RUNS; i++) {
-      const Slot slot = KeyStore::checked(args, slots[i], is_bad);
-      const u64 offset = static_cast<u32>(slot.page) * (2 * rows.batch_stride) +
-                         static_cast<u32>(slot.token) * (2 * rows.token_stride);
-      addresses[i] = (head + offset) * (slot.page != Slot::UNREAD);  // null for an unread key, with no branch
-    }
+    for (int i = 0; i < RUNS; i++) addresses[i] = address_of(rows, KeyStore::checked(args, slots[i], is_bad), work.kv_head);
     KeyStore::report_page(args, is_bad);
     await_buffer();
+    const u32 place = opaque(place_of(slab_row()));
     UNROLL
-    for (int i = 0; i < RUNS; i++) copy_run(block, i, addresses[i]);
+    for (int run = 0; run < RUNS; run++) {
+      UNROLL_BY(ROWS > 64 ? 4 : 1)  // short blocks go with three consumers, which leave this warp few registers
+      for (int slab = 0; slab < min(32, ROWS - 32 * run); slab += 8) {
+        copy_row(block, 32 * run + slab, place, shuffle_wide(addresses[run], slab + slab_row()));
+      }
+    }
     full.expect_copies();
     sync_warp();
     full.arrive(lane_index() == 0);
   }
 
-  // Copies a run of 32 rows, 8 at a time. The warp is bound by instruction issue, so only four lanes share a row and
-  // its address. Each eight lanes write two rows that lie in different banks. Channels are zero-padded to a multiple of
-  // 16.
+  // The warp copies a "slab" of 8 rows at a time. It is bound by instruction issue, so only four lanes share a row and
+  // its address. Each eight lanes write two rows that lie in different banks.
+  DEVICE static u32 slab_row() { return static_cast<u32>(lane_index()) / 8 + (lane_index() & 4); }
+  DEVICE static u32 lane_chunk() { return static_cast<u32>(lane_index()) % 4; }
+  DEVICE static u32 place_of(u32 row) { return row * 128 + (lane_chunk() ^ row % 8) * 16; }
+
+  // Copies this lane's chunks of one row. Channels are zero-padded to a multiple of 16.
   template <int COLUMNS>
-  DEVICE static void copy_run(Tile<ROWS, COLUMNS>& block, int run, u64 lane_address) {
-    const u32 lane = lane_index(), lane_chunk = lane % 4, row = lane / 8 + (lane & 4);
-    const u32 place = opaque(row * 128 + (lane_chunk ^ row) * 16);
-    UNROLL_BY(ROWS > 64 ? 4 : 1)  // short blocks go with three consumers, which leave this warp few registers
-    for (int slab = 0; slab < min(32, ROWS - 32 * run); slab += 8) {
-      const u64 address = shuffle_wide(lane_address, slab + row);
-      const u16* const from = reinterpret_cast<const u16*>(address + 16 * lane_chunk);
-      UNROLL
-      for (u32 first = 0; first < COLUMNS; first += 32) {
-        const u32 channel = first + 8 * lane_chunk;
-        char* const to = &block.panel[first / 64][(32 * run + slab) * 128] + (place ^ first % 64 * 2);
-        if (COLUMNS % 32 == 0 || channel < (COLUMNS + 15) / 16 * 16) {
-          copy_async(to, from + first, address && (COLUMNS % 32 == 0 || channel < COLUMNS));
-        }
+  DEVICE static void copy_row(Tile<ROWS, COLUMNS>& block, int slab, u32 place, u64 address) {
+    const u16* const from = reinterpret_cast<const u16*>(address + 16 * lane_chunk());
+    UNROLL
+    for (u32 first = 0; first < COLUMNS; first += 32) {
+      const u32 channel = first + 8 * lane_chunk();
+      char* const to = &block.panel[first / 64][slab * 128] + (place ^ first % 64 * 2);
+      if (COLUMNS % 32 == 0 || channel < (COLUMNS + 15) / 16 * 16) {
+        copy_async(to, from + first, address && (COLUMNS % 32 == 0 || channel < COLUMNS));
       }
     }
   }

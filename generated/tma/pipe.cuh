@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../ptx/barrier.cuh"
-#include "../work/order.cuh"
+#include "../work/work.cuh"
 
 // The pair of mbarriers that guards one buffer. The writer waits on `free`, and the readers on `full`.
 struct Gate {
@@ -46,15 +46,23 @@ DEVICE void skip(Cursor<COUNT>& cursor, Gate (&gates)[COUNT]) {
 }
 
 // Returns the index of the next tile. A CTA (or cluster) starts with the tile of its own index. If tiles cost the same,
-// it then strides by the grid's size; if not, it takes the next from an atomic counter. Each tile increments the
-// counter once, so it has wrapped to 0 when the kernel ends, ready for the next launch.
-DEVICE u32 next_work_index(const Arguments& args, u32 index) {
-  return (cta_count() >> cluster_log2(args)) + (args.counter ? count_up_to(args.counter, args.tiles - 1) : index);
+// it then strides by the grid's size; if not, it takes the next from an atomic counter. Each of the `count`
+// indices increments the counter once, so it has wrapped to 0 when the kernel ends, ready for the next launch.
+DEVICE u32 next_work_index(const Arguments& args, u32 index, u32 count) {
+  return (cta_count() >> cluster_log2(args)) + (args.counter ? count_up_to(args.counter, count - 1) : index);
 }
 
-// Returns the tile at `index`, advancing past gaps: indices of a varlen batch that have no rows.
+template <class AnyArguments>
+DEVICE u32 next_work_index(const AnyArguments& args, u32 index) {
+  return next_work_index(args, index, args.tiles);
+}
+
 template <class Side>
-DEVICE Work work_past_gaps(const Arguments& args, u32& index) {
+DEVICE Work work_at(const Arguments& args, u32 index);
+
+// Returns the tile at `index`, advancing past gaps: indices of a varlen batch that have no rows.
+template <class Side, class AnyArguments>
+DEVICE Work work_past_gaps(const AnyArguments& args, u32& index) {
   NO_UNROLL
   for (;; index = next_work_index(args, index)) {
     const Work work = work_at<Side>(args, index);

@@ -18,7 +18,7 @@ struct Tile {
   DEVICE void load(Barrier& full, const TensorMap& map, int token, int head, const Span& span, int channel = 0) {
     full.arrive_expecting(sizeof(panel));
     UNROLL
-    for (int i = 0; i < PANELS; i++) load_box(panel[i], full, map, channel + 64 * i, token, head, span);
+    for (int i = 0; i < PANELS; i++) Box<>{token, head, span}.load(panel[i], full, map, channel + 64 * i);
   }
 
   // Multicasts this CTA's half of the rows to both CTAs of a cluster. The map's box has ROWS / 2 rows. `full` expects
@@ -38,12 +38,7 @@ struct Tile {
 
   DEVICE static void prefetch(const TensorMap& map, int token, int head, const Span& span) {
     UNROLL
-    for (int i = 0; i < PANELS; i++) prefetch_box(map, 64 * i, token, head, span);
-  }
-
-  DEVICE void store(const TensorMap& map, int token, int head, const Span& span) const {
-    UNROLL
-    for (int i = 0; i < PANELS; i++) store_box(panel[i], map, 64 * i, token, head, span);
+    for (int i = 0; i < PANELS; i++) Box<>{token, head, span}.prefetch(map, 64 * i);
   }
 
   // Writes a warp's 16 rows by stmatrix. pair(i) returns values 2i and 2i + 1 of its Fragment, packed.

@@ -44,9 +44,9 @@ class RaggedSequence {
            own.q_len == other.own.q_len && own.kv_len == other.own.kv_len && own_corner == other.own_corner;
   }
 
-  // Points this at a tile's sequence, and sets the tile's first row. Returns false for a gap: an index with no rows, or
-  // whose sequence is short enough to be left to decode. Varlen sequence b's tiles begin at index start(b) / TILE + b.
-  // That leaves each sequence enough indices and at most one gap, and needs no prefix sum over the lengths.
+  // Points this at a tile's sequence, and sets the tile's first row. Returns false for a gap, which is an index with
+  // no rows. Varlen sequence b's tiles begin at index start(b) / TILE + b. That leaves each sequence enough indices and
+  // at most one gap, and needs no prefix sum over the lengths. The forward has such a sum instead (deal_ragged.cuh).
   template <class Side>
   DEVICE bool find(const Arguments& args, u32 batch_entry, u32 tile, int& row) {
     const auto first_tile = [&](u32 b) {
@@ -58,7 +58,7 @@ class RaggedSequence {
     const u32 place = PACKED ? tile - first_tile(batch) : tile;
     const int rows = Side::OF_KEYS ? own.kv_len : own.q_len;
     row = static_cast<int>(place * Side::TILE);
-    return place < static_cast<u32>(rows + Side::TILE - 1) / Side::TILE && rows > args.few_queries;
+    return place < static_cast<u32>(rows + Side::TILE - 1) / Side::TILE;
   }
 
  private:

@@ -6,7 +6,7 @@
 #include "../ptx/memory.cuh"
 
 struct CachedKeys {
-  static constexpr bool SHARE_A_PAGE = false;
+  static constexpr bool SHARE_A_PAGE = false, HAS_PAGES = true;
   static constexpr u32 BAD_LENGTH = 1, BAD_PAGE = 2, BAD_POSITION = 4;  // the bits of fk_range_error
 
   DEVICE static void report(const Arguments& args, u32 error, bool when = true) {
@@ -29,7 +29,7 @@ struct CachedKeys {
   // A key is found in two steps, look_up and then checked, so that many reads of the page table can be in flight.
   // look_up does not branch. A wanted index must be below args.kv_len.
   DEVICE static Slot look_up(const Arguments& args, int b, int index, bool wanted) {
-    const u32 column = column_of(args, index);
+    const u32 column = quotient(index, args.page_reciprocal);
     const int* const entry = args.page_table + b * args.page_table_pitch + column;
     const int page = load_global_if(entry, wanted && args.page_table, b);
     return {page, wanted ? static_cast<int>(index - column * args.page_size) : -1};
@@ -53,12 +53,5 @@ struct CachedKeys {
     const bool wanted = found.token >= 0, exists = static_cast<u32>(found.page) < args.pages;
     is_bad |= wanted && !exists;
     return wanted && exists ? found : Slot{Slot::UNREAD, 0};
-  }
-
- private:
-  // Returns index / page_size, the column of the page table, without a division.
-  DEVICE static u32 column_of(const Arguments& args, int index) {
-    const u64 wide = static_cast<u32>(index), reciprocal = args.page_reciprocal;  // 2^62 / page_size
-    return (wide * (reciprocal >> 32) + (wide * static_cast<u32>(reciprocal) >> 32)) >> 30;
   }
 };

@@ -13,6 +13,12 @@ struct Blocks {
   DEVICE bool has(int block) const { return block >= begin && block < end; }
   DEVICE bool is_full(int block) const { return block >= first_full && block < end_full; }
   DEVICE void mix_all() { first_full = end_full = 0; }
+
+  // Narrows these to the `count` blocks from `first`, and numbers them from there. One block always remains.
+  DEVICE void keep(int first, int count) {
+    end = clamp(end - first, 1, count), begin = clamp(begin - first, 0, end - 1);
+    first_full -= first, end_full = min(end_full - first, end);
+  }
 };
 
 DEVICE Blocks uniform(const Blocks& b) {

@@ -2,7 +2,7 @@
 //
 // Heads are taken in sections whose walked tensors (K and V, in the forward) fit L2 together. Within a section the
 // tiles that a causal mask makes the longest go first: the last queries, or the first keys. The last section has enough
-// tiles for all CTAs to finish together.
+// tiles for all CTAs to finish together. Query heads that are packed into one tile count as one head.
 #pragma once
 
 #include "work.cuh"
@@ -34,8 +34,8 @@ DEVICE Work work_at(const Arguments& args, u32 index) {
 
   Work work;
   const bool has_rows = work.sequence.find<Side>(args, batch_entry, tile, work.row);
-  work.head = Side::OF_KEYS ? head * args.group : head;
-  work.kv_head = Side::OF_KEYS ? head : head / args.group;
+  work.head = head * (Side::OF_KEYS ? args.group : packing_of(args).heads);
+  work.kv_head = Side::OF_KEYS ? head : work.head / args.group;
   work.read_descales(args, work.sequence.batch, work.kv_head);
   if (!Side::OF_KEYS) work.find_cells(args, work.sequence.batch, work.head, work.row);
   work.blocks = has_rows ? Path<Side>::count(args, work) : Work::GAP;

@@ -11,14 +11,14 @@ class Path {
   static constexpr bool IS_UNIFORM = !Sequence::IS_RAGGED && !Side::IS_WINDOW;
 
   Path() = default;
-  DEVICE Path(const Arguments& args, const Work& work) : origin(band_of<Side>(args, work).origin(work.row)) {
-    if (ALIGNS_BLOCKS) origin -= static_cast<u32>(origin) % Side::BLOCK;
-  }
+  DEVICE Path(const Arguments& args, const Work& work)
+      : origin(tile_origin(args, work) + work.first_block * Side::BLOCK) {}
 
   DEVICE int column(int block) const { return origin + block * Side::BLOCK; }
 
   DEVICE static Blocks blocks(const Arguments& args, const Work& work, int first_row, int rows) {
-    return band_of<Side>(args, work).template blocks<Side::BLOCK>(Path(args, work).origin, first_row, rows);
+    const int first = packing_of(args).query(first_row), last = packing_of(args).query(first_row + rows - 1);
+    return band_of<Side>(args, work).template blocks<Side::BLOCK>(tile_origin(args, work), first, last - first + 1);
   }
 
   DEVICE static int count(const Arguments& args, const Work& work) {
@@ -27,4 +27,9 @@ class Path {
 
  private:
   int origin = 0;
+
+  DEVICE static int tile_origin(const Arguments& args, const Work& work) {
+    const u32 first = band_of<Side>(args, work).origin(packing_of(args).query(work.row));
+    return aligns_blocks(args) ? first / Side::BLOCK * Side::BLOCK : first;
+  }
 };

@@ -5,6 +5,8 @@
 #include "../core/span.cuh"
 
 struct UnpagedKeys {
+  static constexpr bool HAS_PAGES = false;
+
   DEVICE static Slot look_up(const Arguments& /*args*/, int page, int index, bool wanted) {
     return {page, wanted ? index : -1};
   }

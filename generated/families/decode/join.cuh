@@ -52,22 +52,6 @@ DEVICE void join_parts(const Arguments& args, const Work& work, int count, Parts
   }
 }
 
-DEVICE void store_means(float* to, float low, float high, float gain) { store_global(to, low * gain, high * gain); }
-DEVICE void store_means(u16* to, float low, float high, float gain) {
-  store_global(to, pack_means<Element>(low, high, gain));
-}
-
-DEVICE void store_result(const Arguments& args, const Work& work, int row, int channel, const Quad& quad) {
-  const Span queries = work.sequence.queries(args);
-  const u32 token = queries.start + (work.row + row) / args.group, head = work.head + (work.row + row) % args.group;
-  float lse = quad.lse(score_unit(work.scale(args))), gain = work.v_descale();
-  Sink::join(Sink::score(args, head), lse, gain);
-  UNROLL
-  for (int c = 0; c < 4; c += 2)
-    store_means(args.o.row(queries.batch, token, head) + channel + c, quad.mean[c], quad.mean[c + 1], gain);
-  if (args.lse.data && channel == 0) *args.lse.row(queries.batch, token, head) = lse;
-}
-
 // A CTA has two Partials in the workspace: one for a tile that began before its share of the rounds, and one for a tile
 // that goes on after it.
 DEVICE Partial& partial_of(const Arguments& args, const Piece& piece, u32 cta) {
@@ -79,7 +63,9 @@ DEVICE Partial& partial_of(const Arguments& args, const Piece& piece, u32 cta) {
 template <class Parts>
 DEVICE void finish_piece(const Arguments& args, const Piece& piece, Parts of_team, u32& is_last) {
   const auto store = [&](int row, int channel, const Quad& quad) {
-    store_result(args, piece.work, row, channel, quad);
+    const Work& work = piece.work;
+    store_state<Sink>(args, work.sequence.queries(args), work.head, work.row + row, channel, quad,
+                      score_unit(work.scale(args)), work.v_descale());
   };
   if (piece.ctas == 1) return join_parts<TEAMS>(args, piece.work, TEAMS, of_team, store);
 

@@ -40,7 +40,6 @@ struct Extent {
 // before all CTAs are busy. So a share may grow by up to an eighth, to an even part of the longest tile or to a
 // multiple of it.
 DEVICE u32 share_of(u32 total, u32 longest, u32 ranks) {
-  const auto ceil_div = [](u32 a, u32 b) { return (a + b - 1) / b; };
   const u32 least = max(ceil_div(total, ranks), ceil_div(longest, MOST_PARTS));
   const u32 even = least < longest ? ceil_div(longest, longest / least) : ceil_div(least, longest) * longest;
   return even - least <= least / 8 ? even : least;
@@ -91,7 +90,7 @@ DEVICE Piece piece_of(const Arguments& args, const Portion& portion, const Exten
   const int kv_head = (tile / extent.head_tiles << args.abreast_log2) + file, head = kv_head * args.group;
   const u32 end_round = first_round + extent.rounds;
   const int row = tile % extent.head_tiles * TILE_Q;
-  const Work work = {{}, {}, 1, row, head, kv_head, extent.sequence};
+  const Work work = {{}, {}, {}, 1, row, head, kv_head, extent.sequence};
   Piece piece = {work, extent.first_key, extent.end_key, 0, 1, end_round >= portion.end};
   piece.work.read_descales(args, extent.sequence.batch, kv_head);
   if (!args.splits) return piece;

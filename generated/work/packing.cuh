@@ -1,0 +1,34 @@
+// Packs query heads into a tile's rows, so that the heads of a GQA group share each read of K and V. With four heads,
+// rows 0 to 3 are query 0 of each head, rows 4 to 7 are query 1, and so on.
+#pragma once
+
+#include "../core/span.cuh"
+
+// With one head, as in every kernel without PACKS_HEADS, a row is a query. A negative row lies before its sequence.
+struct Packing {
+  u32 heads;
+  u64 reciprocal;
+
+  DEVICE int rows(int queries) const { return queries * static_cast<int>(heads); }
+  DEVICE int query(int row) const { return PACKS_HEADS && row > 0 ? quotient(row, reciprocal) : row; }
+
+  // Returns the row's head, counted from the tile's first.
+  DEVICE int member(int row) const { return PACKS_HEADS && row > 0 ? row - rows(query(row)) : 0; }
+
+  // Returns a Place whose rows are queries, given one whose rows are the tile's.
+  template <class AnyPlace>
+  DEVICE AnyPlace unpack(AnyPlace place) const {
+    UNROLL
+    for (int r = 0; r < AnyPlace::Scores::ROWS; r++) {
+      place.members[r] = member(place.rows[r]), place.rows[r] = query(place.rows[r]);
+    }
+    return place;
+  }
+
+  // Returns the address of a row in a tensor that is shaped like Q, or null if the sequence has no such row.
+  template <class Item>
+  DEVICE Item* row_at(const Strided<Item>& tensor, const Span& queries, int first_head, int row) const {
+    return queries.has(query(row)) ? tensor.row(queries.batch, queries.start + query(row), first_head + member(row))
+                                   : nullptr;
+  }
+};
