@@ -14,12 +14,22 @@ fk_layout fk_lay_out_regions(const fk_descriptor* descriptor, int64_t* slots) {
     slots[region->address] = (int64_t)*total;
     *total += (bytes + FK_REGION_ALIGNMENT - 1) / FK_REGION_ALIGNMENT * FK_REGION_ALIGNMENT;
   }
+  const int64_t spare = descriptor->has_spare ? slots[descriptor->spare] : 0;
+  layout.spare_bytes = spare < 0 ? 0 : spare < FK_MOST_SPARE_BYTES ? (size_t)spare : FK_MOST_SPARE_BYTES;
   return layout;
 }
 
+size_t fk_layout_bytes(fk_layout layout, int64_t workspace_limit) {
+  const size_t needed = layout.scratch_bytes + layout.zeroed_bytes, wanted = needed + layout.spare_bytes;
+  const size_t limit = (size_t)workspace_limit;
+  return !limit || wanted <= limit ? wanted : needed > limit ? needed : limit;
+}
+
+static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
+
 fk_layout fk_layout_for_both(fk_layout a, fk_layout b) {
-  return (fk_layout){a.scratch_bytes > b.scratch_bytes ? a.scratch_bytes : b.scratch_bytes,
-                     a.zeroed_bytes > b.zeroed_bytes ? a.zeroed_bytes : b.zeroed_bytes};
+  return (fk_layout){larger(a.scratch_bytes, b.scratch_bytes), larger(a.zeroed_bytes, b.zeroed_bytes),
+                     larger(a.spare_bytes, b.spare_bytes)};
 }
 
 static size_t count_mismatches(const fk_descriptor* descriptor, const fk_facts* facts) {
@@ -62,7 +72,7 @@ fk_status fk_judge(const fk_descriptor* descriptor, const fk_facts* facts, int64
 // A lower rank is better. A notice (slow by design) is the worst flaw, then serialised wgmma, and then spills.
 static int flaw_rank(const fk_variant* variant) {
   const fk_descriptor* d = &variant->descriptor;
-  return 4 * (d->notice.at != NULL) + 2 * (d->report.serialised != 0) + (d->report.spill_bytes != 0);
+  return 4 * (d->notice.at != NULL) + 2 * (d->report.serialised != 0) + (d->report.spill_bytes > FK_HARMLESS_SPILL_BYTES);
 }
 
 static double ratio(double a, double b) { return a > b ? (a + 1) / (b + 1) : (b + 1) / (a + 1); }
@@ -152,7 +162,8 @@ fk_status fk_select(const fk_catalog* catalog, const fk_facts* facts, fk_choice*
     if (fk_judge(&next.variant->descriptor, facts, &next.cost)) continue;
     choice->fitting++;
     if (outranks(next, best)) best = next;
-    consider_rows(catalog, facts, next, &nearest);
+    // Rows choose by size, which the bits of a batch-invariant problem must not depend on.
+    if (!facts->value[FK_FACT_batch_invariant]) consider_rows(catalog, facts, next, &nearest);
   }
   if (!best.variant) return refuse(&catalog->variants, facts);
   choice->variant = best.variant;
@@ -165,7 +176,7 @@ fk_status fk_select(const fk_catalog* catalog, const fk_facts* facts, fk_choice*
 }
 
 // Regions grow with the problem's sizes, so the largest sizes bound them. The exception is a counter that some sizes do
-// not need, so an empty region is counted as present.
+// not need, so an empty region is counted as present. Small problems may want the most spare bytes.
 fk_status fk_survey(const fk_catalog* catalog, const fk_facts* facts, fk_layout* most) {
   fk_choice choice;
   FK_TRY(fk_select(catalog, facts, &choice));
@@ -177,6 +188,7 @@ fk_status fk_survey(const fk_catalog* catalog, const fk_facts* facts, fk_layout*
     for (const fk_region* region = d->regions; region < d->regions + d->region_count; region++) {
       if (!slots[region->bytes]) slots[region->bytes] = 1;
     }
+    if (d->has_spare) most->spare_bytes = FK_MOST_SPARE_BYTES;
     *most = fk_layout_for_both(*most, fk_lay_out_regions(d, slots));
   }
   return FK_OK;
