@@ -6,7 +6,7 @@
 #include "../work/order.cuh"
 
 // What a CTA takes at a time: the steps [begin, end) of the tile with this index in work_at's order.
-struct alignas(16) Part {
+struct alignas(16) SweepPart {
   static constexpr int WHOLE = -1;
 
   u32 tile;
@@ -26,7 +26,7 @@ struct Splits {
   u32 part_count, tile_count;
   u32 taken;     // counts the parts that persistent CTAs have drawn
   float v_gain;  // dropout's factor for dV
-  Part parts[MOST_LISTED_TILES + MOST_SLOTS];
+  SweepPart parts[MOST_LISTED_TILES + MOST_SLOTS];
   SplitTile tiles[MOST_SLOTS / 2];
 };
 static_assert(sizeof(Splits) == SPLITS_BYTES, "the launch descriptor must reserve the list's size");
@@ -35,9 +35,9 @@ DEVICE Splits& splits_at(u8* address) { return *reinterpret_cast<Splits*>(addres
 
 // Returns the part at a place in the sweep's order. Past the last, its tile is not below args.tiles. The end of a whole
 // tile may lie beyond its steps.
-DEVICE Part part_at(const Arguments& args, u32 index) {
-  if (index < args.leading_tiles) return {index, 0, 0x7fffffff, Part::WHOLE};
+DEVICE SweepPart part_at(const Arguments& args, u32 index) {
+  if (index < args.leading_tiles) return {index, 0, 0x7fffffff, SweepPart::WHOLE};
   const u32 listed = index - args.leading_tiles;
   const bool exists = args.splits && listed < splits_at(args.splits).part_count;
-  return exists ? splits_at(args.splits).parts[listed] : Part{args.tiles, 0, 0, Part::WHOLE};
+  return exists ? splits_at(args.splits).parts[listed] : SweepPart{args.tiles, 0, 0, SweepPart::WHOLE};
 }

@@ -172,7 +172,7 @@ DEVICE void list_parts(const Arguments& args) {
   for (int i = 0; i < division.fulls; i++) {
     splits.parts[fulls_before + i] = {index, i * size, (i + 1) * size, tile.first_slot + i};
   }
-  const int last_slot = division.fulls ? tile.first_slot + division.fulls : Part::WHOLE;
+  const int last_slot = division.fulls ? tile.first_slot + division.fulls : SweepPart::WHOLE;
   if (steps) splits.parts[fulls + rank.place] = {index, steps - division.rest, steps, last_slot};
   if (division.fulls) splits.tiles[splits_before] = tile;
   end_beside_earlier();

@@ -67,7 +67,7 @@ DEVICE void store_partial(const Arguments& args, const Work& work, float* partia
 template <class Sweep, class QkSums, class VSums>
 DEVICE void finish_part(const Arguments& args, const Work& work, int slot, int first_row, const QkSums& d_qk,
                         const VSums& d_v) {
-  if (slot == Part::WHOLE) {
+  if (slot == SweepPart::WHOLE) {
     if (Sweep::GIVES_QK) store_gradient<Sweep, HEAD_DIM>(args, work, args.d_qk, first_row, d_qk, args.scale);
     if (Sweep::GIVES_V) store_gradient<Sweep, V_HEAD_DIM>(args, work, args.d_v, first_row, d_v, Dropout::gain(args));
   } else {

@@ -22,7 +22,7 @@ struct Step {
 
   // Returns the steps of a part that lie in some of its tile's blocks. If there are none, it returns the nearest one,
   // whose scores the mask hides, so that a consumer has no empty case.
-  DEVICE static Part within(const Arguments& args, int tile_blocks, const Blocks& blocks, Part part) {
+  DEVICE static SweepPart within(const Arguments& args, int tile_blocks, const Blocks& blocks, SweepPart part) {
     const int members = Sweep::members(args);
     const int first = (descends(args) ? tile_blocks - blocks.end : blocks.begin) * members;
     part.begin = clamp(first, part.begin, part.end - 1);
