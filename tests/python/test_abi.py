@@ -79,7 +79,7 @@ def test_descriptors_can_name_every_field():
     assert set(PROBLEM_FACTS) == declared("fk_problem").keys() - {"size", "variant", "device"}
     of_runs = re.findall(r"X\((\w+)\)", FACTS[FACTS.index("#define FK_RUN_FACTS") : FACTS.index("\nenum {")])
     own = {"size", "stream", "workspace", "workspace_bytes", "state", "state_bytes"}
-    assert set(of_runs) == declared("fk_args").keys() - own
+    assert set(of_runs) - {"spare", "spare_bytes"} == declared("fk_args").keys() - own
 
 
 def test_the_command_has_a_flag_for_every_field_that_chooses_a_kernel():

@@ -134,10 +134,10 @@ def test_serialised_and_spilling_variants_are_reported(tmp_path):
 
 def test_an_array_in_local_memory_counts_as_a_spill(spec, tmp_path):
     command("generate", spec, "-o", tmp_path / "generated")
-    local = "volatile u32 own[8] = {}; own[args.tiles % 8] = 1; if (own[args.heads % 8] > 1) return;"
+    local = "volatile u32 own[32] = {}; own[args.tiles % 32] = 1; if (own[args.heads % 32] > 1) return;"
     edit(tmp_path / "generated" / f"{NAME}.cu", "  sync_cta();", f"{local} sync_cta();")
     output = command("build", tmp_path / "generated", "-o", tmp_path / "a.fkb", env=NO_EMULATOR)
-    assert re.search(r" 32 .*spills", output)
+    assert re.search(r" 128 .*spills", output)
 
 
 def test_a_gpus_bundle_is_inspected_and_checked_without_a_gpu(spec, tmp_path):

@@ -40,7 +40,7 @@ TEST(the_cheapest_for_the_lengths_wins_unless_one_is_forced) {
 
 TEST(flawed_code_is_ranked_last) {
   const char* variants[] = {VARIANT("serialised", "cost 1\nreport 168, 0, 1, \"c\""),
-                            VARIANT("spills", "cost 2\nreport 168, 8, 0, \"c\""),
+                            VARIANT("spills", "cost 2\nreport 168, 72, 0, \"c\""),
                             VARIANT("clean", "cost 3\nreport 168, 0, 0, \"c\""), NULL};
   assert_string_equal(choice(variants, (fk_problem){0}), "clean");
   variants[2] = NULL;
@@ -88,7 +88,7 @@ static const char* tuned_choice(const char* const* variants, const char* table, 
 }
 
 TEST(the_nearest_row_that_names_a_fitting_variant_decides) {
-  const char* const variants[] = {VARIANT("usual", "cost 100"), VARIANT("a", "cost 110\nreport 1, 8, 0, \"c\""),
+  const char* const variants[] = {VARIANT("usual", "cost 100"), VARIANT("a", "cost 110\nreport 1, 72, 0, \"c\""),
                                   VARIANT("b", "cost 120"), VARIANT("other", "match dtype = fp16"), NULL};
   const char* table =
       ROWS ROW(90, 100, "a") ROW(90, 10000, "b") ROW(80, 500, "b") ROW(90, 600, "other") ROW(90, 700, "gone");
