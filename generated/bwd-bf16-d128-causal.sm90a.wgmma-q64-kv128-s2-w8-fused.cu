@@ -28,8 +28,10 @@ constexpr int V_HEAD_DIM = 128;
 constexpr bool HAS_DERIVATIVES = false;  // a score modifier has a derivative other than 1
 constexpr bool FUSES_DQ = true;
 constexpr int SUM_RUN = 4;  // the count of floats that one atomic instruction adds
+constexpr int MOST_LISTED_TILES = 1024, MOST_SLOTS = 1024, SPLITS_BYTES = 57360;
+constexpr float PART_STEPS = 2;  // a tile, or a part of one, costs this many steps more than it walks
 
-// Every sweep takes these arguments. "qk" is Q or K, and "vo" is V or dO.
+// Every sweep takes these arguments, as does the launch that splits it. "qk" is Q or K, and "vo" is V or dO.
 struct Arguments {
   u32 section_heads;
   u32 last_section;
@@ -58,6 +60,14 @@ struct Arguments {
   i64 head_sums;
   u32* tile_counts;
   int accumulates;
+  u32 leading_tiles;
+  u8* splits;
+  float* qk_partials;
+  float* v_partials;
+  int sweep;
+  int slots;
+  u32 takers;
+  u32 slot_sixteenths;
 };
 
 struct PrepareArguments {
@@ -81,6 +91,23 @@ struct PrepareArguments {
   int kv_len;
   int attends;
   int clears;
+};
+
+struct JoinArguments {
+  Strided<u16> d_k;
+  u8* k_splits;
+  float* k_partials;
+  u32 k_tile;
+  Strided<u16> d_v;
+  u8* v_splits;
+  float* v_partials;
+  u32 v_tile;
+  Strided<u16> d_q;
+  u8* q_splits;
+  float* q_partials;
+  u32 q_tile;
+  float scale;
+  int accumulates;
 };
 
 struct StoreArguments {
@@ -113,6 +140,7 @@ struct CellRow {
 DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
 DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
+constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
 #include "work/packing.cuh"
 template <class AnyArguments>
 DEVICE Packing packing_of(const AnyArguments& /*args*/) { return {1, 0}; }
@@ -143,8 +171,15 @@ DEVICE bool may_read(const Arguments& args, const Work& work, int key) {
 
 template <class Sweep, class Scores, class Columns = Statistics<Sweep::BLOCK>>
 using Gradient = GradientOf<Sweep, Scores, Columns, NoBias>;
+#include "backward/join.cuh"
+#include "backward/split.cuh"
 
 using KeySweep = SweepOf<SideOf<Mask, 128, 64, /*KEYS=*/true>, /*QK=*/true, /*V=*/true, /*FIRST=*/true>;
+
+extern "C" __global__ void __launch_bounds__(MOST_LISTED_TILES, 1) split_tiles(const __grid_constant__ Arguments args) {
+  static_assert(sizeof(SplitShared) <= 8704, "the launch descriptor must grant more shared memory");
+  list_parts<KeySweep>(args);
+}
 
 constexpr int WARPGROUPS = 2;
 constexpr int THREADS = 128 * (1 + WARPGROUPS + FUSES_DQ);
@@ -188,6 +223,9 @@ struct Shared {
   Gate own_gates[WARPGROUPS][OWN_STAGES<Sweep>], walked_gates[STAGES<Sweep>];
   Barrier work_wanted;  // signalled when the block loader nears the end of its tile
   WorkQueue queue;
+  SweepPart parts[WorkQueue::SLOTS / 2];  // the parts of the latest tiles in the queue; at most four are in use
+
+  DEVICE SweepPart& part(u32 n) { return parts[n % (WorkQueue::SLOTS / 2)]; }
 
   DEVICE void init() {
     for (auto& gates : own_gates) {
@@ -200,14 +238,22 @@ struct Shared {
   }
 };
 
-// Schedules this CTA's tiles, posts them to the work queue, and loads their own rows.
+// Returns the index of this CTA's next part. A list of parts has a counter of its own, which begins at 0 in each run.
+DEVICE u32 next_part_index(const Arguments& args, u32 index) {
+  return args.splits ? cta_count() + count_up_to(&splits_at(args.splits).taken, ~0u) : next_work_index(args, index);
+}
+
+// Schedules this CTA's parts, posts them to the work queue, and loads their tiles' own rows.
 template <class Sweep>
 DEVICE void load_tiles(const Arguments& args, Shared<Sweep>& shared) {
   Cursor<OWN_STAGES<Sweep>> cursor;
   u32 index = cta_index();
   NO_UNROLL
-  for (u32 n = 0;; n++, cursor.advance()) {
-    const Work work = work_past_gaps<Sweep>(args, index);
+  for (u32 n = 0;; index = next_part_index(args, index)) {
+    const SweepPart part = part_at(args, index);
+    const Work work = work_at<Sweep>(args, part.tile);
+    if (work.is_gap()) continue;
+    shared.part(n) = {part.tile, part.begin, min(part.end, work.blocks * Sweep::members(args)), part.slot};
     shared.queue.post(n, work);
     if (!work.blocks) return;
     const Span span = Sweep::own_span(args, work);
@@ -225,8 +271,8 @@ DEVICE void load_tiles(const Arguments& args, Shared<Sweep>& shared) {
       shared.own_qk[w][cursor.stage].load(full, args.own_qk, work.row + 64 * w, head, span);
       if (Sweep::GIVES_QK) shared.own_vo[w][cursor.stage].load(full, args.own_vo, work.row + 64 * w, head, span);
     }
-    shared.work_wanted.wait(n % 2);  // the later a CTA picks its next tile, the more evenly the CTAs finish
-    index = next_work_index(args, index);
+    cursor.advance();
+    shared.work_wanted.wait(n++ % 2);  // the later a CTA picks its next tile, the more evenly the CTAs finish
   }
 }
 
@@ -239,10 +285,11 @@ DEVICE void fill_stages(const Arguments& args, Shared<Sweep>& shared, Fill fill)
     const Work& work = shared.queue.take(n);
     if (!work.blocks) return;
     const Path<Sweep> path(args, work);
+    const SweepPart& part = shared.part(n);
     NO_UNROLL
-    for (Step<Sweep> step(args, 0, work.blocks); step.left; step.advance(args), cursor.advance()) {
+    for (Step<Sweep> step(args, work.blocks, part.begin, part.end); step.left; step.advance(args), cursor.advance()) {
       cursor.wait_free(shared.walked_gates);
-      const bool nears_end = step.left == min(work.blocks, 2);
+      const bool nears_end = step.left == min(min(work.blocks, part.end - part.begin), 2);
       fill(cursor.stage, work, step.head(work), path.column(step.block), nears_end);
     }
   }
@@ -299,8 +346,9 @@ DEVICE void add_query_gradients(const Arguments& args, Shared<Sweep>& shared, in
     const int blocks = uniform(work.blocks);
     if (!blocks) return;
     const Path<Sweep> path(args, work);
+    const SweepPart& part = shared.part(n);
     NO_UNROLL
-    for (Step<Sweep> step(args, 0, blocks); step.left; step.advance(args)) {
+    for (Step<Sweep> step(args, blocks, uniform(part.begin), uniform(part.end)); step.left; step.advance(args)) {
       const QuerySums sums(args, work.sequence.queries(args), step.head(work));
       relay.add_block(
           sums, uniform(path.column(step.block)) + 16 * warp, [&](int w) { return operand(shared.own_qk[w], own_cursor.stage); },
@@ -328,9 +376,9 @@ class Consumer {
       const int tile_blocks = uniform(work.blocks), first_row = uniform(work.row) + 64 * warpgroup;
       if (!tile_blocks) return;
       const int warp_row = first_row + 16 * warp;
-      walk(work, uniform(Path<Sweep>::blocks(args, work, first_row, 64)), tile_blocks, warp_row);
-      if (Sweep::GIVES_QK) store_gradient<Sweep, HEAD_DIM>(args, work, args.d_qk, warp_row, d_qk, args.scale);
-      if (Sweep::GIVES_V) store_gradient<Sweep, V_HEAD_DIM>(args, work, args.d_v, warp_row, d_v, Dropout::gain(args));
+      const SweepPart& part = shared.part(n);
+      walk(work, part, uniform(Path<Sweep>::blocks(args, work, first_row, 64)), tile_blocks, warp_row);
+      finish_part<Sweep>(args, work, uniform(part.slot), warp_row, d_qk, d_v);
     }
   }
 
@@ -354,18 +402,19 @@ class Consumer {
   Fragment<HEAD_DIM> d_qk = {};  // if an accumulator begins undefined, CUDA before 12.9 serialises its wgmmas
   Fragment<V_HEAD_DIM> d_v = {};
 
-  DEVICE void walk(const Work& work, const Blocks& blocks, int tile_blocks, int warp_row) {
+  DEVICE void walk(const Work& work, const SweepPart& part, const Blocks& blocks, int tile_blocks, int warp_row) {
     const Path<Sweep> path(args, work);
     const OwnStatistics<Sweep, Scores> rows(args, work, warp_row);
     Scores scores, d_weights;  // S and dP
     Weights weights, d_scores;  // P and dS, rounded to 16 bits
     Weights& factors = Sweep::GIVES_QK ? d_scores : weights;  // the A operand of the GEMM issued with the next S
-    Step<Sweep> step(args, blocks.begin, blocks.end);
+    const SweepPart own = Step<Sweep>::within(args, tile_blocks, blocks, {0, uniform(part.begin), uniform(part.end), 0});
+    Step<Sweep> step(args, tile_blocks, own.begin, own.end);
     own_cursor.wait_full(shared.own_gates[warpgroup]);
     relay.clear_unseen_keys(args, work, warp_row, shared.own_qk[warpgroup][own_cursor.stage],
                             shared.own_vo[warpgroup][own_cursor.stage]);
     shared.own_qk[warpgroup][own_cursor.stage].read_rows(16 * warp, held);
-    skip_blocks(step.descends(args) ? tile_blocks - blocks.end : blocks.begin);
+    skip_steps(own.begin - uniform(part.begin));
     auto before = cursor;
     cursor.wait_full(shared.walked_gates);
     issue_scores(scores, d_weights);
@@ -399,7 +448,7 @@ class Consumer {
     issue_last_sum(factors, before.stage, adds);
     await_sums(factors);
     before.release(shared.walked_gates);
-    skip_blocks(step.descends(args) ? blocks.begin : tile_blocks - blocks.end);
+    skip_steps(uniform(part.end) - own.end);
   }
 
   DEVICE void differentiate_late(const BlockGradient& gradient, Scores& weighed, Weights& weights,
@@ -414,10 +463,10 @@ class Consumer {
     relay.write(64 * warpgroup + 16 * warp, [&](int i) { return d_scores.pair[i]; });
   }
 
-  // Passes over blocks that only other warpgroups see. Their stages still need this warpgroup's release.
-  DEVICE void skip_blocks(int count) {
+  // Passes over steps that only other warpgroups see. Their stages still need this warpgroup's release.
+  DEVICE void skip_steps(int count) {
     NO_UNROLL
-    for (int i = 0; i < count * Sweep::members(args); i++) {
+    for (int i = 0; i < count; i++) {
       skip(cursor, shared.walked_gates);
       turns.take(), turns.pass();
       relay.write(64 * warpgroup + 16 * warp, [](int /*i*/) { return 0u; });
@@ -498,8 +547,9 @@ DEVICE void run_sweep(const Arguments& args) {
   fence_shared_for_async();
   sync_cta();
   // The first sweep follows `prepare`, which has waited for earlier kernels and writes nothing that warps 0 and 1 load,
-  // so those warps need not wait. Later sweeps depend only on `prepare`, and so run alongside the sweep before them.
-  if (warp >= 2) Sweep::IS_FIRST ? join_stream() : begin_beside_earlier();
+  // so those warps need wait only for a list of parts. Later sweeps depend only on the launches before the first, and so
+  // run alongside the sweep before them.
+  if (warp >= 2 || args.splits) Sweep::IS_FIRST ? join_stream() : begin_beside_earlier();
 
   if (warp < 4) {
     release_registers<32>();

@@ -90,7 +90,52 @@ require planned_rows, planned_rows < 2147483648, "the count of queries times hea
 region delta scratch = 4 * planned_rows
 let head_sums = ceil_div(batch_entries * args.q_len, 8) * 1024
 let count_chunks = ceil_div(batch_entries * kv_heads, 4)
-region sums scratch = heads * ceil_div(planned_rows / heads, 8) * 4096 + 16 * ceil_div(batch * kv_heads, 4)
+let sum_bytes = heads * ceil_div(planned_rows / heads, 8) * 4096 + 16 * ceil_div(batch * kv_heads, 4)
+region sums scratch = sum_bytes
+
+# Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
+# because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
+let dk_dv_planned_tiles = batch * kv_heads * ceil_div(kv_len, 128)
+let dk_dv_head_tiles = ceil_div(args.kv_len, 128)
+let dk_dv_batch_heads = batch_entries * kv_heads
+let dk_dv_tiles = dk_dv_batch_heads * dk_dv_head_tiles
+require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
+let dk_dv_groups = dk_dv_batch_heads
+let dk_dv_section = min(dk_dv_groups, max(1, device.l2_bytes / 6 / (args.q_len * group * 512)))
+let dk_dv_last_section = max(dk_dv_section, ceil_div(2 * ctas, dk_dv_head_tiles))
+region dk_dv_counter zeroed = 4
+
+# Tiles are split where that fills the GPU. A sweep needs two slots of partials for each CTA that runs at once (its
+# "takers"), or fewer if the plan's tiles are short. A sweep of queries has no room of its own. A workspace_limit leaves
+# fewer slots, and so larger parts.
+let dk_dv_resident = 1
+let dk_dv_takers = min(ctas * dk_dv_resident, 512)
+let dk_dv_step_cycles = dk_dv_resident * 3296
+let dk_dv_overhead = dk_dv_resident * 19680 + 6000
+let dk_dv_most_steps = group * ceil_div(q_len, 64)
+let dk_dv_most_slots = (dk_dv_most_steps * dk_dv_step_cycles > dk_dv_overhead) * min(2 * dk_dv_takers, dk_dv_planned_tiles * dk_dv_most_steps / 2)
+let partial_bytes = (batch_invariant == 0) * min(dk_dv_most_slots * 131072, 2 * dk_dv_takers * 131072)
+let spare_bytes = select(workspace_limit, max(0, workspace_limit / 256 - ceil_div(planned_rows, 64) - ceil_div(sum_bytes, 256) - 1) * 256, partial_bytes + 57600)
+let split_bytes = (partial_bytes > 0) * min(partial_bytes + 57600, spare_bytes)
+region split_space scratch = split_bytes
+let slot_bytes = max(0, split_bytes - 57600)
+
+# Where all tiles are about as long, the whole waves are left as they are. A sweep is split if that shortens it by a
+# fair share. The list is made on the device, which splits only what the true lengths call for.
+let mean_keys = (planned_keys + planned_first_keys) / 2
+let are_alike = 8 * mean_keys >= 7 * planned_keys
+let dk_dv_room = (dk_dv_most_slots > 0) * slot_bytes / 131072
+let dk_dv_leading = are_alike * (dk_dv_tiles - dk_dv_tiles % dk_dv_takers)
+let dk_dv_listed = dk_dv_tiles - dk_dv_leading
+let dk_dv_mean = (group * ceil_div(args.q_len * mean_keys / planned_keys, 64) + 2) * dk_dv_step_cycles
+let dk_dv_even = dk_dv_mean * dk_dv_tiles / dk_dv_takers
+let dk_dv_gain = (group * ceil_div(args.q_len, 64) + 2) * dk_dv_step_cycles - dk_dv_mean * dk_dv_listed * 9 / (8 * dk_dv_takers) - dk_dv_overhead
+let dk_dv_pays = dk_dv_room > 1 and within(dk_dv_listed, 1, 1024) and 12 * dk_dv_gain > dk_dv_even
+let slots = min(1024, slot_bytes / (dk_dv_pays * 131072))
+let dk_dv_splits = (dk_dv_pays and slots > 1) * (split_space + 0)
+let dk_dv_qk_partials = split_space + 57600
+let dk_dv_v_partials = dk_dv_qk_partials + dk_dv_pays * slots * 65536
+let joins = dk_dv_splits != 0
 
 step prepare
   let clears = accumulate == 0 and attends == 0
@@ -141,17 +186,10 @@ step prepare
   int attends = attends
   int clears = clears
 
-step bwd_bf16_d128_causal_sm90a_wgmma_q64_kv128_s2_w8_fused_dk_dv
-  # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
-  # because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
-  let dk_dv_planned_tiles = batch * kv_heads * ceil_div(kv_len, 128)
-  let dk_dv_head_tiles = ceil_div(args.kv_len, 128)
-  let dk_dv_batch_heads = batch_entries * kv_heads
-  let dk_dv_tiles = dk_dv_batch_heads * dk_dv_head_tiles
-  require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
-  let dk_dv_groups = dk_dv_batch_heads
-  let dk_dv_section = min(dk_dv_groups, max(1, device.l2_bytes / 6 / (args.q_len * group * 512)))
-  let dk_dv_last_section = max(dk_dv_section, ceil_div(2 * ctas, dk_dv_head_tiles))
+step split_tiles
+  when attends and dk_dv_splits != 0
+  threads 1024
+  shared 8704
   u32 section_heads = dk_dv_section
   u32 last_section = max(0, dk_dv_groups - dk_dv_last_section)
   u32 tile_run = select(group > 1, min(ceil_div(dk_dv_head_tiles, 8), 8), 1)
@@ -166,12 +204,7 @@ step bwd_bf16_d128_causal_sm90a_wgmma_q64_kv128_s2_w8_fused_dk_dv
   int lower = lower
   int upper = upper
   float scale = args.scale
-  when attends
-  threads 512
-  shared 204576
-  region dk_dv_counter zeroed = 4
   u32* counter = select(dk_dv_tiles > ctas, dk_dv_counter, 0)
-  grid min(dk_dv_tiles, ctas)
   TensorMap own_qk = args.k.data, 2, 128
     axis 128, 2, 64
     axis args.kv_len, 2 * args.k.token_stride, 64
@@ -212,6 +245,111 @@ step bwd_bf16_d128_causal_sm90a_wgmma_q64_kv128_s2_w8_fused_dk_dv
   i64 head_sums = head_sums
   u32* tile_counts = sums + 4 * heads * head_sums
   int accumulates = accumulate
+  u32 leading_tiles = select(dk_dv_splits, dk_dv_leading, dk_dv_tiles)
+  u8* splits = dk_dv_splits
+  float* qk_partials = dk_dv_qk_partials
+  float* v_partials = dk_dv_v_partials
+  int sweep = 0
+  int slots = slots
+  u32 takers = dk_dv_takers
+  u32 slot_sixteenths = 39
+
+step bwd_bf16_d128_causal_sm90a_wgmma_q64_kv128_s2_w8_fused_dk_dv
+  when attends
+  grid min(dk_dv_tiles + (dk_dv_splits != 0) * min(slots, dk_dv_takers), ctas)
+  threads 512
+  shared 204576
+  u32 section_heads = dk_dv_section
+  u32 last_section = max(0, dk_dv_groups - dk_dv_last_section)
+  u32 tile_run = select(group > 1, min(ceil_div(dk_dv_head_tiles, 8), 8), 1)
+  u32 tiles = dk_dv_tiles
+  u32 head_tiles = dk_dv_head_tiles
+  u32 batch_heads = dk_dv_batch_heads
+  u32 heads = kv_heads
+  int lead = 0
+  u32 group = group
+  int q_len = args.q_len
+  int kv_len = args.kv_len
+  int lower = lower
+  int upper = upper
+  float scale = args.scale
+  u32* counter = select(dk_dv_tiles > ctas, dk_dv_counter, 0)
+  TensorMap own_qk = args.k.data, 2, 128
+    axis 128, 2, 64
+    axis args.kv_len, 2 * args.k.token_stride, 64
+    axis kv_heads, 2 * args.k.head_stride, 1
+    axis batch_entries, 2 * args.k.batch_stride, 1
+  TensorMap own_vo = args.v.data, 2, 128
+    axis 128, 2, 64
+    axis args.kv_len, 2 * args.v.token_stride, 64
+    axis kv_heads, 2 * args.v.head_stride, 1
+    axis batch_entries, 2 * args.v.batch_stride, 1
+  TensorMap walked_qk = args.q.data, 2, 128
+    axis 128, 2, 64
+    axis args.q_len, 2 * args.q.token_stride, 64
+    axis heads, 2 * args.q.head_stride, 1
+    axis batch_entries, 2 * args.q.batch_stride, 1
+  TensorMap walked_vo = args.d_o.data, 2, 128
+    axis 128, 2, 64
+    axis args.q_len, 2 * args.d_o.token_stride, 64
+    axis heads, 2 * args.d_o.head_stride, 1
+    axis batch_entries, 2 * args.d_o.batch_stride, 1
+  float* lse = args.lse.data
+  i64 lse_batch_stride = args.lse.batch_stride
+  i64 lse_token_stride = args.lse.token_stride
+  i64 lse_head_stride = args.lse.head_stride
+  float* delta = delta
+  i64 delta_batch_stride = heads * args.q_len
+  i64 delta_token_stride = 1
+  i64 delta_head_stride = args.q_len
+  u16* d_qk = args.d_k.data
+  i64 d_qk_batch_stride = args.d_k.batch_stride
+  i64 d_qk_token_stride = args.d_k.token_stride
+  i64 d_qk_head_stride = args.d_k.head_stride
+  u16* d_v = args.d_v.data
+  i64 d_v_batch_stride = args.d_v.batch_stride
+  i64 d_v_token_stride = args.d_v.token_stride
+  i64 d_v_head_stride = args.d_v.head_stride
+  float* sums = sums
+  i64 head_sums = head_sums
+  u32* tile_counts = sums + 4 * heads * head_sums
+  int accumulates = accumulate
+  u32 leading_tiles = select(dk_dv_splits, dk_dv_leading, dk_dv_tiles)
+  u8* splits = dk_dv_splits
+  float* qk_partials = dk_dv_qk_partials
+  float* v_partials = dk_dv_v_partials
+  int sweep = 0
+  int slots = slots
+  u32 takers = dk_dv_takers
+  u32 slot_sixteenths = 39
+
+step join_gradients
+  when attends and joins
+  grid 8 * device.sm_count
+  threads 256
+  u16* d_k = args.d_k.data
+  i64 d_k_batch_stride = args.d_k.batch_stride
+  i64 d_k_token_stride = args.d_k.token_stride
+  i64 d_k_head_stride = args.d_k.head_stride
+  u8* k_splits = dk_dv_splits
+  float* k_partials = dk_dv_qk_partials
+  u32 k_tile = 128
+  u16* d_v = args.d_v.data
+  i64 d_v_batch_stride = args.d_v.batch_stride
+  i64 d_v_token_stride = args.d_v.token_stride
+  i64 d_v_head_stride = args.d_v.head_stride
+  u8* v_splits = dk_dv_splits
+  float* v_partials = dk_dv_v_partials
+  u32 v_tile = 128
+  u16* d_q = args.d_q.data
+  i64 d_q_batch_stride = args.d_q.batch_stride
+  i64 d_q_token_stride = args.d_q.token_stride
+  i64 d_q_head_stride = args.d_q.head_stride
+  u8* q_splits = 0
+  float* q_partials = 0
+  u32 q_tile = 0
+  float scale = args.scale
+  int accumulates = accumulate
 
 step store_query_sums
   let bands = batch_entries * heads * ceil_div(args.q_len, 16)
@@ -225,7 +363,7 @@ step store_query_sums
   i64 d_q_batch_stride = args.d_q.batch_stride
   i64 d_q_token_stride = args.d_q.token_stride
   i64 d_q_head_stride = args.d_q.head_stride
-  u32 full_count = 4 * dk_dv_head_tiles
+  u32 full_count = (joins == 0) * 4 * dk_dv_head_tiles
   u32 group = group
   u32 bands = bands
   u32 head_bands = ceil_div(args.q_len, 16)
@@ -235,9 +373,11 @@ step store_query_sums
   int accumulates = accumulate
 
 # Estimated cycles of the busiest SM. A tile costs a few blocks more than it walks.
-let mean_keys = (planned_keys + planned_first_keys) / 2
-let dk_dv_longest = (group * ceil_div(planned_keys * planned_queries / planned_length, 64) + 2) * 3296
-let dk_dv_share = (group * ceil_div(mean_keys * planned_queries / planned_length, 64) + 2) * 3296 * dk_dv_planned_tiles / ctas
+let dk_dv_whole = (group * ceil_div(mean_keys * planned_queries / planned_length, 64) + 2) * 3296 * dk_dv_planned_tiles / ctas
+let dk_dv_split = (group * ceil_div(mean_keys * planned_queries / planned_length, 64) + 2) * 3296 * dk_dv_planned_tiles * 9 / (8 * min(ctas, dk_dv_room)) + dk_dv_overhead
+let dk_dv_is_split = dk_dv_room > 1 and dk_dv_split < max(dk_dv_whole, (group * ceil_div(planned_keys * planned_queries / planned_length, 64) + 2) * 3296)
+let dk_dv_longest = select(dk_dv_is_split, 0, (group * ceil_div(planned_keys * planned_queries / planned_length, 64) + 2) * 3296)
+let dk_dv_share = select(dk_dv_is_split, dk_dv_split, dk_dv_whole)
 let sweeping = max(dk_dv_share, max(0, dk_dv_longest))
 # dQ's accumulators are cleared and stored, which is quicker within L2.
 let row_cycles = select(planned_rows * 2048 > device.l2_bytes, 140, 51)

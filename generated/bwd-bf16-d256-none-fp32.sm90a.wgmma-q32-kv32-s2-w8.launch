@@ -84,6 +84,94 @@ let rows = batch_entries * args.q_len * heads
 require planned_rows, planned_rows < 2147483648, "the count of queries times heads must be below 2^31"
 region delta scratch = 4 * planned_rows
 
+# Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
+# because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
+let dk_planned_tiles = batch * kv_heads * ceil_div(kv_len, 128)
+let dk_head_tiles = ceil_div(args.kv_len, 128)
+let dk_batch_heads = batch_entries * kv_heads
+let dk_tiles = dk_batch_heads * dk_head_tiles
+require dk_planned_tiles, dk_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
+
+# Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
+# because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
+let dv_planned_tiles = batch * kv_heads * ceil_div(kv_len, 128)
+let dv_head_tiles = ceil_div(args.kv_len, 128)
+let dv_batch_heads = batch_entries * kv_heads
+let dv_tiles = dv_batch_heads * dv_head_tiles
+require dv_planned_tiles, dv_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
+
+# Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
+# because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
+let dq_planned_tiles = batch * heads * ceil_div(q_len, 128)
+let dq_head_tiles = ceil_div(args.q_len, 128)
+let dq_batch_heads = batch_entries * heads
+let dq_tiles = dq_batch_heads * dq_head_tiles
+require dq_planned_tiles, dq_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
+
+# Tiles are split where that fills the GPU. A sweep needs two slots of partials for each CTA that runs at once (its
+# "takers"), or fewer if the plan's tiles are short. A sweep of queries has no room of its own. A workspace_limit leaves
+# fewer slots, and so larger parts.
+let dk_resident = 1
+let dk_takers = min(ctas * dk_resident, 512)
+let dk_step_cycles = dk_resident * 2592
+let dk_overhead = dk_resident * 18976 + 6000
+let dk_most_steps = group * ceil_div(q_len, 32)
+let dk_most_slots = (dk_most_steps * dk_step_cycles > dk_overhead) * min(2 * dk_takers, dk_planned_tiles * dk_most_steps / 2)
+let dv_resident = 1
+let dv_takers = min(ctas * dv_resident, 512)
+let dv_step_cycles = dv_resident * 2016
+let dv_overhead = dv_resident * 18400 + 6000
+let dv_most_steps = group * ceil_div(q_len, 48)
+let dv_most_slots = (dv_most_steps * dv_step_cycles > dv_overhead) * min(2 * dv_takers, dv_planned_tiles * dv_most_steps / 2)
+let dq_resident = 1
+let dq_takers = min(ctas * dq_resident, 512)
+let dq_step_cycles = dq_resident * 2592
+let dq_overhead = dq_resident * 18976 + 6000
+let dq_most_steps = ceil_div(kv_len, 32)
+let dq_most_slots = (dq_most_steps * dq_step_cycles > dq_overhead) * min(2 * dq_takers, dq_planned_tiles * dq_most_steps / 2)
+let partial_bytes = (batch_invariant == 0) * min(dk_most_slots * 131072 + dv_most_slots * 131072 + dq_most_slots * 131072, 2 * dk_takers * 131072 + 2 * dv_takers * 131072)
+let spare_bytes = select(workspace_limit, max(0, workspace_limit / 256 - ceil_div(planned_rows, 64) - 0) * 256, partial_bytes + 172800)
+let split_bytes = (partial_bytes > 0) * min(partial_bytes + 172800, spare_bytes)
+region split_space scratch = split_bytes
+let slot_bytes = max(0, split_bytes - 172800)
+
+# Where all tiles are about as long, the whole waves are left as they are. A sweep is split if that shortens it by a
+# fair share. The list is made on the device, which splits only what the true lengths call for.
+let mean_keys = (planned_keys + planned_first_keys) / 2
+let are_alike = 8 * mean_keys >= 7 * planned_keys
+let dq_room = (dq_most_slots > 0) * slot_bytes / 131072
+let dq_leading = are_alike * (dq_tiles - dq_tiles % dq_takers)
+let dq_listed = dq_tiles - dq_leading
+let dq_mean = (ceil_div(keys, 32) + 2) * dq_step_cycles
+let dq_even = dq_mean * dq_tiles / dq_takers
+let dq_gain = (ceil_div(keys, 32) + 2) * dq_step_cycles - dq_mean * dq_listed * 9 / (8 * dq_takers) - dq_overhead
+let dq_pays = dq_room > 1 and within(dq_listed, 1, 1024) and 12 * dq_gain > dq_even
+let dv_room = (dv_most_slots > 0) * slot_bytes / 131072
+let dv_leading = are_alike * (dv_tiles - dv_tiles % dv_takers)
+let dv_listed = dv_tiles - dv_leading
+let dv_mean = (group * ceil_div(args.q_len, 48) + 2) * dv_step_cycles
+let dv_even = dv_mean * dv_tiles / dv_takers
+let dv_gain = (group * ceil_div(args.q_len, 48) + 2) * dv_step_cycles - dv_mean * dv_listed * 9 / (8 * dv_takers) - dv_overhead
+let dv_pays = dv_room > 1 and within(dv_listed, 1, 1024) and 12 * dv_gain > dv_even
+let dk_room = (dk_most_slots > 0) * slot_bytes / 131072
+let dk_leading = are_alike * (dk_tiles - dk_tiles % dk_takers)
+let dk_listed = dk_tiles - dk_leading
+let dk_mean = (group * ceil_div(args.q_len, 32) + 2) * dk_step_cycles
+let dk_even = dk_mean * dk_tiles / dk_takers
+let dk_gain = (group * ceil_div(args.q_len, 32) + 2) * dk_step_cycles - dk_mean * dk_listed * 9 / (8 * dk_takers) - dk_overhead
+let dk_pays = dk_room > 1 and within(dk_listed, 1, 1024) and 12 * dk_gain > dk_even
+let slots = min(1024, slot_bytes / (dk_pays * 131072 + dv_pays * 131072 + dq_pays * 131072))
+let dk_splits = (dk_pays and slots > 1) * (split_space + 0)
+let dk_qk_partials = split_space + 172800
+let dk_v_partials = dk_qk_partials + dk_pays * slots * 131072
+let dv_splits = (dv_pays and slots > 1) * (split_space + 57600)
+let dv_qk_partials = dk_v_partials + dk_pays * slots * 0
+let dv_v_partials = dv_qk_partials + dv_pays * slots * 0
+let dq_splits = (dq_pays and slots > 1) * (split_space + 115200)
+let dq_qk_partials = dv_v_partials + dv_pays * slots * 131072
+let dq_v_partials = dq_qk_partials + dq_pays * slots * 131072
+let joins = dk_splits != 0 or dv_splits != 0 or dq_splits != 0
+
 step prepare
   let clears = accumulate == 0 and attends == 0
   grid min(ceil_div(max(rows, clears * batch_entries * args.kv_len), 32), 16 * device.sm_count)
@@ -133,14 +221,10 @@ step prepare
   int attends = attends
   int clears = clears
 
-step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dk
-  # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
-  # because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
-  let dk_planned_tiles = batch * kv_heads * ceil_div(kv_len, 128)
-  let dk_head_tiles = ceil_div(args.kv_len, 128)
-  let dk_batch_heads = batch_entries * kv_heads
-  let dk_tiles = dk_batch_heads * dk_head_tiles
-  require dk_planned_tiles, dk_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
+step split_tiles
+  when attends and dk_splits != 0
+  threads 1024
+  shared 8704
   u32 section_heads = 1
   u32 last_section = dk_batch_heads
   u32 tile_run = select(group > 1, min(ceil_div(dk_head_tiles, 8), 8), 1)
@@ -155,12 +239,7 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dk
   int lower = lower
   int upper = upper
   float scale = args.scale
-  when attends
-  threads 384
-  shared 231552
-  region dk_counter zeroed = 0
   u32* counter = 0
-  grid min(dk_tiles, ctas)
   TensorMap own_qk = args.k.data, 2, 128
     axis 256, 2, 64
     axis args.kv_len, 2 * args.k.token_stride, 64
@@ -198,15 +277,19 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dk
   i64 d_v_token_stride = args.d_v.token_stride
   i64 d_v_head_stride = args.d_v.head_stride
   int accumulates = accumulate
+  u32 leading_tiles = select(dk_splits, dk_leading, dk_tiles)
+  u8* splits = dk_splits
+  float* qk_partials = dk_qk_partials
+  float* v_partials = dk_v_partials
+  int sweep = 0
+  int slots = slots
+  u32 takers = dk_takers
+  u32 slot_sixteenths = 50
 
-step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dv
-  # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
-  # because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
-  let dv_planned_tiles = batch * kv_heads * ceil_div(kv_len, 128)
-  let dv_head_tiles = ceil_div(args.kv_len, 128)
-  let dv_batch_heads = batch_entries * kv_heads
-  let dv_tiles = dv_batch_heads * dv_head_tiles
-  require dv_planned_tiles, dv_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
+step split_tiles
+  when attends and dv_splits != 0
+  threads 1024
+  shared 8704
   u32 section_heads = 1
   u32 last_section = dv_batch_heads
   u32 tile_run = select(group > 1, min(ceil_div(dv_head_tiles, 8), 8), 1)
@@ -221,12 +304,7 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dv
   int lower = lower
   int upper = upper
   float scale = args.scale
-  when attends
-  threads 384
-  shared 216768
-  region dv_counter zeroed = 0
   u32* counter = 0
-  grid min(dv_tiles, ctas)
   TensorMap own_qk = args.k.data, 2, 128
     axis 256, 2, 64
     axis args.kv_len, 2 * args.k.token_stride, 64
@@ -264,15 +342,19 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dv
   i64 d_v_token_stride = args.d_v.token_stride
   i64 d_v_head_stride = args.d_v.head_stride
   int accumulates = accumulate
+  u32 leading_tiles = select(dv_splits, dv_leading, dv_tiles)
+  u8* splits = dv_splits
+  float* qk_partials = dv_qk_partials
+  float* v_partials = dv_v_partials
+  int sweep = 1
+  int slots = slots
+  u32 takers = dv_takers
+  u32 slot_sixteenths = 65
 
-step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dq
-  # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
-  # because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
-  let dq_planned_tiles = batch * heads * ceil_div(q_len, 128)
-  let dq_head_tiles = ceil_div(args.q_len, 128)
-  let dq_batch_heads = batch_entries * heads
-  let dq_tiles = dq_batch_heads * dq_head_tiles
-  require dq_planned_tiles, dq_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
+step split_tiles
+  when attends and dq_splits != 0
+  threads 1024
+  shared 8704
   u32 section_heads = 1
   u32 last_section = dq_batch_heads
   u32 tile_run = 1
@@ -287,12 +369,7 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dq
   int lower = lower
   int upper = upper
   float scale = args.scale
-  when attends
-  threads 384
-  shared 231552
-  region dq_counter zeroed = 0
   u32* counter = 0
-  grid min(dq_tiles, ctas)
   TensorMap own_qk = args.q.data, 2, 128
     axis 256, 2, 64
     axis args.q_len, 2 * args.q.token_stride, 64
@@ -330,14 +407,256 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dq
   i64 d_v_token_stride = args.d_v.token_stride
   i64 d_v_head_stride = args.d_v.head_stride
   int accumulates = accumulate
+  u32 leading_tiles = select(dq_splits, dq_leading, dq_tiles)
+  u8* splits = dq_splits
+  float* qk_partials = dq_qk_partials
+  float* v_partials = dq_v_partials
+  int sweep = 2
+  int slots = slots
+  u32 takers = dq_takers
+  u32 slot_sixteenths = 50
+
+step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dk
+  when attends
+  grid min(dk_tiles + (dk_splits != 0) * min(slots, dk_takers), ctas)
+  threads 384
+  shared 231552
+  u32 section_heads = 1
+  u32 last_section = dk_batch_heads
+  u32 tile_run = select(group > 1, min(ceil_div(dk_head_tiles, 8), 8), 1)
+  u32 tiles = dk_tiles
+  u32 head_tiles = dk_head_tiles
+  u32 batch_heads = dk_batch_heads
+  u32 heads = kv_heads
+  int lead = 0
+  u32 group = group
+  int q_len = args.q_len
+  int kv_len = args.kv_len
+  int lower = lower
+  int upper = upper
+  float scale = args.scale
+  u32* counter = 0
+  TensorMap own_qk = args.k.data, 2, 128
+    axis 256, 2, 64
+    axis args.kv_len, 2 * args.k.token_stride, 64
+    axis kv_heads, 2 * args.k.head_stride, 1
+    axis batch_entries, 2 * args.k.batch_stride, 1
+  TensorMap own_vo = args.v.data, 2, 128
+    axis 256, 2, 64
+    axis args.kv_len, 2 * args.v.token_stride, 64
+    axis kv_heads, 2 * args.v.head_stride, 1
+    axis batch_entries, 2 * args.v.batch_stride, 1
+  TensorMap walked_qk = args.q.data, 2, 128
+    axis 256, 2, 64
+    axis args.q_len, 2 * args.q.token_stride, 32
+    axis heads, 2 * args.q.head_stride, 1
+    axis batch_entries, 2 * args.q.batch_stride, 1
+  TensorMap walked_vo = args.d_o.data, 2, 128
+    axis 256, 2, 64
+    axis args.q_len, 2 * args.d_o.token_stride, 32
+    axis heads, 2 * args.d_o.head_stride, 1
+    axis batch_entries, 2 * args.d_o.batch_stride, 1
+  float* lse = args.lse.data
+  i64 lse_batch_stride = args.lse.batch_stride
+  i64 lse_token_stride = args.lse.token_stride
+  i64 lse_head_stride = args.lse.head_stride
+  float* delta = delta
+  i64 delta_batch_stride = heads * args.q_len
+  i64 delta_token_stride = 1
+  i64 delta_head_stride = args.q_len
+  float* d_qk = args.d_k.data
+  i64 d_qk_batch_stride = args.d_k.batch_stride
+  i64 d_qk_token_stride = args.d_k.token_stride
+  i64 d_qk_head_stride = args.d_k.head_stride
+  float* d_v = args.d_v.data
+  i64 d_v_batch_stride = args.d_v.batch_stride
+  i64 d_v_token_stride = args.d_v.token_stride
+  i64 d_v_head_stride = args.d_v.head_stride
+  int accumulates = accumulate
+  u32 leading_tiles = select(dk_splits, dk_leading, dk_tiles)
+  u8* splits = dk_splits
+  float* qk_partials = dk_qk_partials
+  float* v_partials = dk_v_partials
+  int sweep = 0
+  int slots = slots
+  u32 takers = dk_takers
+  u32 slot_sixteenths = 50
+
+step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dv
+  when attends
+  grid min(dv_tiles + (dv_splits != 0) * min(slots, dv_takers), ctas)
+  threads 384
+  shared 216768
+  u32 section_heads = 1
+  u32 last_section = dv_batch_heads
+  u32 tile_run = select(group > 1, min(ceil_div(dv_head_tiles, 8), 8), 1)
+  u32 tiles = dv_tiles
+  u32 head_tiles = dv_head_tiles
+  u32 batch_heads = dv_batch_heads
+  u32 heads = kv_heads
+  int lead = 0
+  u32 group = group
+  int q_len = args.q_len
+  int kv_len = args.kv_len
+  int lower = lower
+  int upper = upper
+  float scale = args.scale
+  u32* counter = 0
+  TensorMap own_qk = args.k.data, 2, 128
+    axis 256, 2, 64
+    axis args.kv_len, 2 * args.k.token_stride, 64
+    axis kv_heads, 2 * args.k.head_stride, 1
+    axis batch_entries, 2 * args.k.batch_stride, 1
+  TensorMap own_vo = args.v.data, 2, 128
+    axis 256, 2, 64
+    axis args.kv_len, 2 * args.v.token_stride, 64
+    axis kv_heads, 2 * args.v.head_stride, 1
+    axis batch_entries, 2 * args.v.batch_stride, 1
+  TensorMap walked_qk = args.q.data, 2, 128
+    axis 256, 2, 64
+    axis args.q_len, 2 * args.q.token_stride, 48
+    axis heads, 2 * args.q.head_stride, 1
+    axis batch_entries, 2 * args.q.batch_stride, 1
+  TensorMap walked_vo = args.d_o.data, 2, 128
+    axis 256, 2, 64
+    axis args.q_len, 2 * args.d_o.token_stride, 48
+    axis heads, 2 * args.d_o.head_stride, 1
+    axis batch_entries, 2 * args.d_o.batch_stride, 1
+  float* lse = args.lse.data
+  i64 lse_batch_stride = args.lse.batch_stride
+  i64 lse_token_stride = args.lse.token_stride
+  i64 lse_head_stride = args.lse.head_stride
+  float* delta = delta
+  i64 delta_batch_stride = heads * args.q_len
+  i64 delta_token_stride = 1
+  i64 delta_head_stride = args.q_len
+  float* d_qk = args.d_k.data
+  i64 d_qk_batch_stride = args.d_k.batch_stride
+  i64 d_qk_token_stride = args.d_k.token_stride
+  i64 d_qk_head_stride = args.d_k.head_stride
+  float* d_v = args.d_v.data
+  i64 d_v_batch_stride = args.d_v.batch_stride
+  i64 d_v_token_stride = args.d_v.token_stride
+  i64 d_v_head_stride = args.d_v.head_stride
+  int accumulates = accumulate
+  u32 leading_tiles = select(dv_splits, dv_leading, dv_tiles)
+  u8* splits = dv_splits
+  float* qk_partials = dv_qk_partials
+  float* v_partials = dv_v_partials
+  int sweep = 1
+  int slots = slots
+  u32 takers = dv_takers
+  u32 slot_sixteenths = 65
+
+step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dq
+  when attends
+  grid min(dq_tiles + (dq_splits != 0) * min(slots, dq_takers), ctas)
+  threads 384
+  shared 231552
+  u32 section_heads = 1
+  u32 last_section = dq_batch_heads
+  u32 tile_run = 1
+  u32 tiles = dq_tiles
+  u32 head_tiles = dq_head_tiles
+  u32 batch_heads = dq_batch_heads
+  u32 heads = heads
+  int lead = (dq_head_tiles * 128 - args.q_len) / 64 * 64
+  u32 group = group
+  int q_len = args.q_len
+  int kv_len = keys
+  int lower = lower
+  int upper = upper
+  float scale = args.scale
+  u32* counter = 0
+  TensorMap own_qk = args.q.data, 2, 128
+    axis 256, 2, 64
+    axis args.q_len, 2 * args.q.token_stride, 64
+    axis heads, 2 * args.q.head_stride, 1
+    axis batch_entries, 2 * args.q.batch_stride, 1
+  TensorMap own_vo = args.d_o.data, 2, 128
+    axis 256, 2, 64
+    axis args.q_len, 2 * args.d_o.token_stride, 64
+    axis heads, 2 * args.d_o.head_stride, 1
+    axis batch_entries, 2 * args.d_o.batch_stride, 1
+  TensorMap walked_qk = args.k.data, 2, 128
+    axis 256, 2, 64
+    axis keys, 2 * args.k.token_stride, 32
+    axis kv_heads, 2 * args.k.head_stride, 1
+    axis batch_entries, 2 * args.k.batch_stride, 1
+  TensorMap walked_vo = args.v.data, 2, 128
+    axis 256, 2, 64
+    axis keys, 2 * args.v.token_stride, 32
+    axis kv_heads, 2 * args.v.head_stride, 1
+    axis batch_entries, 2 * args.v.batch_stride, 1
+  float* lse = args.lse.data
+  i64 lse_batch_stride = args.lse.batch_stride
+  i64 lse_token_stride = args.lse.token_stride
+  i64 lse_head_stride = args.lse.head_stride
+  float* delta = delta
+  i64 delta_batch_stride = heads * args.q_len
+  i64 delta_token_stride = 1
+  i64 delta_head_stride = args.q_len
+  float* d_qk = args.d_q.data
+  i64 d_qk_batch_stride = args.d_q.batch_stride
+  i64 d_qk_token_stride = args.d_q.token_stride
+  i64 d_qk_head_stride = args.d_q.head_stride
+  float* d_v = args.d_v.data
+  i64 d_v_batch_stride = args.d_v.batch_stride
+  i64 d_v_token_stride = args.d_v.token_stride
+  i64 d_v_head_stride = args.d_v.head_stride
+  int accumulates = accumulate
+  u32 leading_tiles = select(dq_splits, dq_leading, dq_tiles)
+  u8* splits = dq_splits
+  float* qk_partials = dq_qk_partials
+  float* v_partials = dq_v_partials
+  int sweep = 2
+  int slots = slots
+  u32 takers = dq_takers
+  u32 slot_sixteenths = 50
+
+step join_gradients
+  when attends and joins
+  grid 12 * device.sm_count
+  threads 256
+  float* d_k = args.d_k.data
+  i64 d_k_batch_stride = args.d_k.batch_stride
+  i64 d_k_token_stride = args.d_k.token_stride
+  i64 d_k_head_stride = args.d_k.head_stride
+  u8* k_splits = dk_splits
+  float* k_partials = dk_qk_partials
+  u32 k_tile = 128
+  float* d_v = args.d_v.data
+  i64 d_v_batch_stride = args.d_v.batch_stride
+  i64 d_v_token_stride = args.d_v.token_stride
+  i64 d_v_head_stride = args.d_v.head_stride
+  u8* v_splits = dv_splits
+  float* v_partials = dv_v_partials
+  u32 v_tile = 128
+  float* d_q = args.d_q.data
+  i64 d_q_batch_stride = args.d_q.batch_stride
+  i64 d_q_token_stride = args.d_q.token_stride
+  i64 d_q_head_stride = args.d_q.head_stride
+  u8* q_splits = dq_splits
+  float* q_partials = dq_qk_partials
+  u32 q_tile = 128
+  float scale = args.scale
+  int accumulates = accumulate
 
 # Estimated cycles of the busiest SM. A tile costs a few blocks more than it walks.
-let mean_keys = (planned_keys + planned_first_keys) / 2
-let dk_longest = (group * ceil_div(planned_keys * planned_queries / planned_length, 32) + 2) * 2592
-let dk_share = (group * ceil_div(mean_keys * planned_queries / planned_length, 32) + 2) * 2592 * ceil_div(dk_planned_tiles, ctas)
-let dv_longest = (group * ceil_div(planned_keys * planned_queries / planned_length, 48) + 2) * 2016
-let dv_share = (group * ceil_div(mean_keys * planned_queries / planned_length, 48) + 2) * 2016 * ceil_div(dv_planned_tiles, ctas)
-let dq_longest = (ceil_div(planned_keys, 32) + 2) * 2592
-let dq_share = (ceil_div(mean_keys, 32) + 2) * 2592 * ceil_div(dq_planned_tiles, ctas)
+let dk_whole = (group * ceil_div(mean_keys * planned_queries / planned_length, 32) + 2) * 2592 * ceil_div(dk_planned_tiles, ctas)
+let dk_split = (group * ceil_div(mean_keys * planned_queries / planned_length, 32) + 2) * 2592 * dk_planned_tiles * 9 / (8 * min(ctas, dk_room)) + dk_overhead
+let dk_is_split = dk_room > 1 and dk_split < max(dk_whole, (group * ceil_div(planned_keys * planned_queries / planned_length, 32) + 2) * 2592)
+let dk_longest = select(dk_is_split, 0, (group * ceil_div(planned_keys * planned_queries / planned_length, 32) + 2) * 2592)
+let dk_share = select(dk_is_split, dk_split, dk_whole)
+let dv_whole = (group * ceil_div(mean_keys * planned_queries / planned_length, 48) + 2) * 2016 * ceil_div(dv_planned_tiles, ctas)
+let dv_split = (group * ceil_div(mean_keys * planned_queries / planned_length, 48) + 2) * 2016 * dv_planned_tiles * 9 / (8 * min(ctas, dv_room)) + dv_overhead
+let dv_is_split = dv_room > 1 and dv_split < max(dv_whole, (group * ceil_div(planned_keys * planned_queries / planned_length, 48) + 2) * 2016)
+let dv_longest = select(dv_is_split, 0, (group * ceil_div(planned_keys * planned_queries / planned_length, 48) + 2) * 2016)
+let dv_share = select(dv_is_split, dv_split, dv_whole)
+let dq_whole = (ceil_div(mean_keys, 32) + 2) * 2592 * ceil_div(dq_planned_tiles, ctas)
+let dq_split = (ceil_div(mean_keys, 32) + 2) * 2592 * dq_planned_tiles * 9 / (8 * min(ctas, dq_room)) + dq_overhead
+let dq_is_split = dq_room > 1 and dq_split < max(dq_whole, (ceil_div(planned_keys, 32) + 2) * 2592)
+let dq_longest = select(dq_is_split, 0, (ceil_div(planned_keys, 32) + 2) * 2592)
+let dq_share = select(dq_is_split, dq_split, dq_whole)
 let sweeping = max(dk_share + dv_share + dq_share, max(max(max(0, dk_longest), dv_longest), dq_longest))
 cost sweeping

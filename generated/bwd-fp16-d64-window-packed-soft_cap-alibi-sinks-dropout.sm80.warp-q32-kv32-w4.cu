@@ -19,8 +19,10 @@ constexpr int HEAD_DIM = 64;
 constexpr int V_HEAD_DIM = 64;
 constexpr bool HAS_DERIVATIVES = true;  // a score modifier has a derivative other than 1
 constexpr bool FUSES_DQ = false;
+constexpr int MOST_LISTED_TILES = 1024, MOST_SLOTS = 1024, SPLITS_BYTES = 57360;
+constexpr float PART_STEPS = 2;  // a tile, or a part of one, costs this many steps more than it walks
 
-// Every sweep takes these arguments. "qk" is Q or K, and "vo" is V or dO.
+// Every sweep takes these arguments, as does the launch that splits it. "qk" is Q or K, and "vo" is V or dO.
 struct Arguments {
   u32 section_heads;
   u32 last_section;
@@ -53,6 +55,14 @@ struct Arguments {
   Strided<u16> d_qk;
   Strided<u16> d_v;
   int accumulates;
+  u32 leading_tiles;
+  u8* splits;
+  float* qk_partials;
+  float* v_partials;
+  int sweep;
+  int slots;
+  u32 takers;
+  u32 slot_sixteenths;
 };
 
 struct PrepareArguments {
@@ -76,6 +86,23 @@ struct PrepareArguments {
   int kv_len;
   int attends;
   int clears;
+};
+
+struct JoinArguments {
+  Strided<u16> d_k;
+  u8* k_splits;
+  float* k_partials;
+  u32 k_tile;
+  Strided<u16> d_v;
+  u8* v_splits;
+  float* v_partials;
+  u32 v_tile;
+  Strided<u16> d_q;
+  u8* q_splits;
+  float* q_partials;
+  u32 q_tile;
+  float scale;
+  int accumulates;
 };
 
 struct SinkArguments {
@@ -104,6 +131,7 @@ struct CellRow {
 DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
 DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
+constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
 #include "work/packing.cuh"
 template <class AnyArguments>
 DEVICE Packing packing_of(const AnyArguments& /*args*/) { return {1, 0}; }
@@ -133,9 +161,16 @@ using Sieve = SieveOf<>;
 
 template <class Sweep, class Scores, class Columns = Statistics<Sweep::BLOCK>>
 using Gradient = GradientOf<Sweep, Scores, Columns, NoBias>;
+#include "backward/join.cuh"
+#include "backward/split.cuh"
 
 using KeySweep = SweepOf<SideOf<Mask, 64, 32, /*KEYS=*/true>, /*QK=*/true, /*V=*/true, /*FIRST=*/true>;
 using QuerySweep = SweepOf<SideOf<Mask, 128, 32, /*KEYS=*/false>, /*QK=*/true, /*V=*/false, /*FIRST=*/false>;
+
+extern "C" __global__ void __launch_bounds__(MOST_LISTED_TILES, 1) split_tiles(const Arguments args) {
+  static_assert(sizeof(SplitShared) <= 8704, "the launch descriptor must grant more shared memory");
+  list_parts<KeySweep, QuerySweep>(args);
+}
 
 constexpr int THREADS = 128, COPIERS = THREADS;
 // With EAGER, each fetch is finished at once, because blocks are too large to wait in registers.
@@ -167,7 +202,8 @@ class Walker {
         qk_loader(shared.walked_qk),
         vo_loader(shared.walked_vo) {}
 
-  DEVICE void sweep(const Work& work) {
+  // A tile's steps are numbered through the blocks of one member, and then of the next.
+  DEVICE void sweep(const Work& work, const SweepPart& part) {
     const int warp_row = work.row + first_row;
     const Path<Sweep> path(args, work);
     const Blocks own = Path<Sweep>::blocks(args, work, warp_row, WARP_ROWS);
@@ -180,16 +216,17 @@ class Walker {
     for (float& sum : d_v.value) sum = 0.f;
 
     const OwnStatistics<Sweep, Scores> rows(args, work, warp_row);
+    int member = Sweep::OF_KEYS && part.begin ? part.begin / work.blocks : 0, block = part.begin - member * work.blocks;
     NO_UNROLL
-    for (int member = 0; member < Sweep::members(args); member++) {
-      const Walk walk = {work, path, own, rows, member, Sweep::walked_head(work, member)};
-      fetch_vo(walk, 0);
-      if (Sweep::ADDS_Q) fetch_qk(walk, 0);
+    for (; member < Sweep::members(args) && member * work.blocks < part.end; member++, block = 0) {
+      const int end = min(part.end - member * work.blocks, work.blocks);
+      const Walk walk = {work, path, own, rows, member, Sweep::walked_head(work, member), end};
+      fetch_vo(walk, block);
+      if (Sweep::ADDS_Q) fetch_qk(walk, block);
       NO_UNROLL
-      for (int block = 0; block < work.blocks; block++) step(walk, block);
+      for (; block < end; block++) step(walk, block);
     }
-    if (Sweep::GIVES_QK) store_gradient<Sweep, HEAD_DIM>(args, work, args.d_qk, warp_row, d_qk, args.scale);
-    if (Sweep::GIVES_V) store_gradient<Sweep, V_HEAD_DIM>(args, work, args.d_v, warp_row, d_v, Dropout::gain(args));
+    finish_part<Sweep>(args, work, part.slot, warp_row, d_qk, d_v);
   }
 
  private:
@@ -210,6 +247,7 @@ class Walker {
     Blocks own;  // the blocks that this warp's rows see
     const OwnStatistics<Sweep, Scores>& rows;
     int member, head;
+    int end;  // the block at which this member's walk ends
   };
 
   const Arguments& args;
@@ -230,12 +268,12 @@ class Walker {
   }
 
   DEVICE void fetch_vo(const Walk& walk, int block) {
-    vo_loader.fetch(walked(args.walked_vo, walk.work, walk.head), walk.path.column(block), block < walk.work.blocks);
+    vo_loader.fetch(walked(args.walked_vo, walk.work, walk.head), walk.path.column(block), block < walk.end);
     if (EAGER) vo_loader.finish();
   }
 
   DEVICE void fetch_qk(const Walk& walk, int block) {
-    qk_loader.fetch(walked(args.walked_qk, walk.work, walk.head), walk.path.column(block), block < walk.work.blocks);
+    qk_loader.fetch(walked(args.walked_qk, walk.work, walk.head), walk.path.column(block), block < walk.end);
     if (EAGER) qk_loader.finish();
     if (!Sweep::OF_KEYS || thread_index() >= BLOCK) return;
     const StatisticSource source(args, walk.work.sequence.queries(args), walk.head);
@@ -296,9 +334,11 @@ DEVICE void run_sweep(const Arguments& args) {
   Sweep::IS_FIRST ? join_stream() : begin_beside_earlier();
   Walker<Sweep> walker(args, shared_memory<Shared<Sweep>>());
   NO_UNROLL
-  for (u32 index = cta_index(); index < args.tiles; index += cta_count()) {
-    const Work work = work_at<Sweep>(args, index);
-    if (!work.is_gap()) walker.sweep(work);
+  for (u32 index = cta_index();; index += cta_count()) {
+    const SweepPart part = part_at(args, index);
+    if (part.tile >= args.tiles) break;
+    const Work work = work_at<Sweep>(args, part.tile);
+    if (!work.is_gap()) walker.sweep(work, part);
   }
   if (!Sweep::IS_FIRST) end_beside_earlier();
 }

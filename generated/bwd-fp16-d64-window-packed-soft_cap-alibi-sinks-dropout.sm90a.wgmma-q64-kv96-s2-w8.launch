@@ -88,6 +88,78 @@ let rows = batch_entries * args.q_len * heads
 require planned_rows, planned_rows < 2147483648, "the count of queries times heads must be below 2^31"
 region delta scratch = 4 * planned_rows
 
+# Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
+# because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
+let dk_dv_planned_tiles = kv_heads * (kv_len / 128 + batch)
+let dk_dv_head_tiles = args.kv_len / 128 + args.batch
+let dk_dv_batch_heads = batch_entries * kv_heads
+let dk_dv_tiles = dk_dv_batch_heads * dk_dv_head_tiles
+require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
+let dk_dv_groups = dk_dv_batch_heads
+let dk_dv_section = min(dk_dv_groups, max(1, device.l2_bytes / 6 / (args.q_len * group * 256)))
+let dk_dv_last_section = max(dk_dv_section, ceil_div(2 * ctas, dk_dv_head_tiles))
+region dk_dv_counter zeroed = 4
+
+# Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
+# because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
+let dq_planned_tiles = heads * (q_len / 128 + batch)
+let dq_head_tiles = args.q_len / 128 + args.batch
+let dq_batch_heads = batch_entries * heads
+let dq_tiles = dq_batch_heads * dq_head_tiles
+require dq_planned_tiles, dq_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
+let dq_groups = dq_batch_heads / group
+let dq_section = min(dq_groups, max(1, device.l2_bytes / 6 / (keys * 256)))
+let dq_last_section = max(dq_section, ceil_div(2 * ctas, group * dq_head_tiles))
+region dq_counter zeroed = 4
+
+# Tiles are split where that fills the GPU. A sweep needs two slots of partials for each CTA that runs at once (its
+# "takers"), or fewer if the plan's tiles are short. A sweep of queries has no room of its own. A workspace_limit leaves
+# fewer slots, and so larger parts.
+let dk_dv_resident = 1
+let dk_dv_takers = min(ctas * dk_dv_resident, 512)
+let dk_dv_step_cycles = dk_dv_resident * 1580
+let dk_dv_overhead = dk_dv_resident * 9772 + 6000
+let dk_dv_most_steps = group * ceil_div(min(q_len, window_left + window_right + 128), 64)
+let dk_dv_most_slots = (dk_dv_most_steps * dk_dv_step_cycles > dk_dv_overhead) * min(2 * dk_dv_takers, dk_dv_planned_tiles * dk_dv_most_steps / 2)
+let dq_resident = 1
+let dq_takers = min(ctas * dq_resident, 512)
+let dq_step_cycles = dq_resident * 2028
+let dq_overhead = dq_resident * 6124 + 6000
+let dq_most_steps = ceil_div(min(kv_len, window_left + window_right + 128), 96)
+let dq_most_slots = (dq_most_steps * dq_step_cycles > dq_overhead) * min(2 * dq_takers, dq_planned_tiles * dq_most_steps / 2)
+let partial_bytes = (batch_invariant == 0) * min(dk_dv_most_slots * 65536 + dq_most_slots * 32768, 2 * dk_dv_takers * 65536)
+let spare_bytes = select(workspace_limit, max(0, workspace_limit / 256 - ceil_div(planned_rows, 64) - 2) * 256, partial_bytes + 115200)
+let split_bytes = (partial_bytes > 0) * min(partial_bytes + 115200, spare_bytes)
+region split_space scratch = split_bytes
+let slot_bytes = max(0, split_bytes - 115200)
+
+# Where all tiles are about as long, the whole waves are left as they are. A sweep is split if that shortens it by a
+# fair share. The list is made on the device, which splits only what the true lengths call for.
+let mean_keys = (planned_keys + planned_first_keys) / 2
+let are_alike = 0
+let dq_room = (dq_most_slots > 0) * slot_bytes / 32768
+let dq_leading = are_alike * (dq_tiles - dq_tiles % dq_takers)
+let dq_listed = dq_tiles - dq_leading
+let dq_mean = (ceil_div(min(keys / args.batch, window_left + window_right + 128) * mean_keys / planned_keys, 96) + 2) * dq_step_cycles
+let dq_even = dq_mean * dq_tiles / dq_takers
+let dq_gain = (ceil_div(min(keys, window_left + window_right + 128), 96) + 2) * dq_step_cycles - dq_mean * dq_listed * 9 / (8 * dq_takers) - dq_overhead
+let dq_pays = dq_room > 1 and within(dq_listed, 1, 1024) and 12 * dq_gain > dq_even
+let dk_dv_room = (dk_dv_most_slots > 0) * slot_bytes / 65536
+let dk_dv_leading = are_alike * (dk_dv_tiles - dk_dv_tiles % dk_dv_takers)
+let dk_dv_listed = dk_dv_tiles - dk_dv_leading
+let dk_dv_mean = (group * ceil_div(min(args.q_len / args.batch, window_left + window_right + 128) * mean_keys / planned_keys, 64) + 2) * dk_dv_step_cycles
+let dk_dv_even = dk_dv_mean * dk_dv_tiles / dk_dv_takers
+let dk_dv_gain = (group * ceil_div(min(args.q_len, window_left + window_right + 128), 64) + 2) * dk_dv_step_cycles - dk_dv_mean * dk_dv_listed * 9 / (8 * dk_dv_takers) - dk_dv_overhead - dq_even
+let dk_dv_pays = dk_dv_room > 1 and within(dk_dv_listed, 1, 1024) and 12 * dk_dv_gain > dk_dv_even
+let slots = min(1024, slot_bytes / (dk_dv_pays * 65536 + dq_pays * 32768))
+let dk_dv_splits = (dk_dv_pays and slots > 1) * (split_space + 0)
+let dk_dv_qk_partials = split_space + 115200
+let dk_dv_v_partials = dk_dv_qk_partials + dk_dv_pays * slots * 32768
+let dq_splits = (dq_pays and slots > 1) * (split_space + 57600)
+let dq_qk_partials = dk_dv_v_partials + dk_dv_pays * slots * 32768
+let dq_v_partials = dq_qk_partials + dq_pays * slots * 32768
+let joins = dk_dv_splits != 0 or dq_splits != 0
+
 step prepare
   let clears = accumulate == 0
   grid min(ceil_div(max(rows, clears * batch_entries * args.kv_len), 32), 16 * device.sm_count)
@@ -137,17 +209,10 @@ step prepare
   int attends = attends
   int clears = clears
 
-step bwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q64_kv96_s2_w8_dk_dv
-  # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
-  # because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
-  let dk_dv_planned_tiles = kv_heads * (kv_len / 128 + batch)
-  let dk_dv_head_tiles = args.kv_len / 128 + args.batch
-  let dk_dv_batch_heads = batch_entries * kv_heads
-  let dk_dv_tiles = dk_dv_batch_heads * dk_dv_head_tiles
-  require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
-  let dk_dv_groups = dk_dv_batch_heads
-  let dk_dv_section = min(dk_dv_groups, max(1, device.l2_bytes / 6 / (args.q_len * group * 256)))
-  let dk_dv_last_section = max(dk_dv_section, ceil_div(2 * ctas, dk_dv_head_tiles))
+step split_tiles
+  when attends and dk_dv_splits != 0
+  threads 1024
+  shared 8704
   u32 section_heads = dk_dv_section
   u32 last_section = max(0, dk_dv_groups - dk_dv_last_section)
   u32 tile_run = select(group > 1, min(ceil_div(dk_dv_head_tiles, 8), 8), 1)
@@ -173,12 +238,7 @@ step bwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q64_kv9
   i64 slopes_head_stride = args.slopes.head_stride
   u64* dropout_seed = args.dropout_seed
   u32 dropout = args.dropout
-  when attends
-  threads 384
-  shared 118528
-  region dk_dv_counter zeroed = 4
   u32* counter = select(dk_dv_tiles > ctas, dk_dv_counter, 0)
-  grid min(dk_dv_tiles, ctas)
   TensorMap own_qk = args.k.data, 2, 128
     axis 64, 2, 64
     axis 1073741824, 2 * args.k.token_stride, 64
@@ -220,18 +280,19 @@ step bwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q64_kv9
   i64 d_v_token_stride = args.d_v.token_stride
   i64 d_v_head_stride = args.d_v.head_stride
   int accumulates = accumulate
+  u32 leading_tiles = select(dk_dv_splits, dk_dv_leading, dk_dv_tiles)
+  u8* splits = dk_dv_splits
+  float* qk_partials = dk_dv_qk_partials
+  float* v_partials = dk_dv_v_partials
+  int sweep = 0
+  int slots = slots
+  u32 takers = dk_dv_takers
+  u32 slot_sixteenths = 41
 
-step bwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q64_kv96_s2_w8_dq
-  # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
-  # because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
-  let dq_planned_tiles = heads * (q_len / 128 + batch)
-  let dq_head_tiles = args.q_len / 128 + args.batch
-  let dq_batch_heads = batch_entries * heads
-  let dq_tiles = dq_batch_heads * dq_head_tiles
-  require dq_planned_tiles, dq_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
-  let dq_groups = dq_batch_heads / group
-  let dq_section = min(dq_groups, max(1, device.l2_bytes / 6 / (keys * 256)))
-  let dq_last_section = max(dq_section, ceil_div(2 * ctas, group * dq_head_tiles))
+step split_tiles
+  when attends and dq_splits != 0
+  threads 1024
+  shared 8704
   u32 section_heads = group * dq_section
   u32 last_section = group * max(0, dq_groups - dq_last_section)
   u32 tile_run = 1
@@ -257,12 +318,7 @@ step bwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q64_kv9
   i64 slopes_head_stride = args.slopes.head_stride
   u64* dropout_seed = args.dropout_seed
   u32 dropout = args.dropout
-  when attends
-  threads 384
-  shared 144256
-  region dq_counter zeroed = 4
   u32* counter = select(dq_tiles > ctas, dq_counter, 0)
-  grid min(dq_tiles, ctas)
   TensorMap own_qk = args.q.data, 2, 128
     axis 64, 2, 64
     axis 1073741824, 2 * args.q.token_stride, 64
@@ -304,6 +360,204 @@ step bwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q64_kv9
   i64 d_v_token_stride = args.d_v.token_stride
   i64 d_v_head_stride = args.d_v.head_stride
   int accumulates = accumulate
+  u32 leading_tiles = select(dq_splits, dq_leading, dq_tiles)
+  u8* splits = dq_splits
+  float* qk_partials = dq_qk_partials
+  float* v_partials = dq_v_partials
+  int sweep = 1
+  int slots = slots
+  u32 takers = dq_takers
+  u32 slot_sixteenths = 16
+
+step bwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q64_kv96_s2_w8_dk_dv
+  when attends
+  grid min(dk_dv_tiles + (dk_dv_splits != 0) * min(slots, dk_dv_takers), ctas)
+  threads 384
+  shared 118528
+  u32 section_heads = dk_dv_section
+  u32 last_section = max(0, dk_dv_groups - dk_dv_last_section)
+  u32 tile_run = select(group > 1, min(ceil_div(dk_dv_head_tiles, 8), 8), 1)
+  u32 tiles = dk_dv_tiles
+  u32 head_tiles = dk_dv_head_tiles
+  u32 batch_heads = dk_dv_batch_heads
+  u32 heads = kv_heads
+  u32 group = group
+  int q_len = args.q_len
+  int kv_len = args.kv_len
+  int lower = lower
+  int upper = upper
+  int* q_starts = args.q_starts
+  u32 batch = args.batch
+  int bottom_right = diagonal == bottom_right
+  int* kv_starts = args.kv_starts
+  i64 shift = shift
+  float scale = args.scale
+  float soft_cap = args.soft_cap
+  float* slopes = args.slopes.data
+  i64 slopes_batch_stride = args.slopes.batch_stride
+  i64 slopes_token_stride = args.slopes.token_stride
+  i64 slopes_head_stride = args.slopes.head_stride
+  u64* dropout_seed = args.dropout_seed
+  u32 dropout = args.dropout
+  u32* counter = select(dk_dv_tiles > ctas, dk_dv_counter, 0)
+  TensorMap own_qk = args.k.data, 2, 128
+    axis 64, 2, 64
+    axis 1073741824, 2 * args.k.token_stride, 64
+    axis kv_heads, 2 * args.k.head_stride, 1
+    axis args.kv_len + 1, 2 * args.k.token_stride, 1
+    axis 1073741825, 17179869184 - 2 * args.k.token_stride, 1
+  TensorMap own_vo = args.v.data, 2, 128
+    axis 64, 2, 64
+    axis 1073741824, 2 * args.v.token_stride, 64
+    axis kv_heads, 2 * args.v.head_stride, 1
+    axis args.kv_len + 1, 2 * args.v.token_stride, 1
+    axis 1073741825, 17179869184 - 2 * args.v.token_stride, 1
+  TensorMap walked_qk = args.q.data, 2, 128
+    axis 64, 2, 64
+    axis 1073741824, 2 * args.q.token_stride, 64
+    axis heads, 2 * args.q.head_stride, 1
+    axis args.q_len + 1, 2 * args.q.token_stride, 1
+    axis 1073741825, 17179869184 - 2 * args.q.token_stride, 1
+  TensorMap walked_vo = args.d_o.data, 2, 128
+    axis 64, 2, 64
+    axis 1073741824, 2 * args.d_o.token_stride, 64
+    axis heads, 2 * args.d_o.head_stride, 1
+    axis args.q_len + 1, 2 * args.d_o.token_stride, 1
+    axis 1073741825, 17179869184 - 2 * args.d_o.token_stride, 1
+  float* lse = args.lse.data
+  i64 lse_batch_stride = args.lse.batch_stride
+  i64 lse_token_stride = args.lse.token_stride
+  i64 lse_head_stride = args.lse.head_stride
+  float* delta = delta
+  i64 delta_batch_stride = heads * args.q_len
+  i64 delta_token_stride = 1
+  i64 delta_head_stride = args.q_len
+  u16* d_qk = args.d_k.data
+  i64 d_qk_batch_stride = args.d_k.batch_stride
+  i64 d_qk_token_stride = args.d_k.token_stride
+  i64 d_qk_head_stride = args.d_k.head_stride
+  u16* d_v = args.d_v.data
+  i64 d_v_batch_stride = args.d_v.batch_stride
+  i64 d_v_token_stride = args.d_v.token_stride
+  i64 d_v_head_stride = args.d_v.head_stride
+  int accumulates = accumulate
+  u32 leading_tiles = select(dk_dv_splits, dk_dv_leading, dk_dv_tiles)
+  u8* splits = dk_dv_splits
+  float* qk_partials = dk_dv_qk_partials
+  float* v_partials = dk_dv_v_partials
+  int sweep = 0
+  int slots = slots
+  u32 takers = dk_dv_takers
+  u32 slot_sixteenths = 41
+
+step bwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q64_kv96_s2_w8_dq
+  when attends
+  grid min(dq_tiles + (dq_splits != 0) * min(slots, dq_takers), ctas)
+  threads 384
+  shared 144256
+  u32 section_heads = group * dq_section
+  u32 last_section = group * max(0, dq_groups - dq_last_section)
+  u32 tile_run = 1
+  u32 tiles = dq_tiles
+  u32 head_tiles = dq_head_tiles
+  u32 batch_heads = dq_batch_heads
+  u32 heads = heads
+  u32 group = group
+  int q_len = args.q_len
+  int kv_len = keys
+  int lower = lower
+  int upper = upper
+  int* q_starts = args.q_starts
+  u32 batch = args.batch
+  int bottom_right = diagonal == bottom_right
+  int* kv_starts = args.kv_starts
+  i64 shift = shift
+  float scale = args.scale
+  float soft_cap = args.soft_cap
+  float* slopes = args.slopes.data
+  i64 slopes_batch_stride = args.slopes.batch_stride
+  i64 slopes_token_stride = args.slopes.token_stride
+  i64 slopes_head_stride = args.slopes.head_stride
+  u64* dropout_seed = args.dropout_seed
+  u32 dropout = args.dropout
+  u32* counter = select(dq_tiles > ctas, dq_counter, 0)
+  TensorMap own_qk = args.q.data, 2, 128
+    axis 64, 2, 64
+    axis 1073741824, 2 * args.q.token_stride, 64
+    axis heads, 2 * args.q.head_stride, 1
+    axis args.q_len + 1, 2 * args.q.token_stride, 1
+    axis 1073741825, 17179869184 - 2 * args.q.token_stride, 1
+  TensorMap own_vo = args.d_o.data, 2, 128
+    axis 64, 2, 64
+    axis 1073741824, 2 * args.d_o.token_stride, 64
+    axis heads, 2 * args.d_o.head_stride, 1
+    axis args.q_len + 1, 2 * args.d_o.token_stride, 1
+    axis 1073741825, 17179869184 - 2 * args.d_o.token_stride, 1
+  TensorMap walked_qk = args.k.data, 2, 128
+    axis 64, 2, 64
+    axis 1073741824, 2 * args.k.token_stride, 96
+    axis kv_heads, 2 * args.k.head_stride, 1
+    axis args.kv_len + 1, 2 * args.k.token_stride, 1
+    axis 1073741825, 17179869184 - 2 * args.k.token_stride, 1
+  TensorMap walked_vo = args.v.data, 2, 128
+    axis 64, 2, 64
+    axis 1073741824, 2 * args.v.token_stride, 96
+    axis kv_heads, 2 * args.v.head_stride, 1
+    axis args.kv_len + 1, 2 * args.v.token_stride, 1
+    axis 1073741825, 17179869184 - 2 * args.v.token_stride, 1
+  float* lse = args.lse.data
+  i64 lse_batch_stride = args.lse.batch_stride
+  i64 lse_token_stride = args.lse.token_stride
+  i64 lse_head_stride = args.lse.head_stride
+  float* delta = delta
+  i64 delta_batch_stride = heads * args.q_len
+  i64 delta_token_stride = 1
+  i64 delta_head_stride = args.q_len
+  u16* d_qk = args.d_q.data
+  i64 d_qk_batch_stride = args.d_q.batch_stride
+  i64 d_qk_token_stride = args.d_q.token_stride
+  i64 d_qk_head_stride = args.d_q.head_stride
+  u16* d_v = args.d_v.data
+  i64 d_v_batch_stride = args.d_v.batch_stride
+  i64 d_v_token_stride = args.d_v.token_stride
+  i64 d_v_head_stride = args.d_v.head_stride
+  int accumulates = accumulate
+  u32 leading_tiles = select(dq_splits, dq_leading, dq_tiles)
+  u8* splits = dq_splits
+  float* qk_partials = dq_qk_partials
+  float* v_partials = dq_v_partials
+  int sweep = 1
+  int slots = slots
+  u32 takers = dq_takers
+  u32 slot_sixteenths = 16
+
+step join_gradients
+  when attends and joins
+  grid 12 * device.sm_count
+  threads 256
+  u16* d_k = args.d_k.data
+  i64 d_k_batch_stride = args.d_k.batch_stride
+  i64 d_k_token_stride = args.d_k.token_stride
+  i64 d_k_head_stride = args.d_k.head_stride
+  u8* k_splits = dk_dv_splits
+  float* k_partials = dk_dv_qk_partials
+  u32 k_tile = 128
+  u16* d_v = args.d_v.data
+  i64 d_v_batch_stride = args.d_v.batch_stride
+  i64 d_v_token_stride = args.d_v.token_stride
+  i64 d_v_head_stride = args.d_v.head_stride
+  u8* v_splits = dk_dv_splits
+  float* v_partials = dk_dv_v_partials
+  u32 v_tile = 128
+  u16* d_q = args.d_q.data
+  i64 d_q_batch_stride = args.d_q.batch_stride
+  i64 d_q_token_stride = args.d_q.token_stride
+  i64 d_q_head_stride = args.d_q.head_stride
+  u8* q_splits = dq_splits
+  float* q_partials = dq_qk_partials
+  u32 q_tile = 128
+  float scale = args.scale
+  int accumulates = accumulate
 
 step sink_gradient
   when args.d_sinks != 0
@@ -326,10 +580,15 @@ step sink_gradient
   int accumulates = accumulate
 
 # Estimated cycles of the busiest SM. A tile costs a few blocks more than it walks.
-let mean_keys = (planned_keys + planned_first_keys) / 2
-let dk_dv_longest = (group * ceil_div(planned_keys * planned_queries / planned_length, 64) + 2) * 1580
-let dk_dv_share = (group * ceil_div(mean_keys * planned_queries / planned_length, 64) + 2) * 1580 * dk_dv_planned_tiles / ctas
-let dq_longest = (ceil_div(planned_keys, 96) + 2) * 2028
-let dq_share = (ceil_div(mean_keys, 96) + 2) * 2028 * dq_planned_tiles / ctas
+let dk_dv_whole = (group * ceil_div(mean_keys * planned_queries / planned_length, 64) + 2) * 1580 * dk_dv_planned_tiles / ctas
+let dk_dv_split = (group * ceil_div(mean_keys * planned_queries / planned_length, 64) + 2) * 1580 * dk_dv_planned_tiles * 9 / (8 * min(ctas, dk_dv_room)) + dk_dv_overhead
+let dk_dv_is_split = dk_dv_room > 1 and dk_dv_split < max(dk_dv_whole, (group * ceil_div(planned_keys * planned_queries / planned_length, 64) + 2) * 1580)
+let dk_dv_longest = select(dk_dv_is_split, 0, (group * ceil_div(planned_keys * planned_queries / planned_length, 64) + 2) * 1580)
+let dk_dv_share = select(dk_dv_is_split, dk_dv_split, dk_dv_whole)
+let dq_whole = (ceil_div(mean_keys, 96) + 2) * 2028 * dq_planned_tiles / ctas
+let dq_split = (ceil_div(mean_keys, 96) + 2) * 2028 * dq_planned_tiles * 9 / (8 * min(ctas, dq_room)) + dq_overhead
+let dq_is_split = dq_room > 1 and dq_split < max(dq_whole, (ceil_div(planned_keys, 96) + 2) * 2028)
+let dq_longest = select(dq_is_split, 0, (ceil_div(planned_keys, 96) + 2) * 2028)
+let dq_share = select(dq_is_split, dq_split, dq_whole)
 let sweeping = max(dk_dv_share + dq_share, max(max(0, dk_dv_longest), dq_longest))
 cost sweeping

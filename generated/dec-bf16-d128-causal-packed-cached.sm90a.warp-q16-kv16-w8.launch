@@ -142,8 +142,8 @@ step dec_bf16_d128_causal_packed_cached_sm90a_warp_q16_kv16_w8
 
 step finish
   when args.q_len > 0 and few_queries == 0
-  grid min(ceil_div(batch_entries * args.q_len * heads, 256), device.sm_count)
-  threads 256
+  grid min(ceil_div(batch_entries * args.q_len * heads, 1024), ctas)
+  threads 1024
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
   i64 o_token_stride = args.o.token_stride
@@ -163,5 +163,6 @@ step finish
 
 # Estimated cycles of the busiest SM. Each tile of a head reads the keys again.
 let decoded_queries = select(few_queries, select(planned_queries <= few_queries, planned_queries, 1), planned_queries)
-let blocks = batch * kv_heads * ceil_div(decoded_queries * group, 16) * ceil_div(planned_keys, 16)
-cost (blocks * 633) / ctas + 633
+let planned_tiles = batch * kv_heads * ceil_div(decoded_queries * group, 16)
+let reading = planned_tiles * ceil_div(planned_keys, 16) * 633 / ctas + 633
+cost reading * 102 / 100 + planned_tiles / (resident + 1) * 4000

@@ -102,6 +102,7 @@ struct CellRow {
 DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
 DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
+constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
 #include "work/packing.cuh"
 template <class AnyArguments>
 DEVICE Packing packing_of(const AnyArguments& args) { return {args.row_heads, args.row_reciprocal}; }
@@ -140,6 +141,7 @@ using Sink = NoSink;
 using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
 
 #include "forward/scoring.cuh"
+template <int THREADS>
 DEVICE void join_slots(const FinishArguments& /*args*/) {}
 #include "forward/finish.cuh"
 #include "families/warp/atom_m16n8.cuh"

@@ -27,7 +27,7 @@ match sinks = 0
 match dropout = 0
 accept deterministic
 accept batch_invariant
-require device.shared_bytes, device.shared_bytes >= 231680, "it must be at least 231680"
+require device.shared_bytes, device.shared_bytes >= 232448, "it must be at least 232448"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -134,15 +134,15 @@ step fwd_bf16_d128_causal_packed_cached_sm90a_wgmma_q128_kv128_s2
   u32 slots = slots
   u32* partials = args.spare
 
-  # If tiles differ in cost, CTAs take them from an atomic counter.
-  let uneven = 1
-  region counter zeroed = select(uneven, 4, 0)
-  u32* counter = select(uneven, counter, 0)
+  # CTAs take hands from an atomic counter. Each takes about four at least, so that they finish together.
+  region counter zeroed = 4
+  u32* counter = counter
+  u32 most_hand = min(ceil_div(tiles, 4 * takers), 8)
 
   when attends and args.q_len > few_queries
   grid min(tiles + slots, takers / cluster) * cluster
   threads 384
-  shared 231680
+  shared 232448
   let box_heads = min(row_heads, even_heads)
   let box_tokens = select(box_heads == row_heads, 64 / box_heads, 1)
   int box_rows = box_heads * box_tokens
@@ -193,8 +193,8 @@ step fwd_bf16_d128_causal_packed_cached_sm90a_wgmma_q128_kv128_s2
 
 step finish
   when args.q_len > 0
-  grid select(attends and slots, slots, min(ceil_div(batch_entries * args.q_len * heads, 256), device.sm_count))
-  threads 256
+  grid select(attends and slots, ctas, min(ceil_div(batch_entries * args.q_len * heads, 1024), ctas))
+  threads 1024
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
   i64 o_token_stride = args.o.token_stride

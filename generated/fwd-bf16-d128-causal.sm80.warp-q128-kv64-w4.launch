@@ -77,7 +77,7 @@ let planned_rows = planned_queries * row_heads
 let mean_tiles = batch * tile_heads * ceil_div(planned_rows, 128)
 let most_blocks = ceil_div(planned_keys, 64)
 let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127 / row_heads), 64)
-let takers = select(spare_sms, ctas, 1 * ctas)
+let takers = select(spare_sms, ctas, 2 * ctas)
 
 # Estimated cycles of the busiest SM. One CTA alone does not fill it.
 let mean_tile = (most_blocks + least_blocks + 2) * 5761 / 2
@@ -130,6 +130,7 @@ step fwd_bf16_d128_causal_sm80_warp_q128_kv64_w4
   grid select(spare_sms, min(tiles + slots, ctas), tiles + slots)
   threads 128
   shared 65536
+  u32 most_hand = 1
   u16* q = args.q.data
   i64 q_batch_stride = args.q.batch_stride
   i64 q_token_stride = args.q.token_stride
@@ -153,8 +154,8 @@ step fwd_bf16_d128_causal_sm80_warp_q128_kv64_w4
 
 step finish
   when attends == 0 or slots
-  grid select(attends and slots, slots, min(ceil_div(batch_entries * args.q_len * heads, 256), 8 * device.sm_count))
-  threads 256
+  grid select(attends and slots, ctas, min(ceil_div(batch_entries * args.q_len * heads, 1024), ctas))
+  threads 1024
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
   i64 o_token_stride = args.o.token_stride

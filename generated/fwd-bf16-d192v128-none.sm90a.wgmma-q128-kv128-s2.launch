@@ -27,7 +27,7 @@ match sinks = 0
 match dropout = 0
 accept deterministic
 accept batch_invariant
-require device.shared_bytes, device.shared_bytes >= 230912, "it must be at least 230912"
+require device.shared_bytes, device.shared_bytes >= 232448, "it must be at least 232448"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -132,17 +132,19 @@ step fwd_bf16_d192v128_none_sm90a_wgmma_q128_kv128_s2
   u32 slots = slots
   u32* partials = args.spare
 
-  # If tiles differ in cost, CTAs take them from an atomic counter.
-  let uneven = splits or planned_rows > tile_rows and within(planned_rows % tile_rows, 1, tile_rows - 64 * cluster)
+  # If tiles differ in cost, CTAs take them from an atomic counter, unless each has so many short ones that they even out.
+  let differ = planned_rows > tile_rows and within(planned_rows % tile_rows, 1, tile_rows - 64 * cluster)
+  let uneven = splits or differ
   region counter zeroed = select(uneven, 4, 0)
   u32* counter = select(uneven and tiles + slots > takers / cluster, counter, 0)
+  u32 most_hand = select(uneven or cluster > 1 or tiles <= takers, 1, 8)
 
   when attends
   grid min(tiles + slots, takers / cluster) * cluster
   cluster cluster
   int cluster_log2 = cluster - 1
   threads 384
-  shared 230912
+  shared 232448
   let box_heads = min(row_heads, even_heads)
   let box_tokens = select(box_heads == row_heads, 64 / box_heads, 1)
   int box_rows = box_heads * box_tokens
@@ -173,8 +175,8 @@ step fwd_bf16_d192v128_none_sm90a_wgmma_q128_kv128_s2
 
 step finish
   when attends == 0 or slots
-  grid select(attends and slots, slots, min(ceil_div(batch_entries * args.q_len * heads, 256), 8 * device.sm_count))
-  threads 256
+  grid select(attends and slots, ctas, min(ceil_div(batch_entries * args.q_len * heads, 1024), ctas))
+  threads 1024
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
   i64 o_token_stride = args.o.token_stride

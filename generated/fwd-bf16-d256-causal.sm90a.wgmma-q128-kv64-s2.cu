@@ -6,7 +6,7 @@
 // TILE_KV. For each block it computes S = Q K' (' is the transpose), the weights P by an online softmax, and O += P V.
 //
 // Warpgroup 0 is the producer. It moves data, with a job for each warp:
-//   warp 0      load_queries    picks the next tile, posts it to the work queue, and loads its Q
+//   warp 0      load_queries    picks the next tiles, posts them to the work queue, and loads their Q
 //   warps 1, 2  load_blocks     load K and V, each through its own ring of STAGES buffers
 //   warp 3      store_outputs   copies finished rows from shared memory to O (consumers store an FP32 O themselves)
 // Each of the next warpgroups is a Consumer, which computes 64 of the tile's rows. Its main loop is in consumer_*.cu.in.
@@ -63,6 +63,7 @@ struct Arguments {
   u32 slots;
   u32* partials;
   u32* counter;
+  u32 most_hand;
   int cluster_log2;
   int box_rows;
   TensorMap q;
@@ -102,6 +103,7 @@ struct CellRow {
 DEVICE int cluster_log2(const Arguments& args) { return args.cluster_log2; }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
 DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
+constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
 #include "work/packing.cuh"
 template <class AnyArguments>
 DEVICE Packing packing_of(const AnyArguments& args) { return {args.row_heads, args.row_reciprocal}; }
@@ -153,6 +155,8 @@ struct Shared {
   Gate q_gates[WARPGROUPS][Q_STAGES], k_gates[STAGES], v_gates[STAGES], o_gates[WARPGROUPS];
   Barrier work_wanted;  // signalled when the K loader nears the end of a long tile
   WorkQueue queue;
+  Blocks seen[WorkQueue::SLOTS][WARPGROUPS];  // the blocks of each posted tile that each consumer's rows see
+  int notice_block[WorkQueue::SLOTS];         // the block at which the K loader signals work_wanted, or -1
   Partner partner;
   Dealer dealer;
 
@@ -170,7 +174,7 @@ struct Shared {
     if (has_partner(args)) partner.init();
   }
 };
-static_assert(sizeof(Shared) <= 230912, "the launch descriptor must grant more shared memory");
+static_assert(sizeof(Shared) <= 232448, "the launch descriptor must grant more shared memory");
 
 // Prefetches the first tile's Q and its first block of K and V into L2. Under programmatic dependent launch this runs
 // while the previous kernel drains, which is safe because a prefetch returns no data.
@@ -184,17 +188,38 @@ DEVICE void warm_up(const Arguments& args, const Work& work) {
 }
 
 // The later a CTA picks its next tile, the more evenly the CTAs finish. So it waits until the K loader is NOTICE_BLOCKS
-// from the end of a tile, which is time enough to pick one and load its Q. After a shorter tile it picks at once.
+// from the end of a tile, which is time enough to pick one and load its Q. After shorter tiles it picks at once.
 constexpr int NOTICE_BLOCKS = 3;
-DEVICE bool gives_notice(const Arguments& args, const Work& work) {
-  return work.blocks >= NOTICE_BLOCKS || has_partner(args);
+
+// Posts a hand's pieces to the queue as tiles n onwards, and returns their count. Each four lanes have one piece or a
+// gap, and find its blocks for one consumer each. A lone piece gives notice if `may_wait`.
+DEVICE u32 post_hand(const Arguments& args, Shared& shared, u32 n, const Work& work, bool may_wait) {
+  const int warpgroup = lane_index() % 4;
+  const u32 pieces = lanes_where(work.blocks > 0 && warpgroup == 0);
+  const u32 own = n + count_bits(pieces & low_bits(lane_index() - warpgroup));
+  if (work.blocks > 0 && warpgroup < WARPGROUPS) {
+    Blocks seen = Path<Side>::blocks(args, work, first_row_of(args, work.row, warpgroup), 64);
+    if (SPLITS_KEYS) seen.keep(work.first_block, work.blocks);
+    if (mixes_all(work.scale(args))) seen.mix_all();
+    shared.seen[own % WorkQueue::SLOTS][warpgroup] = seen;
+  }
+  sync_warp();
+  if (work.blocks > 0 && warpgroup == 0) {
+    const bool gives_notice = may_wait && pieces == 1 && (has_partner(args) || (args.counter && work.blocks >= NOTICE_BLOCKS));
+    shared.notice_block[own % WorkQueue::SLOTS] = gives_notice ? max(work.blocks - NOTICE_BLOCKS, 0) : -1;
+    shared.queue.post(own, work);
+  }
+  sync_warp();
+  return count_bits(pieces);
 }
 
-DEVICE void load_runs(const Arguments& args, Shared& shared, const Work& work, Cursor<Q_STAGES> cursor, bool is_first) {
+DEVICE void load_runs(const Arguments& args, Shared& shared, u32 n) {
+  const Work& work = shared.queue.peek(n);
+  const Cursor<Q_STAGES> cursor = {n % Q_STAGES, n / Q_STAGES % 2};
   // A single Q buffer is freed only just before it is needed again, so prefetch Q into L2 meanwhile. The prefetch is a
   // loss for rows that are not whole 32-byte sectors.
   NO_UNROLL
-  for (int w = 0; Q_STAGES == 1 && QK_COLUMNS % 16 == 0 && !is_first && w < WARPGROUPS; w++) {
+  for (int w = 0; Q_STAGES == 1 && QK_COLUMNS % 16 == 0 && n > 0 && w < WARPGROUPS; w++) {
     QueryRun::prefetch(args, work, first_row_of(args, work.row, w));
   }
   NO_UNROLL
@@ -207,31 +232,35 @@ DEVICE void load_runs(const Arguments& args, Shared& shared, const Work& work, C
 // Schedules this CTA's tiles and loads their Q. It takes a whole warp. Here and below, n counts the CTA's tiles, and a
 // Work with no blocks tells every warp to stop.
 DEVICE void load_queries(const Arguments& args, Shared& shared) {
+  const u32 takers = cta_count() >> cluster_log2(args);
   Dealer::Bookmark bookmark;
-  u32 index = cta_index() >> cluster_log2(args), notices = 0;
+  u32 hand = cta_index() >> cluster_log2(args), posted = 0, loaded = 0, notices = 0;
   NO_UNROLL
-  for (u32 n = 0;; index = uniform(index)) {
-    const Work dealt = shared.dealer.deal(args, index, bookmark);
+  for (bool is_last = false; !is_last; hand = uniform(hand)) {
     const auto pick_next = [&] {
       if (lane_index() != 0) return;
-      const u32 pieces = shared.dealer.pieces(args);
-      index = has_partner(args) ? shared.partner.share_next_index(args, n, index, pieces) : next_work_index(args, index, pieces);
+      hand = has_partner(args) ? shared.partner.share_next_index(args, posted - 1, hand, bookmark.hands)
+                               : next_work_index(args, hand, bookmark.hands);
     };
-    if (dealt.is_gap()) {
-      pick_next();
-      continue;
+    const Work work = shared.dealer.deal(args, hand, lane_index() / 4, bookmark, lane_index() % 4 == 0);
+    is_last = hand >= bookmark.hands || bookmark.hands <= takers;
+    const u32 count = post_hand(args, shared, posted, work, !is_last);
+    const bool waits = count && uniform(shared.notice_block[posted % WorkQueue::SLOTS]) >= 0;
+    if (posted == 0 && count && elect_lane()) warm_up(args, shared.queue.peek(0));
+    if (posted == 0) join_stream();
+    posted += count;
+    if (is_last && lane_index() == 0) shared.queue.post(posted, {});
+    if (!is_last && !waits) pick_next();
+    // The Q of a hand's last tiles is loaded after the next hand is dealt, so that the K loader does not run out of tiles.
+    const u32 end = is_last ? posted : posted - min(count / 2, 2u);
+    sync_warp();
+    if (elect_lane()) {
+      NO_UNROLL
+      for (u32 n = loaded; n < end; n++) load_runs(args, shared, n);
     }
-    if (lane_index() == 0) shared.queue.post(n, dealt);
-    if (!dealt.blocks) return;
-    const Work& work = shared.queue.take(n);
-    if (n == 0 && elect_lane()) warm_up(args, work);
-    if (n == 0) join_stream();
-    if (!gives_notice(args, work)) pick_next();
     sync_warp();
-    if (elect_lane()) load_runs(args, shared, work, {n % Q_STAGES, n / Q_STAGES % 2}, n == 0);
-    sync_warp();
-    if (gives_notice(args, work)) shared.work_wanted.wait(notices++ % 2), pick_next();
-    n++;
+    loaded = end;
+    if (waits) shared.work_wanted.wait(notices++ % 2), pick_next();
   }
 }
 
@@ -245,6 +274,7 @@ DEVICE void load_blocks(const Arguments& args, const Tensor& tensor, Shared& sha
   for (u32 n = 0;; n++) {
     const Work work = shared.queue.take(n);
     if (!work.blocks) return;
+    const int notice_block = shared.notice_block[n % WorkQueue::SLOTS];
     const Path<Side> path(args, work);
     Load next(args, work, path.column(0));
     NO_UNROLL
@@ -255,7 +285,7 @@ DEVICE void load_blocks(const Arguments& args, const Tensor& tensor, Shared& sha
         cursor.wait_free(gates);
         if (has_partner(args)) shared.partner.meet(OF_K, cursor);
       });
-      if (OF_K) shared.work_wanted.arrive(speaks && gives_notice(args, work) && block == max(work.blocks - NOTICE_BLOCKS, 0));
+      if (OF_K) shared.work_wanted.arrive(speaks && block == notice_block);
     }
   }
 }
@@ -309,20 +339,15 @@ class QueryOwner {
   // serialise the wgmmas.
   DEVICE bool has_work(u32 n) { return uniform(shared.queue.take(n).blocks) > 0; }
 
-  // Returns the blocks of a Work that this warpgroup's rows see.
-  DEVICE Blocks blocks_of(const Work& work) const {
-    Blocks seen = Path<Side>::blocks(args, work, first_row_of(args, uniform(work.row), warpgroup), 64);
-    if (SPLITS_KEYS) seen.keep(uniform(work.first_block), uniform(work.blocks));
-    return Path<Side>::IS_UNIFORM ? seen : uniform(seen);
-  }
+  // Returns the blocks of tile n that this warpgroup's rows see.
+  DEVICE Blocks blocks_of(u32 n) const { return uniform(shared.seen[n % WorkQueue::SLOTS][warpgroup]); }
 
-  // Finds which blocks of tile n this warpgroup sees, and waits for its Q.
+  // Finds where this warp's rows of tile n lie, and waits for their Q.
   DEVICE void begin_tile(u32 n) {
     const Work& work = shared.queue.peek(n);
     warp_row = first_row_of(args, uniform(work.row), warpgroup) + 16 * warp;
     path = {args, work};
-    blocks = blocks_of(work);
-    if (mixes_all(work.scale(args))) blocks.mix_all();
+    blocks = blocks_of(n);
     q_cursor = {n % Q_STAGES, n / Q_STAGES % 2};
     q_cursor.wait_full(shared.q_gates[warpgroup]);
   }
@@ -431,7 +456,7 @@ class Consumer : QueryOwner {
       // The last P V shares a turn with the next tile's first Q K' where it can, so that the tensor cores do not drain
       // between tiles. The epilogue then runs with the next tile's scores already in registers.
       const int unseen_blocks = uniform(work.blocks) - block;
-      scored = !unseen_blocks && has_work(n + 1) && sees_first_block(shared.queue.peek(n + 1));
+      scored = !unseen_blocks && has_work(n + 1) && sees_first_block(n + 1);
       if (scored) {
         begin_tile(n + 1);
         multiply_both(0, block > first + 1);
@@ -454,7 +479,7 @@ class Consumer : QueryOwner {
 
   DEVICE int first_seen() const { return IS_STAGGERED ? blocks.begin : 0; }
 
-  DEVICE bool sees_first_block(const Work& work) const { return !IS_STAGGERED || blocks_of(work).begin == 0; }
+  DEVICE bool sees_first_block(u32 n) const { return !IS_STAGGERED || blocks_of(n).begin == 0; }
 
   // One iteration of the main loop: this block's Q K' and softmax, and the previous block's P V. On entry v_cursor is
   // still at the previous block. The softmax waits for that P V before it overwrites `weights`.
@@ -546,8 +571,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   sync_cta();
   if (has_partner(args)) sync_cluster();
   if (warp > 0 || args.slots) join_stream();  // dealing the parts of split tiles writes to the workspace
-  if (thread_index() == 0) shared.dealer.plan(args);
-  sync_warp();
 
   if (warp < 4) {
     release_registers<40>();

@@ -484,9 +484,10 @@ step census
   u32 slots = slots
   u32* partials = args.spare
 
-  when attends
+  when attends and args.batch > 32
   threads 512
   shared 256
+  u32 most_hand = 1
   u32* dealer = dealer
   u16* q = made.q.data
   i64 q_batch_stride = made.q.batch_stride / 4
@@ -575,6 +576,7 @@ step fwd_bf16_d64_causal_packed_qk_nvfp4_sm120_warp_q128_kv64_w4
   grid select(spare_sms, min(tiles + slots, ctas), tiles + slots)
   threads 128
   shared 26880
+  u32 most_hand = 1
   u32* dealer = dealer
   u16* q = made.q.data
   i64 q_batch_stride = made.q.batch_stride / 4
@@ -603,8 +605,8 @@ step fwd_bf16_d64_causal_packed_qk_nvfp4_sm120_warp_q128_kv64_w4
 
 step finish
   when args.q_len > 0
-  grid min(ceil_div(batch_entries * args.q_len * heads, 256), device.sm_count)
-  threads 256
+  grid min(ceil_div(batch_entries * args.q_len * heads, 1024), ctas)
+  threads 1024
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
   i64 o_token_stride = args.o.token_stride

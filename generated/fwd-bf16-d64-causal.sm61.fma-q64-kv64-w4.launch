@@ -130,6 +130,7 @@ step fwd_bf16_d64_causal_sm61_fma_q64_kv64_w4
   grid select(spare_sms, min(tiles + slots, ctas), tiles + slots)
   threads 128
   shared 24576
+  u32 most_hand = 1
   u16* q = args.q.data
   i64 q_batch_stride = args.q.batch_stride
   i64 q_token_stride = args.q.token_stride
@@ -153,8 +154,8 @@ step fwd_bf16_d64_causal_sm61_fma_q64_kv64_w4
 
 step finish
   when attends == 0 or slots
-  grid select(attends and slots, slots, min(ceil_div(batch_entries * args.q_len * heads, 256), 8 * device.sm_count))
-  threads 256
+  grid select(attends and slots, ctas, min(ceil_div(batch_entries * args.q_len * heads, 1024), ctas))
+  threads 1024
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
   i64 o_token_stride = args.o.token_stride

@@ -27,7 +27,7 @@ match sinks = 0
 match dropout = 0
 accept deterministic
 accept batch_invariant
-require device.shared_bytes, device.shared_bytes >= 99840, "it must be at least 99840"
+require device.shared_bytes, device.shared_bytes >= 101376, "it must be at least 101376"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -146,15 +146,17 @@ step fwd_bf16_d64_custom_causal_bias_sm90a_wgmma_q128_kv64_s3
   u32 slots = slots
   u32* partials = args.spare
 
-  # If tiles differ in cost, CTAs take them from an atomic counter.
-  let uneven = 1
+  # If tiles differ in cost, CTAs take them from an atomic counter, unless each has so many short ones that they even out.
+  let differ = 1
+  let uneven = splits or differ
   region counter zeroed = select(uneven, 4, 0)
   u32* counter = select(uneven and tiles + slots > takers / cluster, counter, 0)
+  u32 most_hand = select(uneven or cluster > 1 or tiles <= takers, 1, 8)
 
   when attends
   grid min(tiles + slots, takers / cluster) * cluster
   threads 384
-  shared 99840
+  shared 101376
   let box_heads = 1
   let box_tokens = select(box_heads == row_heads, 64 / box_heads, 1)
   int box_rows = box_heads * box_tokens
@@ -203,8 +205,8 @@ step fwd_bf16_d64_custom_causal_bias_sm90a_wgmma_q128_kv64_s3
 
 step finish
   when attends == 0
-  grid min(ceil_div(batch_entries * args.q_len * heads, 256), 8 * device.sm_count)
-  threads 256
+  grid min(ceil_div(batch_entries * args.q_len * heads, 1024), ctas)
+  threads 1024
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
   i64 o_token_stride = args.o.token_stride

@@ -46,6 +46,7 @@ struct Arguments {
   u32 takers;
   u32 slots;
   u32* partials;
+  u32 most_hand;
   Strided<u16> q;
   Strided<u16> k;
   Strided<u16> v;
@@ -83,6 +84,7 @@ struct CellRow {
 DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
 DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
+constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
 #include "work/packing.cuh"
 template <class AnyArguments>
 DEVICE Packing packing_of(const AnyArguments& args) { return {args.row_heads, args.row_reciprocal}; }
@@ -259,11 +261,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS)
   Walker walker(args, shared_memory<Shared>());
   NO_UNROLL
   for (u32 index = cta_index();; index += cta_count()) {
-    Dealer dealer;
-    dealer.plan(args);
+    const Dealer dealer;
     Dealer::Bookmark bookmark;
-    const Work work = dealer.deal(args, index, bookmark);
+    const Work work = dealer.deal(args, index, 0, bookmark, thread_index() == 0);
     if (!work.blocks) return;
     if (!work.is_gap()) walker.attend(work);
+    if (index + cta_count() >= bookmark.hands) return;
   }
 }

@@ -117,6 +117,7 @@ step fwd_fp16_d128_none_sm120_warp_q128_kv32_w4_tma
   grid select(spare_sms, min(tiles + slots, ctas), tiles + slots)
   threads 128
   shared 49176
+  u32 most_hand = 1
   TensorMap q = args.q.data, 2, 128
     axis 128, 2, 64
     axis args.q_len, 2 * args.q.token_stride, 128
@@ -143,8 +144,8 @@ step fwd_fp16_d128_none_sm120_warp_q128_kv32_w4_tma
 
 step finish
   when attends == 0 or slots
-  grid select(attends and slots, slots, min(ceil_div(batch_entries * args.q_len * heads, 256), 8 * device.sm_count))
-  threads 256
+  grid select(attends and slots, ctas, min(ceil_div(batch_entries * args.q_len * heads, 1024), ctas))
+  threads 1024
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
   i64 o_token_stride = args.o.token_stride

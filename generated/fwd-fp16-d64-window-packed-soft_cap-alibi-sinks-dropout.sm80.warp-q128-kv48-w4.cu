@@ -48,6 +48,7 @@ struct Arguments {
   u32 takers;
   u32 slots;
   u32* partials;
+  u32 most_hand;
   u32* dealer;
   Strided<u16> q;
   Strided<u16> k;
@@ -82,6 +83,7 @@ struct CellRow {
 DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
 DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
+constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
 #include "work/packing.cuh"
 template <class AnyArguments>
 DEVICE Packing packing_of(const AnyArguments& /*args*/) { return {1, 0}; }
@@ -115,6 +117,7 @@ using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
 #include "forward/scoring.cuh"
 constexpr int PARTIAL_BYTES = 33920;
 #include "work/deal_ragged.cuh"
+template <int THREADS>
 DEVICE void join_slots(const FinishArguments& /*args*/) {}
 #include "forward/finish.cuh"
 #include "families/warp/atom_m16n8.cuh"
@@ -271,8 +274,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS)
   for (u32 index = cta_index();; index += cta_count()) {
     const Dealer& dealer = *reinterpret_cast<const Dealer*>(args.dealer);
     Dealer::Bookmark bookmark;
-    const Work work = dealer.deal(args, index, bookmark);
+    const Work work = dealer.deal(args, index, 0, bookmark, thread_index() == 0);
     if (!work.blocks) return;
     if (!work.is_gap()) walker.attend(work);
+    if (index + cta_count() >= bookmark.hands) return;
   }
 }

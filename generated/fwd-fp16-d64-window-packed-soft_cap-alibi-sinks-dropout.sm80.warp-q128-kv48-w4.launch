@@ -114,9 +114,10 @@ step census
   u32 slots = slots
   u32* partials = args.spare
 
-  when attends
+  when attends and args.batch > 32
   threads 512
   shared 256
+  u32 most_hand = 1
   u32* dealer = dealer
   u16* q = args.q.data
   i64 q_batch_stride = args.q.batch_stride
@@ -173,6 +174,7 @@ step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm80_warp_q128_kv48
   grid select(spare_sms, min(tiles + slots, ctas), tiles + slots)
   threads 128
   shared 28672
+  u32 most_hand = 1
   u32* dealer = dealer
   u16* q = args.q.data
   i64 q_batch_stride = args.q.batch_stride
@@ -197,8 +199,8 @@ step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm80_warp_q128_kv48
 
 step finish
   when args.q_len > 0
-  grid min(ceil_div(batch_entries * args.q_len * heads, 256), device.sm_count)
-  threads 256
+  grid min(ceil_div(batch_entries * args.q_len * heads, 1024), ctas)
+  threads 1024
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
   i64 o_token_stride = args.o.token_stride

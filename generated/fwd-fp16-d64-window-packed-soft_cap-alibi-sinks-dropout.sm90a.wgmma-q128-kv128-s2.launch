@@ -27,7 +27,7 @@ match sinks = 1
 match dropout = 1
 accept deterministic
 accept batch_invariant
-require device.shared_bytes, device.shared_bytes >= 116992, "it must be at least 116992"
+require device.shared_bytes, device.shared_bytes >= 117760, "it must be at least 117760"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -123,15 +123,15 @@ step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q128_kv
   u32 slots = slots
   u32* partials = args.spare
 
-  # If tiles differ in cost, CTAs take them from an atomic counter.
-  let uneven = 1
-  region counter zeroed = select(uneven, 4, 0)
-  u32* counter = select(uneven, counter, 0)
+  # CTAs take hands from an atomic counter. Each takes about four at least, so that they finish together.
+  region counter zeroed = 4
+  u32* counter = counter
+  u32 most_hand = min(ceil_div(tiles, 4 * takers), 8)
 
   when attends
   grid min(tiles + slots, takers / cluster) * cluster
   threads 384
-  shared 116992
+  shared 117760
   let box_heads = 1
   let box_tokens = select(box_heads == row_heads, 64 / box_heads, 1)
   int box_rows = box_heads * box_tokens
@@ -166,8 +166,8 @@ step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q128_kv
 
 step finish
   when args.q_len > 0
-  grid min(ceil_div(batch_entries * args.q_len * heads, 256), device.sm_count)
-  threads 256
+  grid min(ceil_div(batch_entries * args.q_len * heads, 1024), ctas)
+  threads 1024
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
   i64 o_token_stride = args.o.token_stride

@@ -87,7 +87,8 @@ class QuerySums {
 };
 
 // The fused backward's last launch. A warp stores 16 queries of a head at a time. Spinning on a counter cannot
-// deadlock, since this launch begins only after all of the sweep's CTAs have begun.
+// deadlock, since this launch begins only after all of the sweep's CTAs have begun. If tiles were split, it begins
+// beside their join, when the sweep has ended, and full_count is 0.
 extern "C" __global__ void __launch_bounds__(ROW_KERNEL_THREADS, 1) store_query_sums(const StoreArguments args) {
   constexpr u32 WARPS = ROW_KERNEL_THREADS / 32;
   COUNTS_TILES ? begin_beside_earlier() : join_stream();
@@ -96,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(ROW_KERNEL_THREADS, 1) store_query_
     const u32 batch_head = index / args.head_bands, head = batch_head % args.heads;
     const Span queries = {static_cast<int>(batch_head / args.heads), 0, args.q_len};
     const int first_query = index % args.head_bands * 16;
-    if constexpr (COUNTS_TILES) await_count(&args.tile_counts[batch_head / args.group], args.full_count);
+    if (COUNTS_TILES && args.full_count) await_count(&args.tile_counts[batch_head / args.group], args.full_count);
     Fragment<SUM_DIM> sums = {};
     QuerySums(args, queries, head).read(sums, first_query);
     store_sums<HEAD_DIM>(args.d_q, queries, head, first_query, sums, args.scale, args.accumulates,

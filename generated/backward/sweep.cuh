@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../core/rows.cuh"
-#include "../work/work.cuh"
+#include "parts.cuh"
 
 // A sweep accumulates the gradients of the rows that its CTAs own: dQ or dK (GIVES_QK), dV (GIVES_V), or both dK and
 // dV. A fused sweep of keys also adds its part to every dQ (ADDS_Q). All but the first sweep may overlap the one
@@ -52,4 +52,26 @@ DEVICE void store_gradient(const Arguments& args, const Work& work, const Stride
   const auto band = band_of<Sweep>(args, work);
   store_sums<CHANNELS>(tensor, Sweep::own_span(args, work), Sweep::own_head(work), first_row, sums, gain,
                        args.accumulates, [&](int row) { return band.begin(row) < band.end(row); });
+}
+
+// Stores a part's accumulators as they are, in its slot of `partials`, which is [slot, row of the tile, channel].
+template <class Sweep, int CHANNELS, class Sums>
+DEVICE void store_partial(const Arguments& args, const Work& work, float* partials, int slot, int first_row,
+                          const Sums& sums) {
+  const Strided<float> slots = {partials, Sweep::TILE * CHANNELS, CHANNELS, 0};
+  each_pair<Sums, CHANNELS>(slots, {slot, -work.row, Sweep::own_span(args, work).count}, 0, first_row,
+                            [&](int i, float* at) { store_global(at, sums.value[i], sums.value[i + 1]); });
+}
+
+// A warp's epilogue, for a whole tile or for a part that has a slot.
+template <class Sweep, class QkSums, class VSums>
+DEVICE void finish_part(const Arguments& args, const Work& work, int slot, int first_row, const QkSums& d_qk,
+                        const VSums& d_v) {
+  if (slot == SweepPart::WHOLE) {
+    if (Sweep::GIVES_QK) store_gradient<Sweep, HEAD_DIM>(args, work, args.d_qk, first_row, d_qk, args.scale);
+    if (Sweep::GIVES_V) store_gradient<Sweep, V_HEAD_DIM>(args, work, args.d_v, first_row, d_v, Dropout::gain(args));
+  } else {
+    if (Sweep::GIVES_QK) store_partial<Sweep, HEAD_DIM>(args, work, args.qk_partials, slot, first_row, d_qk);
+    if (Sweep::GIVES_V) store_partial<Sweep, V_HEAD_DIM>(args, work, args.v_partials, slot, first_row, d_v);
+  }
 }

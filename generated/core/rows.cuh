@@ -87,12 +87,12 @@ struct Covered {
 };
 
 // The whole grid calls visit(batch, token, head) for the rows that are not covered.
-template <class Visit>
+template <int THREADS = ROW_KERNEL_THREADS, class Visit>
 DEVICE void each_uncovered_row(const Covered& covered, i64 batch, int tokens, i64 heads, Visit visit) {
   const i64 skipped = covered.end - covered.first, left = tokens - skipped;
   NO_UNROLL
-  for (i64 row = i64{cta_index()} * ROW_KERNEL_THREADS + thread_index(); row < batch * left * heads;
-       row += i64{cta_count()} * ROW_KERNEL_THREADS) {
+  for (i64 row = i64{cta_index()} * THREADS + thread_index(); row < batch * left * heads;
+       row += i64{cta_count()} * THREADS) {
     const i64 token = row / heads % left;
     visit(row / heads / left, token < covered.first ? token : token + skipped, row % heads);
   }

@@ -5,11 +5,13 @@
 
 #include "../core/rows.cuh"
 
-extern "C" __global__ void __launch_bounds__(ROW_KERNEL_THREADS) finish(const FinishArguments args) {
+constexpr int FINISH_THREADS = 1024;  // enough to have all the parts' results in flight at once
+
+extern "C" __global__ void __launch_bounds__(FINISH_THREADS, 1) finish(const FinishArguments args) {
   join_stream();
   const Covered covered(args.attends, args.q_starts, args.batch, args.q_len);
-  join_slots(args);
-  each_uncovered_row(covered, PACKED ? 1 : args.batch, args.q_len, args.heads, [&](i64 batch, i64 token, i64 head) {
+  join_slots<FINISH_THREADS>(args);
+  each_uncovered_row<FINISH_THREADS>(covered, PACKED ? 1 : args.batch, args.q_len, args.heads, [&](i64 batch, i64 token, i64 head) {
     clear_row<V_HEAD_DIM>(args.o.row(batch, token, head));
     if (args.lse.data) *args.lse.row(batch, token, head) = Sink::score(args, head);
   });

@@ -57,22 +57,9 @@ DEVICE u32 next_work_index(const AnyArguments& args, u32 index) {
   return next_work_index(args, index, args.tiles);
 }
 
-template <class Side>
-DEVICE Work work_at(const Arguments& args, u32 index);
-
-// Returns the tile at `index`, advancing past gaps: indices of a varlen batch that have no rows.
-template <class Side, class AnyArguments>
-DEVICE Work work_past_gaps(const AnyArguments& args, u32& index) {
-  NO_UNROLL
-  for (;; index = next_work_index(args, index)) {
-    const Work work = work_at<Side>(args, index);
-    if (!work.is_gap()) return work;
-  }
-}
-
-// This CTA's tiles, in order: one lane posts them, and every other warp reads them. take(n) waits for tile n; peek(n)
-// is for a tile already taken. Slots need no `free` barrier, because the buffers for a tile's own rows (at most two)
-// and for its results keep all warps within a few tiles of each other, far fewer than SLOTS.
+// This CTA's tiles, in order: one warp posts them, and every other warp reads them. take(n) waits for tile n; peek(n)
+// is for a tile already taken. Slots need no `free` barrier. The buffers for a tile's own rows (at most two) and for its
+// results keep all warps within four tiles of the latest whose rows are loaded, and at most eleven more are posted.
 struct WorkQueue {
   static constexpr u32 SLOTS = 16;
 

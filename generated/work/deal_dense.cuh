@@ -1,34 +1,41 @@
-// The Dealer of a dense batch, which maps an index to a piece of the forward's work. deal_ragged.cuh has the same
-// interface.
+// The Dealer of a dense batch, which maps an index to a "hand": up to args.most_hand pieces of the forward's work, which
+// one CTA takes at once. deal_ragged.cuh has the same interface.
 #pragma once
 
 #include "../forward/partial.cuh"
 #include "order.cuh"
 
-class Dealer {
- public:
-  struct Bookmark {};
+struct Dealer {
+  struct Bookmark {
+    u32 hands;  // the count of all hands, once one has been dealt
+  };
 
-  // Call this before dealing any piece. Thread 0 must be among the callers.
-  DEVICE void plan(const Arguments& args) {
-    const int last_row = static_cast<int>(args.head_tiles - 1) * Side::TILE - args.lead;
-    const Demand demand(args, {}, args.tiles, -args.lead, last_row);
-    cut = demand.cut(SPLITS_KEYS && args.slots ? demand.backlog().parts_per_block(args) : 0.f);
-    if (cta_index() == 0 && thread_index() == 0) note_slots(args, cut.slots());
-  }
-
-  DEVICE u32 pieces(const Arguments& args) const { return SPLITS_KEYS ? cut.pieces() : args.tiles; }
-
-  // Returns a piece. It has no blocks past the last index, and is a gap where a short tile lacks the index's part.
-  DEVICE Work deal(const Arguments& args, u32 index, Bookmark& /*bookmark*/) const {
-    if (index >= pieces(args)) return {};
-    u32 part = 0;
-    const u32 tile = SPLITS_KEYS ? cut.tile_of(index, part) : index;
+  // Returns the piece at one place of a hand. It has no blocks past the last hand, and is a gap where the hand has no
+  // such piece. One thread for each piece must set `labels`.
+  DEVICE static Work deal(const Arguments& args, u32 hand, u32 place, Bookmark& mark, bool labels) {
+    const Cut cut = cut_of(args);
+    if (SPLITS_KEYS && labels && hand == 0 && place == 0) note_slots(args, cut.slots());
+    u32 piece = hand, part = 0;
+    mark.hands = cut.pieces();
+    if (args.most_hand > 1) {
+      // A CTA takes one piece of each wave. Odd waves run backwards, so that it gets both long and short tiles.
+      const u32 wave = hand / cta_count() * args.most_hand + place, seat = hand % cta_count();
+      piece = wave * cta_count() + (wave % 2 ? cta_count() - 1 - seat : seat);
+      mark.hands = ceil_div(cut.pieces(), cta_count() * args.most_hand) * cta_count();
+    }
+    if (hand >= mark.hands) return {};
+    if (place >= args.most_hand || piece >= cut.pieces()) return Work::gap();
+    const u32 tile = SPLITS_KEYS ? cut.tile_of(piece, part) : piece;
     Work work = work_at<Side>(args, tile);
-    if (SPLITS_KEYS && tile >= cut.whole) take_part(args, work, cut, part, (tile - cut.whole) * cut.parts);
+    if (SPLITS_KEYS && tile >= cut.whole) take_part(args, work, cut, part, (tile - cut.whole) * cut.parts, labels);
     return work;
   }
 
  private:
-  Cut cut;
+  DEVICE static Cut cut_of(const Arguments& args) {
+    if (!SPLITS_KEYS || !args.slots) return {args.tiles, 0, 1, 0};
+    const int last_row = static_cast<int>(args.head_tiles - 1) * Side::TILE - args.lead;
+    const Demand demand(args, {}, args.tiles, -args.lead, last_row);
+    return demand.cut(demand.backlog().parts_per_block(args));
+  }
 };

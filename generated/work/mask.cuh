@@ -7,7 +7,7 @@
 
 // The blocks that a run of rows sees, [begin, end), numbered from the tile's first. Those in [first_full, end_full) are
 // "full", or wholly visible. The others are "mixed", and need masking.
-struct Blocks {
+struct alignas(16) Blocks {
   int begin, first_full, end_full, end;
 
   DEVICE bool has(int block) const { return block >= begin && block < end; }

@@ -26,7 +26,13 @@ struct alignas(16) Work : Descales, CellRow, Part<SPLITS_KEYS> {
   int kv_head;
   Sequence sequence;
 
-  DEVICE bool is_gap() const { return (Sequence::IS_RAGGED || SPLITS_KEYS) && blocks == GAP; }
+  DEVICE bool is_gap() const { return blocks == GAP; }
+
+  DEVICE static Work gap() {
+    Work none = {};
+    none.blocks = GAP;
+    return none;
+  }
 };
 
 template <class Side>

@@ -39,6 +39,17 @@ DEVICE void tma_load(void* to, Barrier& full, const TensorMap& map, int channel,
                : "memory");
 }
 
+// As above. What `is_read_once` is the first to leave L2; the constants are createpolicy's for the whole of a copy.
+DEVICE void tma_load(void* to, Barrier& full, const TensorMap& map, int channel, int token, int head, int batch,
+                     bool is_read_once) {
+  constexpr u64 EVICT_FIRST = 0x12f0000000000000, EVICT_NORMAL = 0x1000000000000000;
+  asm volatile("cp.async.bulk.tensor.4d" LOAD_SPACE
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%2, {%3, %4, %5, %6}], [%1], %7;" ::"r"(shared_address(to)),
+               "r"(shared_address(&full)), "l"(&map), "r"(channel), "r"(token), "r"(head), "r"(batch),
+               "l"(is_read_once ? EVICT_FIRST : EVICT_NORMAL)
+               : "memory");
+}
+
 DEVICE void tma_load(void* to, Barrier& full, const TensorMap& map, const int (&at)[5]) {
   asm volatile("cp.async.bulk.tensor.5d" LOAD_SPACE
                ".global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5, %6, %7}], "

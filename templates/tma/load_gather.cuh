@@ -36,11 +36,13 @@ class KeyLoad {
     const int row = strip_row(args, work, lane_index()), head = uniform(work.kv_head);
     const u32 inside = bits_between(-row, ROWS - row), readable = inside & readable_in_strip(args, work, row);
     const Slot slot = KeyStore::checked(args, {found.page, readable && readable == inside ? found.token : -1});
+    // The keys of a sequence with one tile must not push out of L2 those that several tiles read.
+    const bool is_read_once = uniform(packing_of(args).rows(work.sequence.queries(args).count)) <= TILE_Q;
     const auto strip = [&](int i) { return Slot{shuffle(slot.page, i), shuffle(slot.token, i)}; };
     if (!any_lane(readable != inside || (lane_index() == 0 && !KeyStore::begins_run(args, found, ROWS)))) {
       const Slot first = strip(0);
       await_buffer();
-      if (elect_lane()) full.arrive_expecting(sizeof(block)), block.load_rows(full, tensor.blocks, 0, first, head);
+      if (elect_lane()) full.arrive_expecting(sizeof(block)), block.load_rows(full, tensor.blocks, 0, first, head, is_read_once);
       return;
     }
 
@@ -62,7 +64,7 @@ class KeyLoad {
     const int first_row = strip_row(args, work, skipped);
     UNROLL
     for (int i = 0; i < STRIPS; i++) {
-      if (boxes >> skipped & 1 << i) block.load_rows(full, tensor.strips, first_row + STRIP * i, firsts[i], head);
+      if (boxes >> skipped & 1 << i) block.load_rows(full, tensor.strips, first_row + STRIP * i, firsts[i], head, is_read_once);
     }
   }
 

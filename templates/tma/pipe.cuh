@@ -57,9 +57,9 @@ DEVICE u32 next_work_index(const AnyArguments& args, u32 index) {
   return next_work_index(args, index, args.tiles);
 }
 
-// This CTA's tiles, in order: one lane posts them, and every other warp reads them. take(n) waits for tile n; peek(n)
-// is for a tile already taken. Slots need no `free` barrier, because the buffers for a tile's own rows (at most two)
-// and for its results keep all warps within a few tiles of each other, far fewer than SLOTS.
+// This CTA's tiles, in order: one warp posts them, and every other warp reads them. take(n) waits for tile n; peek(n)
+// is for a tile already taken. Slots need no `free` barrier. The buffers for a tile's own rows (at most two) and for its
+// results keep all warps within four tiles of the latest whose rows are loaded, and at most eleven more are posted.
 struct WorkQueue {
   static constexpr u32 SLOTS = 16;
 

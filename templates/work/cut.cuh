@@ -8,7 +8,7 @@
 
 #include "work.cuh"
 
-constexpr u32 MOST_PARTS = 128;  // as many as one warp joins at once
+constexpr u32 MOST_PARTS = 128;
 
 // The first `whole` of some tiles are not split. Each of the `rest` has `parts` parts of `part_blocks` blocks.
 struct Cut {
@@ -54,10 +54,12 @@ struct Backlog {
 // A Demand describes tiles of sequences that all have the lengths of `work`'s.
 class Demand {
  public:
+  u32 most_blocks;  // of the longest tile
+
   DEVICE Demand(const Arguments& args, Work work, u32 tiles, int first_row, int last_row) : whole(tiles) {
-    if (!SPLITS_KEYS || !args.slots || !tiles) return;
     work.row = first_row, shortest = Path<Side>::count(args, work);
-    work.row = last_row, longest = max(static_cast<u32>(Path<Side>::count(args, work)), shortest);
+    work.row = last_row, most_blocks = longest = max(static_cast<u32>(Path<Side>::count(args, work)), shortest);
+    if (!SPLITS_KEYS || !args.slots || !tiles) return;
     // Under a causal mask the longest tile may outlast all the others together. If not, the rest are the shortest ones.
     const auto mean = 0.5f * static_cast<float>(shortest + longest);
     const bool outlasts = static_cast<float>(longest) * args.takers > 1.25f * mean * static_cast<float>(tiles);
@@ -81,5 +83,5 @@ class Demand {
   }
 
  private:
-  u32 whole, rest = 0, shortest = 0, longest = 0, most_parts = 1;
+  u32 whole, rest = 0, shortest, longest, most_parts = 1;
 };

@@ -1,12 +1,15 @@
-// The Dealer of a ragged batch, which maps an index to a piece of the forward's work, from lengths that only the device
-// knows. A CTA first takes a census: it counts the pieces of each "district", a range of sequences. A warp then finds a
-// piece by its district, and by measuring that district's sequences again, 32 at a time.
+// The Dealer of a ragged batch, which maps an index to a hand of the forward's work, from lengths that only the device
+// knows. A warp measures 32 sequences at once. For a larger batch, a CTA first takes a census: it counts the hands of
+// each "district", a range of sequences. A warp then finds a hand by its district, and measures only that again.
 //
 // A sequence whose rows fit one tile is "flat". It reads each key once, and so is bound by memory, while a "tall" one is
-// bound by the tensor cores. Indices interleave the pieces of the two, so that both run side by side on different SMs.
+// bound by the tensor cores. Indices interleave the hands of the two, so that both run side by side on different SMs.
 #pragma once
 
 #include "../forward/partial.cuh"
+
+// Finding a hand takes a few microseconds, so a hand holds as many short pieces of a sequence as have this many keys.
+constexpr int HAND_KEYS = (1 << 17) / (HEAD_DIM + V_HEAD_DIM);
 
 // Returns the sum of x over the lanes before this one, and leaves the sum over all lanes in x.
 DEVICE u32 sum_before(u32& x) {
@@ -28,6 +31,33 @@ DEVICE Backlog sum_over_lanes(Backlog backlog) {
   return backlog;
 }
 
+// Counts of the hands of tall and of flat sequences, and of the slots that their parts take.
+struct Counts {
+  u32 tall = 0, flat = 0, slots = 0;
+
+  DEVICE u32 of(bool is_flat) const { return is_flat ? flat : tall; }
+  DEVICE void add(const Counts& other) { tall += other.tall, flat += other.flat, slots += other.slots; }
+  DEVICE Counts sum_before() { return {::sum_before(tall), ::sum_before(flat), ::sum_before(slots)}; }
+};
+
+// A Turn says which hand an index stands for: its kind, and its rank among those of that kind.
+struct Turn {
+  bool is_flat;
+  u32 rank;
+
+  // Tall hands are spread among the flat ones, but the last must begin early enough to end with them. So the fewer
+  // waves they make, the sooner they are all dealt.
+  DEVICE Turn(const Arguments& args, const Counts& all, u32 index) {
+    constexpr u32 ONE = 1 << 16;
+    const float tall = fmaxf(static_cast<float>(all.tall), 1.f);
+    const float flat = static_cast<float>(all.flat) * fmaxf(1.f - 0.75f * args.takers * fast_reciprocal(tall), 0.f);
+    const u32 tall_share = min(static_cast<u32>(ONE * tall * fast_reciprocal(tall + flat)) + 2, ONE);
+    const auto tall_before = [&](u64 i) { return min(static_cast<u32>((i * tall_share + ONE - 1) / ONE), all.tall); };
+    is_flat = tall_before(index + 1) == tall_before(index);
+    rank = is_flat ? index - tall_before(index) : tall_before(index);
+  }
+};
+
 // An Extent measures sequence b. It has no tiles if b is past the batch, or if the sequence is left to decode.
 struct Extent {
   Work work;
@@ -39,10 +69,14 @@ struct Extent {
     head_tiles = b < args.batch && queries > args.few_queries ? ceil_div(packing_of(args).rows(queries), Side::TILE) : 0;
   }
 
-  DEVICE bool is_flat() const { return head_tiles == 1; }
-
   DEVICE Demand demand(const Arguments& args) const {
     return {args, work, head_tiles * args.heads, 0, static_cast<int>(head_tiles - 1) * Side::TILE};
+  }
+
+  DEVICE Counts counts(const Arguments& args, const Demand& demand, const Cut& cut) const {
+    const u32 fitting = cut.parts > 1 ? 1 : HAND_KEYS / Side::BLOCK / demand.most_blocks;
+    const u32 hands = ceil_div(cut.pieces(), max(min(fitting, args.most_hand), 1u));
+    return {head_tiles == 1 ? 0 : hands, head_tiles == 1 ? hands : 0, cut.slots()};
   }
 
   // Returns one of the sequence's tiles. Heads are taken in sections of about two waves, which share their keys in L2.
@@ -69,17 +103,20 @@ class Dealer {
  public:
   static constexpr int DISTRICTS = 16;
 
-  // Where a warp last found a piece: 32 sequences from `sequence` on, and the pieces and slots that come before them.
-  // A CTA's indices only rise, so its next search starts here.
+  // Where a warp last found a hand: the 32 sequences from `sequence` on, and what comes before them. A CTA's indices
+  // only rise, so its next search starts here.
   struct Bookmark {
-    u32 sequence = 0, pieces = 0, slots = 0;
-    bool is_flat = false;
+    u32 hands;  // the count of all hands, once one has been dealt
+    u32 sequence = 0;
+    Counts before;
   };
+
+  DEVICE static bool needs_census(const Arguments& args) { return args.batch > 32; }
 
   // All WARPS warps of a CTA call this, with `backlogs` in shared memory. Only warp 0 may deal without a further barrier.
   template <int WARPS>
   DEVICE void take_census(const Arguments& args, Backlog (&backlogs)[DISTRICTS]) {
-    const int warp = thread_index() / 32, lane = lane_index();
+    const int warp = uniform(thread_index() / 32), lane = lane_index();
     float own_rate = 0.f;
     if (SPLITS_KEYS && args.slots) {
       NO_UNROLL
@@ -94,10 +131,10 @@ class Dealer {
     }
     NO_UNROLL
     for (int district = warp; district < DISTRICTS; district += WARPS) {
-      Counts counts = {};
+      Counts counts;
       each_extent(args, district, [&](const Extent& extent) {
-        const Cut cut = extent.demand(args).cut(own_rate);
-        (extent.is_flat() ? counts.flat : counts.tall) += cut.pieces(), counts.slots += cut.slots();
+        const Demand demand = extent.demand(args);
+        counts.add(extent.counts(args, demand, demand.cut(own_rate)));
       });
       counts.sum_before();
       if (lane == 0) before[district] = counts;
@@ -107,55 +144,42 @@ class Dealer {
     Counts all = lane < DISTRICTS ? before[lane] : Counts{};
     const Counts earlier = all.sum_before();
     if (lane <= DISTRICTS) before[lane] = earlier;
-    if (lane == 0) parts_per_block = own_rate, tall_share = share_of_tall(args, all);
-    if (lane == 0 && cta_index() == 0) note_slots(args, all.slots);
+    if (lane == 0) parts_per_block = own_rate;
     sync_warp();
   }
 
-  DEVICE u32 pieces(const Arguments& /*args*/) const { return before[DISTRICTS].tall + before[DISTRICTS].flat; }
-
-  // Returns a piece. It has no blocks past the last index, and is a gap where a short tile lacks the index's part. A
-  // whole warp must call this.
-  DEVICE Work deal(const Arguments& args, u32 index, Bookmark& mark) const {
-    if (index >= pieces(args)) return {};
-    const bool is_flat = tall_before(index + 1) == tall_before(index);
-    const u32 wanted = is_flat ? index - tall_before(index) : tall_before(index);
-    const u32 district = count_bits(lanes_where(before[min(lane_index(), DISTRICTS)].of(is_flat) <= wanted)) - 1;
-    if (is_flat != mark.is_flat || mark.sequence < district * district_size(args)) {
-      mark = {district * district_size(args), before[district].of(is_flat), before[district].slots, is_flat};
-    }
+  // Returns the piece at one place of a hand, as deal_dense.cuh describes. A whole warp must call this, with one hand.
+  DEVICE Work deal(const Arguments& args, u32 hand, u32 place, Bookmark& mark, bool labels) const {
+    if (needs_census(args)) find_district(args, hand, mark);
     NO_UNROLL
-    for (; mark.sequence < args.batch; mark.sequence += 32) {
+    for (;; mark.sequence += 32) {
       const Extent own(args, mark.sequence + lane_index());
-      const Cut cut = own.demand(args).cut(parts_per_block);
-      u32 count = own.is_flat() == is_flat ? cut.pieces() : 0, slots = cut.slots();
-      const u32 first = mark.pieces + sum_before(count), first_slot = mark.slots + sum_before(slots);
-      if (wanted < mark.pieces + count) {
-        const int holder = count_bits(lanes_where(first <= wanted)) - 1;
+      const Demand demand = own.demand(args);
+      const Cut cut = demand.cut(needs_census(args) ? parts_per_block : sum_over_lanes(demand.backlog()).parts_per_block(args));
+      const Counts counts = own.counts(args, demand, cut);
+      Counts here = counts, first = here.sum_before();
+      const Counts all = needs_census(args) ? before[DISTRICTS] : here;
+      mark.hands = all.tall + all.flat;
+      if (labels && hand == 0 && place == 0) note_slots(args, all.slots);
+      if (hand >= mark.hands) return {};
+
+      const Turn turn(args, all, hand);
+      first.add(mark.before), here.add(mark.before);
+      if (turn.rank < here.of(turn.is_flat)) {
+        const int holder = count_bits(lanes_where(first.of(turn.is_flat) <= turn.rank)) - 1;
         const auto its = [&](u32 x) -> u32 { return shuffle(static_cast<int>(x), holder); };
-        return piece_of(args, mark.sequence + holder, {its(cut.whole), its(cut.rest), its(cut.parts), its(cut.part_blocks)},
-                        wanted - its(first), its(first_slot));
+        const u32 piece = turn.rank - its(first.of(turn.is_flat)) + place * its(counts.of(turn.is_flat));
+        const Cut held = {its(cut.whole), its(cut.rest), its(cut.parts), its(cut.part_blocks)};
+        return piece_of(args, mark.sequence + holder, held, piece, its(first.slots), labels);
       }
-      mark.pieces += count, mark.slots += slots;
+      if (mark.sequence + 32 >= args.batch) return Work::gap();  // the lengths have changed under the kernel
+      mark.before = here;
     }
-    Work gap = {};  // the lengths have changed under the kernel
-    gap.blocks = Work::GAP;
-    return gap;
   }
 
  private:
-  static constexpr u32 ONE = 1 << 16;
-
-  struct Counts {
-    u32 tall, flat, slots;
-
-    DEVICE u32 of(bool is_flat) const { return is_flat ? flat : tall; }
-    DEVICE Counts sum_before() { return {::sum_before(tall), ::sum_before(flat), ::sum_before(slots)}; }
-  };
-
   Counts before[DISTRICTS + 1];  // what comes before each district, and then the totals
   float parts_per_block;
-  u32 tall_share;  // the share of indices that go to tall pieces while any are left, in units of 1 / ONE
 
   DEVICE static u32 district_size(const Arguments& args) { return ceil_div(args.batch, 32 * DISTRICTS) * 32; }
 
@@ -163,26 +187,24 @@ class Dealer {
   DEVICE static void each_extent(const Arguments& args, u32 district, Visit visit) {
     const u32 end = min((district + 1) * district_size(args), args.batch);
     NO_UNROLL
-    for (u32 b = district * district_size(args) + lane_index(); b < end; b += 32) visit(Extent(args, b));
+    for (u32 b = district * district_size(args); b < end; b += 32) visit(Extent(args, b + lane_index()));
   }
 
-  // Tall pieces are spread among the flat ones, but the last must begin early enough to end with them. So the fewer
-  // waves they make, the sooner they are all dealt.
-  DEVICE static u32 share_of_tall(const Arguments& args, const Counts& all) {
-    const float tall = fmaxf(static_cast<float>(all.tall), 1.f);
-    const float flat = static_cast<float>(all.flat) * fmaxf(1.f - 0.75f * args.takers * fast_reciprocal(tall), 0.f);
-    return min(static_cast<u32>(ONE * tall * fast_reciprocal(tall + flat)) + 2, ONE);
+  // Moves the bookmark to the start of a hand's district, unless it lies between that and the hand.
+  DEVICE void find_district(const Arguments& args, u32 hand, Bookmark& mark) const {
+    const Turn turn(args, before[DISTRICTS], hand);
+    const u32 district = count_bits(lanes_where(lane_index() < DISTRICTS && before[lane_index()].of(turn.is_flat) <= turn.rank)) - 1;
+    if (mark.sequence < district * district_size(args) || mark.before.of(turn.is_flat) > turn.rank) {
+      mark.sequence = district * district_size(args), mark.before = before[district];
+    }
   }
 
-  DEVICE u32 tall_before(u32 index) const {
-    return min(static_cast<u32>((u64{index} * tall_share + ONE - 1) / ONE), before[DISTRICTS].tall);
-  }
-
-  DEVICE static Work piece_of(const Arguments& args, u32 b, const Cut& cut, u32 piece, u32 first_slot) {
+  DEVICE static Work piece_of(const Arguments& args, u32 b, const Cut& cut, u32 piece, u32 first_slot, bool labels) {
+    if (piece >= cut.pieces()) return Work::gap();
     u32 part = 0;
     const u32 tile = cut.tile_of(piece, part);
     Work work = Extent(args, b).tile(args, tile);
-    if (SPLITS_KEYS && tile >= cut.whole) take_part(args, work, cut, part, first_slot + (tile - cut.whole) * cut.parts);
+    if (SPLITS_KEYS && tile >= cut.whole) take_part(args, work, cut, part, first_slot + (tile - cut.whole) * cut.parts, labels);
     return work;
   }
 };

@@ -7,9 +7,6 @@
 template <class Side>
 class Path {
  public:
-  // Whether the blocks follow from the row alone, so that the compiler can see that a warp's lanes agree on them.
-  static constexpr bool IS_UNIFORM = !Sequence::IS_RAGGED && !Side::IS_WINDOW;
-
   Path() = default;
   DEVICE Path(const Arguments& args, const Work& work)
       : origin(tile_origin(args, work) + work.first_block * Side::BLOCK) {}
@@ -30,6 +27,8 @@ class Path {
 
   DEVICE static int tile_origin(const Arguments& args, const Work& work) {
     const u32 first = band_of<Side>(args, work).origin(packing_of(args).query(work.row));
-    return aligns_blocks(args) ? first / Side::BLOCK * Side::BLOCK : first;
+    if (aligns_blocks(args)) return first / Side::BLOCK * Side::BLOCK;
+    // The first tile gains nothing by beginning earlier, since the keys before its own must not be read.
+    return work.row > 0 ? first - min((work.sequence.keys(args).start + first) % ORIGIN_STEP, first) : first;
   }
 };

@@ -95,10 +95,14 @@ return function(forward)
     return choice, false
   end
 
-  -- Returns the default tilings: a short tile for a single query and, if it fits, a taller one for a few queries.
+  -- Returns the default tilings: a short tile for a single query and, if it fits, a taller one for a few queries. With a
+  -- cache there is also a small CTA for many short sequences, since several on an SM hide each other's start and end.
   function family.default(v)
+    local short = tiling_for(v, warp_rows(v))
     local tall, fits = tiling_for(v, 4 * warp_rows(v))
-    return { (tiling_for(v, warp_rows(v))), fits and tall or nil }
+    local defaults = { short, fits and tall or nil }
+    defaults[#defaults + 1] = v.cached and short.warps == 8 and util.merge(short, { warps = 2 }) or nil
+    return defaults
   end
 
   function family.candidates(v)
@@ -143,6 +147,7 @@ return function(forward)
       partial_bytes = partial_bytes(v),
       resident_ctas = math.max(1, math.min(v.target.sm_shared_bytes // (shared_bytes(v) + 1024), 256 // threads)),
       block_cycles = block_bytes // costs.bytes_per_cycle + block_bytes * v.tile_q // atom.flops_per_cycle,
+      costs = costs,
       notice = atom.notice,
       packs_heads = true,
     }

@@ -22,5 +22,7 @@ return {
   },
   decode = {
     bytes_per_cycle = 14, -- that one SM reads from DRAM when all do
+    piece = 4000, -- for starting a piece and joining its result, while the SM's other CTAs go on
+    percent_per_resident = 2, -- more CTAs on an SM leave more partial results
   },
 }

@@ -99,4 +99,8 @@ function family.tilings(v)
   return { { 64, 64, 4 }, { 128, 64, 8 }, { 128, 32, 8 }, { 64, 32, 4 }, { 64, 16, 4 }, { 32, 16, 2 } }
 end
 
+function family.short_tilings(v)
+  return math.max(v.head_dim, v.slice_dim) <= 64 and { { 64, 64, 4 }, { 32, 32, 2 } } or {}
+end
+
 return require "templates/families/warp/schedule"(family)

@@ -6,6 +6,7 @@
 --                  the atom holds padded(channels) accumulator words, weight_words for each element of P, and
 --                  operand_words of operands
 --   tilings(v)     { tile_q, tile_kv, warps } triples, the best first; the default is the first that suits the target
+--   short_tilings(v)  optionally, triples that are further defaults, for short sequences
 local cells = require "templates/features/custom_mask/cells"
 local costs = require "templates/families/warp/costs"
 local division = require "templates/work/division"
@@ -99,9 +100,9 @@ return function(family)
     return cells.check(v, v.tile_q, v.tile_kv)
   end
 
-  -- Returns the default tiling: the first that has registers to spare and keeps eight warps on an SM, or else the first
+  -- Returns the tiling for long sequences: the first that has registers to spare and keeps eight warps on an SM, or else the first
   -- with registers to spare, or else the smallest that fits.
-  function family.default(v)
+  local function general_tiling(v)
     local roomy, fitting, choice
     for _, tiling in ipairs(family.tilings(v)) do
       choice = { tile_q = tiling[1], tile_kv = tiling[2], warps = tiling[3], stages = 1 }
@@ -109,12 +110,23 @@ return function(family)
       fitting = not family.check(tried) and choice or fitting
       if fitting == choice and registers(tried) + COMFORT_REGISTERS + v.feature_registers <= 255 then
         if ctas_by_memory(tried) * choice.warps >= 8 then
-          return { choice }
+          return choice
         end
         roomy = roomy or choice
       end
     end
-    return { roomy or fitting or choice }
+    return roomy or fitting or choice
+  end
+
+  -- Returns the default tilings. A variant without features also gets those for short sequences.
+  function family.default(v)
+    local defaults = { general_tiling(v) }
+    for _, tiling in ipairs(family.short_tilings and v.feature_registers == 0 and not v.is_narrow and family.short_tilings(v) or {}) do
+      local choice = { tile_q = tiling[1], tile_kv = tiling[2], warps = tiling[3], stages = 1 }
+      local fits = not family.check(util.merge(v, choice, { loader = v.loader or default_loader(v) }))
+      defaults[#defaults + 1] = fits and choice.tile_q < defaults[1].tile_q and choice or nil
+    end
+    return defaults
   end
 
   local function tilings_within(v, fewest_warps, shortest_block)
@@ -178,7 +190,7 @@ return function(family)
   function family.derive(v)
     local atom, threads = family.atom(v), 32 * v.warps
     local roomy_registers = registers(v) + 2 * COMFORT_REGISTERS + v.feature_registers
-    local by_registers = 65536 // (threads * roomy_registers)
+    local by_registers = 65536 // (threads * math.min(roomy_registers, 255))
     return util.merge(division.derive(v), {
       packs_heads = division.is_possible(v) and v.loader ~= "tma", -- which loads Q as the queries of one head
       atom = {

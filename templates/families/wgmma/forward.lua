@@ -66,11 +66,15 @@ local function product_registers(v)
   return slice + operands.total_channels(v), math.max(v.tile_kv // 2, v.tile_kv // 8 + products) + v.v_head_dim // 2
 end
 
+-- Returns whether TMA can load the variant's bias. Such a variant does not pack heads, since a box has one head's rows.
+local function may_bring_bias(v)
+  return v.score_tensor_is_16_bit and not (v.gathers or v.has_lower or v.is_narrow) or false
+end
+
 -- Returns whether TMA loads the bias into shared memory beside V. The bias's blocks must begin on 16 bytes. It takes
 -- three stages, because a stage's bias is read before the stage ahead of it is free.
 local function brings_bias(v)
-  local suits = v.score_tensor_is_16_bit and not (v.gathers or v.has_lower or v.is_narrow)
-  return suits and v.tile_kv % 64 == 0 and v.stages >= 3 or false
+  return may_bring_bias(v) and v.tile_kv % 64 == 0 and v.stages >= 3
 end
 
 -- Returns whether a launch may form clusters of two CTAs that share K and V by TMA multicast. Both must walk the same
@@ -116,7 +120,7 @@ family.yields = unpacks_blocks
 
 -- Returns whether the decode pass serves some lengths better. The descriptor's `leaves` says which.
 function family.needs_decode(v)
-  return v.cached and not v.packed or not division.is_possible(v)
+  return v.cached and not v.packed or not division.is_possible(v) or may_bring_bias(v)
 end
 
 -- Returns why the variant is impossible, or nothing.
@@ -152,6 +156,17 @@ end
 
 local function tiling(tile_q, tile_kv, stages)
   return { tile_q = tile_q, tile_kv = tile_kv, stages = stages }
+end
+
+-- Returns the registers that keep a consumer thread from spilling.
+local function wanted_registers(v)
+  return select(2, product_registers(v)) + COMFORTABLE_REGISTERS + v.feature_registers
+end
+
+-- Returns whether the registers let two CTAs share an SM. With one consumer each they hide each other's waits, which
+-- short tiles are full of.
+local function has_pairing_registers(v)
+  return v.tile_q == 64 and not v.is_narrow and wanted_registers(v) <= 128
 end
 
 -- Returns the default tilings for a variant whose features need few registers.
@@ -197,16 +212,16 @@ function family.default(v)
   end
   -- Three consumer warpgroups have no registers to spare for features, except for a cache alone with blocks of 64 keys.
   local only_looks_up = v.is_ragged and v.gathers and v.feature_registers == v.lookup_registers
-  if not shape.is_lean(v) and not (only_looks_up and widest > 96 and widest <= 128) then
-    return { roomy_tiling(v, widest) }
-  end
-  local defaults = lean_tilings(v, widest)
+  local is_lean = shape.is_lean(v) or only_looks_up and widest > 96 and widest <= 128
+  local defaults = is_lean and lean_tilings(v, widest) or { roomy_tiling(v, widest) }
   if v.feature_registers == 0 and not v.is_narrow then -- for problems that leave SMs idle
     defaults[#defaults + 1] = widest <= 64 and tiling(128, 128, 3) or tiling(64, 64, 2)
     if widest <= 64 and v.mask == "none" then -- for short rows that blocks of 128 would pad too much
       defaults[#defaults + 1] = tiling(192, 80, 3)
     end
   end
+  local short = tiling(64, 64, 3) -- for short tiles, if two such CTAs can share an SM
+  defaults[#defaults + 1] = has_pairing_registers(util.merge(v, short)) and widest <= 64 and short or nil
   return defaults
 end
 
@@ -265,21 +280,17 @@ local function roomy_step(v)
   return math.min(v.v_head_dim == 128 and not v.is_ragged and 4 or 6, v.tile_kv // 32 - 1)
 end
 
--- Returns how many CTAs share an SM. Two with one consumer each hide each other's waits, which short tiles are full of.
-local function resident_ctas(v, registers, bytes)
-  local fits = registers <= 128 and 2 * (bytes + 1024) <= v.target.sm_shared_bytes
-  return v.tile_q == 64 and not v.is_narrow and fits and 2 or 1
-end
-
 -- Returns the values that the templates take, beside the variant's own fields.
 function family.derive(given)
   local v = as_multiplied(given)
   local consumers = v.tile_q // 64
   local q_stages, o_stages = buffers(v)
   local scores, values = { dtype = v.k_format, n = v.tile_kv }, { dtype = v.v_format, n = (product_registers(v)) }
-  local wanted = select(2, product_registers(v)) + COMFORTABLE_REGISTERS + v.feature_registers
-  local resident, cycles = resident_ctas(v, wanted, shared_bytes(v, q_stages, o_stages)), block_cycles(v)
+  local wanted, cycles = wanted_registers(v), block_cycles(v)
+  local two_fit = 2 * (shared_bytes(v, q_stages, o_stages) + 1024) <= v.target.sm_shared_bytes
+  local resident = two_fit and has_pairing_registers(v) and 2 or 1
   return util.merge(shape.threads(v, consumers, not v.v_format.is_narrow and wanted), division.derive(given), {
+    packs_heads = division.is_possible(given) and not may_bring_bias(v),
     brings_bias = brings_bias(v),
     clusters = clusters(v),
     peels_mixed = peels_mixed(v),

@@ -9,8 +9,6 @@ class Path {
   static constexpr int CELL_BLOCKS = CELL / Side::BLOCK;
 
  public:
-  static constexpr bool IS_UNIFORM = false;
-
   Path() = default;
   DEVICE Path(const Arguments& args, const Work& work) : Path(args, work, work.blocks / CELL_BLOCKS) {}
 
