@@ -67,9 +67,10 @@ let widest = planned_length
 let planned_keys = max(0, min(widest, planned_queries + planned_shift))
 let planned_first_keys = max(0, min(widest, 1 + planned_shift))
 
-# A tile packs a whole GQA group where that saves tiles, and else as much of it as is a power of 2, which is quicker to copy.
+# A tile packs as much of a GQA group as is a power of 2. A whole group may save tiles, but its Q and O are copied in
+# pieces of that many rows, which cost a tile as much as 1024 / even_heads more keys.
 let even_heads = select(group % 8, select(group % 2, 1, select(group % 4, 2, 4)), select(group % 16, 8, select(group % 32, 16, select(group % 64, 32, 64))))
-let saves_tiles = 16 * even_heads * ceil_div(planned_queries * group, 128) < 15 * group * ceil_div(planned_queries * even_heads, 128)
+let saves_tiles = ceil_div(planned_queries * group, 128) * (even_heads * planned_keys + 1024) < group * ceil_div(planned_queries * even_heads, 128) * planned_keys
 let may_pack = q_len * group < 2147482624
 let row_heads = select(may_pack, group, 1)
 let tile_heads = heads / row_heads
@@ -81,14 +82,15 @@ let takers = ctas
 
 # Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
 let busy_warpgroups = ceil_div(planned_rows % 128, 64)
-let short_cycles = select(busy_warpgroups == 1, 1864, select(busy_warpgroups == 2, 2248, 3192))
+let short_cycles = select(busy_warpgroups == 1, 1864, select(busy_warpgroups == 2, 2278, 3222))
 let short_tile = select(busy_warpgroups, least_blocks * short_cycles + 1500, 0)
 let tall_tiles = batch * tile_heads * (planned_rows / 128)
-let mean_tile = (most_blocks + least_blocks) * 2248 / 2 + 1500
+let mean_tile = (most_blocks + least_blocks) * 2278 / 2 + 1500
 let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / takers
-let longest_tile = most_blocks * select(planned_rows < 128, short_cycles, 2248) + 1500
-let whole_cycles = max(even_cycles + least_blocks * 2248 / 2, longest_tile)
-let split_cycles = even_cycles * 9 / 8 + 8000
+let parted_cycles = select(tall_tiles, mean_tiles * mean_tile / takers, even_cycles)  # parts have equally many blocks
+let longest_tile = most_blocks * select(planned_rows < 128, short_cycles, 2278) + 1500
+let whole_cycles = max(even_cycles + least_blocks * 2278 / 2, longest_tile)
+let split_cycles = parted_cycles * 9 / 8 + 9120
 let gains = batch_invariant == 0 and planned_keys >= 256 and split_cycles < whole_cycles * 24 / 25
 # Only the device knows whether a sequence of a ragged batch is long enough to hold up the rest.
 let splits = batch_invariant == 0 and kv_len >= 256
@@ -97,7 +99,7 @@ spare splits * (128 + most_slots * 66688)
 let slots = max(0, args.spare_bytes - 128) / 66688
 let cycles = select(gains, split_cycles, whole_cycles)
 # A batch-invariant problem must get the same variant at every size, so its cost is that of a fixed count of scores.
-cost select(batch_invariant, 143872, cycles)
+cost select(batch_invariant, 145792, cycles)
 
 leaves 0
 
@@ -107,7 +109,7 @@ let tile_rows = 128 * cluster
 step fwd_bf16_d128_causal_packed_cached_sm90a_wgmma_q128_kv128_s2
   let planned_tiles = tile_heads * (q_len * row_heads / tile_rows + batch)
   require planned_tiles, planned_tiles + 4 * takers < 2147483648, "batch * heads * tiles must be below 2^31"
-  let tiles = tile_heads * (args.q_len * row_heads / tile_rows + min(args.batch, args.q_len))
+  let tiles = tile_heads * (args.q_len * row_heads / tile_rows + min(args.batch, ceil_div(args.q_len, few_queries + 1)))
   u32 heads = tile_heads
   int few_queries = few_queries
   u32 group = group

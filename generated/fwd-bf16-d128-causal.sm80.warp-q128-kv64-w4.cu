@@ -46,7 +46,7 @@ struct Arguments {
   u32 takers;
   u32 slots;
   u32* partials;
-  u32 most_hand;
+  int takes_several;
   Strided<u16> q;
   Strided<u16> k;
   Strided<u16> v;
@@ -112,6 +112,8 @@ using Sink = NoSink;
 using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
 
 #include "forward/scoring.cuh"
+constexpr bool DEALS_HANDS = false;  // a CTA may take several short pieces at once
+DEVICE u32 most_hand(const Arguments& /*args*/) { return 1; }
 constexpr int PARTIAL_BYTES = 66688;
 #include "work/deal_dense.cuh"
 #include "forward/join.cuh"
@@ -142,6 +144,7 @@ class Walker {
         v_loader(shared.v) {}
 
   DEVICE void attend(const Work& work) {
+    prefetch_keys(work, Path<Side>(args, work).column(0));
     const Keys keys = {{args.k, work.sequence.keys(args), work.kv_head},
                        {args.v, work.sequence.keys(args), work.kv_head},
                        {args, work},
@@ -190,6 +193,22 @@ class Walker {
   Atom atom;
   Outputs outputs;
   Softmax<Atom::Scores> softmax;
+
+  // Prefetches a tile's first keys and values into L2. Only one block loads at a time, so a short tile would otherwise
+  // spend most of its time waiting for DRAM.
+  DEVICE void prefetch_keys(const Work& work, int first_key) const {
+    constexpr int KEYS = 256;
+    NO_UNROLL
+    for (int i = thread_index(); i < min(KEYS, work.blocks * TILE_KV); i += THREADS) {
+      const Span span = work.sequence.keys(args);
+      const Slot slot = {span.has(first_key + i) ? span.batch : Slot::UNREAD, span.start + first_key + i};
+      if (slot.page == Slot::UNREAD) continue;
+      UNROLL
+      for (int channel = 0; channel < HEAD_DIM; channel += 64) prefetch_to_l2(args.k.row(slot.page, slot.token, work.kv_head) + channel);
+      UNROLL
+      for (int channel = 0; channel < V_HEAD_DIM; channel += 64) prefetch_to_l2(args.v.row(slot.page, slot.token, work.kv_head) + channel);
+    }
+  }
 
   // The barriers are named ones, because warps reach them from different loops.
   DEVICE void await_keys(const Keys& keys, int block) {
@@ -258,14 +277,13 @@ class Walker {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS)
     fwd_bf16_d128_causal_sm80_warp_q128_kv64_w4(const Arguments args) {
   join_stream();
-  Walker walker(args, shared_memory<Shared>());
   NO_UNROLL
   for (u32 index = cta_index();; index += cta_count()) {
     const Dealer dealer;
     Dealer::Bookmark bookmark;
     const Work work = dealer.deal(args, index, 0, bookmark, thread_index() == 0);
     if (!work.blocks) return;
-    if (!work.is_gap()) walker.attend(work);
-    if (index + cta_count() >= bookmark.hands) return;
+    if (!work.is_gap()) Walker(args, shared_memory<Shared>()).attend(work);
+    if (!args.takes_several) return;
   }
 }

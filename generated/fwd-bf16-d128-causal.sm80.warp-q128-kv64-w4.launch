@@ -67,9 +67,10 @@ let widest = planned_length
 let planned_keys = max(0, min(widest, planned_queries + planned_shift))
 let planned_first_keys = max(0, min(widest, 1 + planned_shift))
 
-# A tile packs a whole GQA group where that saves tiles, and else as much of it as is a power of 2, which is quicker to copy.
+# A tile packs as much of a GQA group as is a power of 2. A whole group may save tiles, but its Q and O are copied in
+# pieces of that many rows, which cost a tile as much as 1024 / even_heads more keys.
 let even_heads = select(group % 8, select(group % 2, 1, select(group % 4, 2, 4)), select(group % 16, 8, select(group % 32, 16, select(group % 64, 32, 64))))
-let saves_tiles = 16 * even_heads * ceil_div(planned_queries * group, 128) < 15 * group * ceil_div(planned_queries * even_heads, 128)
+let saves_tiles = ceil_div(planned_queries * group, 128) * (even_heads * planned_keys + 1024) < group * ceil_div(planned_queries * even_heads, 128) * planned_keys
 let may_pack = q_len * group < 2147482624
 let row_heads = select(may_pack, select(saves_tiles, group, even_heads), 1)
 let tile_heads = heads / row_heads
@@ -81,9 +82,9 @@ let takers = select(spare_sms, ctas, 2 * ctas)
 
 # Estimated cycles of the busiest SM. One CTA alone does not fill it.
 let mean_tile = (most_blocks + least_blocks + 2) * 5761 / 2
-let even_cycles = mean_tiles * mean_tile / ctas
+let parted_cycles = mean_tiles * mean_tile / ctas
 let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, (most_blocks + 1) * 8641)
-let split_cycles = even_cycles * 9 / 8 + 12000
+let split_cycles = parted_cycles * 9 / 8 + 12000
 let gains = batch_invariant == 0 and planned_keys >= 256 and split_cycles < whole_cycles * 24 / 25
 let splits = gains
 let most_slots = min(4 * takers, mean_tiles * ceil_div(kv_len, 128))
@@ -130,7 +131,7 @@ step fwd_bf16_d128_causal_sm80_warp_q128_kv64_w4
   grid select(spare_sms, min(tiles + slots, ctas), tiles + slots)
   threads 128
   shared 65536
-  u32 most_hand = 1
+  int takes_several = spare_sms != 0
   u16* q = args.q.data
   i64 q_batch_stride = args.q.batch_stride
   i64 q_token_stride = args.q.token_stride

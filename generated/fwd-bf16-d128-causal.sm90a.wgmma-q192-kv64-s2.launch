@@ -68,9 +68,10 @@ let widest = planned_length
 let planned_keys = max(0, min(widest, planned_queries + planned_shift))
 let planned_first_keys = max(0, min(widest, 1 + planned_shift))
 
-# A tile packs a whole GQA group where that saves tiles, and else as much of it as is a power of 2, which is quicker to copy.
+# A tile packs as much of a GQA group as is a power of 2. A whole group may save tiles, but its Q and O are copied in
+# pieces of that many rows, which cost a tile as much as 1024 / even_heads more keys.
 let even_heads = select(group % 8, select(group % 2, 1, select(group % 4, 2, 4)), select(group % 16, 8, select(group % 32, 16, select(group % 64, 32, 64))))
-let saves_tiles = 16 * even_heads * ceil_div(planned_queries * group, 192) < 15 * group * ceil_div(planned_queries * even_heads, 192)
+let saves_tiles = ceil_div(planned_queries * group, 192) * (even_heads * planned_keys + 1024) < group * ceil_div(planned_queries * even_heads, 192) * planned_keys
 let may_pack = q_len * group < 2147482624
 let row_heads = select(may_pack, select(saves_tiles, group, even_heads), 1)
 let tile_heads = heads / row_heads
@@ -87,9 +88,10 @@ let short_tile = select(busy_warpgroups, least_blocks * short_cycles + 1500, 0)
 let tall_tiles = batch * tile_heads * (planned_rows / 192)
 let mean_tile = (most_blocks + least_blocks) * 1596 / 2 + 1500
 let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / takers
+let parted_cycles = select(tall_tiles, mean_tiles * mean_tile / takers, even_cycles)  # parts have equally many blocks
 let longest_tile = most_blocks * select(planned_rows < 192, short_cycles, 1596) + 1500
 let whole_cycles = max(even_cycles + least_blocks * 1596 / 2, longest_tile)
-let split_cycles = even_cycles * 9 / 8 + 8000
+let split_cycles = parted_cycles * 9 / 8 + 11680
 let gains = batch_invariant == 0 and planned_keys >= 256 and split_cycles < whole_cycles * 24 / 25
 let splits = gains
 let most_slots = min(4 * takers, mean_tiles * ceil_div(kv_len, 128))
@@ -141,12 +143,10 @@ step fwd_bf16_d128_causal_sm90a_wgmma_q192_kv64_s2
   u32 slots = slots
   u32* partials = args.spare
 
-  # If tiles differ in cost, CTAs take them from an atomic counter, unless each has so many short ones that they even out.
-  let differ = planned_keys > 512 or mean_tiles < 16 * takers
-  let uneven = splits or differ
+  # If tiles differ in cost, CTAs take them from an atomic counter.
+  let uneven = 1
   region counter zeroed = select(uneven, 4, 0)
   u32* counter = select(uneven and tiles + slots > takers / cluster, counter, 0)
-  u32 most_hand = select(uneven or cluster > 1 or tiles <= takers, 1, 8)
 
   when attends
   grid min(tiles + slots, takers / cluster) * cluster

@@ -49,7 +49,7 @@ struct Arguments {
   u32 takers;
   u32 slots;
   u32* partials;
-  u32 most_hand;
+  int takes_several;
   u32* dealer;
   Strided<u16> q;
   Strided<u16> k;
@@ -120,6 +120,8 @@ using Sink = NoSink;
 using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
 
 #include "forward/scoring.cuh"
+constexpr bool DEALS_HANDS = false;  // a CTA may take several short pieces at once
+DEVICE u32 most_hand(const Arguments& /*args*/) { return 1; }
 constexpr int PARTIAL_BYTES = 33920;
 #include "work/deal_ragged.cuh"
 template <int THREADS>
@@ -337,14 +339,13 @@ extern "C" __global__ void __launch_bounds__(32 * Dealer::DISTRICTS) census(cons
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS)
     fwd_bf16_d64_causal_packed_qk_nvfp4_sm120_warp_q128_kv64_w4(const Arguments args) {
   join_stream();
-  Walker walker(args, shared_memory<Shared>());
   NO_UNROLL
   for (u32 index = cta_index();; index += cta_count()) {
     const Dealer& dealer = *reinterpret_cast<const Dealer*>(args.dealer);
     Dealer::Bookmark bookmark;
     const Work work = dealer.deal(args, index, 0, bookmark, thread_index() == 0);
     if (!work.blocks) return;
-    if (!work.is_gap()) walker.attend(work);
-    if (index + cta_count() >= bookmark.hands) return;
+    if (!work.is_gap()) Walker(args, shared_memory<Shared>()).attend(work);
+    if (!args.takes_several) return;
   }
 }

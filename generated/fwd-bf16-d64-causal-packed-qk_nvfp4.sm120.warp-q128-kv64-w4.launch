@@ -418,7 +418,7 @@ let takers = select(spare_sms, ctas, 2 * ctas)
 
 # Estimated cycles of the busiest SM. One CTA alone does not fill it.
 let mean_tile = (most_blocks + least_blocks + 2) * 5765 / 2
-let even_cycles = mean_tiles * mean_tile / ctas
+let parted_cycles = mean_tiles * mean_tile / ctas
 let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, (most_blocks + 1) * 8647)
 let splits = 0
 let slots = 0
@@ -430,7 +430,7 @@ region dealer scratch = 256
 step census
   let census_planned_tiles = tile_heads * (q_len * row_heads / 128 + batch)
   require census_planned_tiles, census_planned_tiles + 4 * takers < 2147483648, "batch * heads * tiles must be below 2^31"
-  let census_tiles = tile_heads * (args.q_len * row_heads / 128 + min(args.batch, args.q_len))
+  let census_tiles = tile_heads * (args.q_len * row_heads / 128 + min(args.batch, ceil_div(args.q_len, few_queries + 1)))
   u32 heads = tile_heads
   int few_queries = few_queries
   u32 group = group
@@ -486,8 +486,8 @@ step census
 
   when attends and args.batch > 32
   threads 512
-  shared 256
-  u32 most_hand = 1
+  shared 512
+  int takes_several = spare_sms != 0
   u32* dealer = dealer
   u16* q = made.q.data
   i64 q_batch_stride = made.q.batch_stride / 4
@@ -517,7 +517,7 @@ step census
 step fwd_bf16_d64_causal_packed_qk_nvfp4_sm120_warp_q128_kv64_w4
   let planned_tiles = tile_heads * (q_len * row_heads / 128 + batch)
   require planned_tiles, planned_tiles + 4 * takers < 2147483648, "batch * heads * tiles must be below 2^31"
-  let tiles = tile_heads * (args.q_len * row_heads / 128 + min(args.batch, args.q_len))
+  let tiles = tile_heads * (args.q_len * row_heads / 128 + min(args.batch, ceil_div(args.q_len, few_queries + 1)))
   u32 heads = tile_heads
   int few_queries = few_queries
   u32 group = group
@@ -576,7 +576,7 @@ step fwd_bf16_d64_causal_packed_qk_nvfp4_sm120_warp_q128_kv64_w4
   grid select(spare_sms, min(tiles + slots, ctas), tiles + slots)
   threads 128
   shared 26880
-  u32 most_hand = 1
+  int takes_several = spare_sms != 0
   u32* dealer = dealer
   u16* q = made.q.data
   i64 q_batch_stride = made.q.batch_stride / 4

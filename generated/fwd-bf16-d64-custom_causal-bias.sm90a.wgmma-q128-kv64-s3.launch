@@ -85,18 +85,19 @@ let takers = ctas
 
 # Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
 let busy_warpgroups = ceil_div(planned_rows % 128, 64)
-let short_cycles = select(busy_warpgroups == 1, 776, select(busy_warpgroups == 2, 968, 1077))
+let short_cycles = select(busy_warpgroups == 1, 776, select(busy_warpgroups == 2, 998, 1107))
 let short_tile = select(busy_warpgroups, least_blocks * short_cycles + 1500, 0)
 let tall_tiles = batch * tile_heads * (planned_rows / 128)
-let mean_tile = (most_blocks + least_blocks) * 968 / 2 + 1500
+let mean_tile = (most_blocks + least_blocks) * 998 / 2 + 1500
 let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / takers
-let longest_tile = most_blocks * select(planned_rows < 128, short_cycles, 968) + 1500
-let whole_cycles = max(even_cycles + least_blocks * 968 / 2, longest_tile)
+let parted_cycles = select(tall_tiles, mean_tiles * mean_tile / takers, even_cycles)  # parts have equally many blocks
+let longest_tile = most_blocks * select(planned_rows < 128, short_cycles, 998) + 1500
+let whole_cycles = max(even_cycles + least_blocks * 998 / 2, longest_tile)
 let splits = 0
 let slots = 0
 let cycles = whole_cycles
 # A batch-invariant problem must get the same variant at every size, so its cost is that of a fixed count of scores.
-cost select(batch_invariant, 123904, cycles)
+cost select(batch_invariant, 127744, cycles)
 
 
 let cluster = 1
@@ -146,12 +147,10 @@ step fwd_bf16_d64_custom_causal_bias_sm90a_wgmma_q128_kv64_s3
   u32 slots = slots
   u32* partials = args.spare
 
-  # If tiles differ in cost, CTAs take them from an atomic counter, unless each has so many short ones that they even out.
-  let differ = 1
-  let uneven = splits or differ
+  # If tiles differ in cost, CTAs take them from an atomic counter.
+  let uneven = 1
   region counter zeroed = select(uneven, 4, 0)
   u32* counter = select(uneven and tiles + slots > takers / cluster, counter, 0)
-  u32 most_hand = select(uneven or cluster > 1 or tiles <= takers, 1, 8)
 
   when attends
   grid min(tiles + slots, takers / cluster) * cluster

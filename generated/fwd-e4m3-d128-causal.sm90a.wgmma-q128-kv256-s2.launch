@@ -115,6 +115,7 @@ let short_tile = select(busy_warpgroups, least_blocks * short_cycles + 1500, 0)
 let tall_tiles = batch * tile_heads * (planned_rows / 128)
 let mean_tile = (most_blocks + least_blocks) * 3016 / 2 + 1500
 let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / takers
+let parted_cycles = select(tall_tiles, mean_tiles * mean_tile / takers, even_cycles)  # parts have equally many blocks
 let longest_tile = most_blocks * select(planned_rows < 128, short_cycles, 3016) + 1500
 let whole_cycles = max(even_cycles + least_blocks * 3016 / 2, longest_tile)
 let splits = 0
@@ -187,12 +188,10 @@ step fwd_e4m3_d128_causal_sm90a_wgmma_q128_kv256_s2
   u32 slots = slots
   u32* partials = args.spare
 
-  # If tiles differ in cost, CTAs take them from an atomic counter, unless each has so many short ones that they even out.
-  let differ = planned_keys > 512 or mean_tiles < 16 * takers
-  let uneven = splits or differ
+  # If tiles differ in cost, CTAs take them from an atomic counter.
+  let uneven = 1
   region counter zeroed = select(uneven, 4, 0)
   u32* counter = select(uneven and tiles + slots > takers / cluster, counter, 0)
-  u32 most_hand = select(uneven or cluster > 1 or tiles <= takers, 1, 8)
 
   when attends
   grid min(tiles + slots, takers / cluster) * cluster

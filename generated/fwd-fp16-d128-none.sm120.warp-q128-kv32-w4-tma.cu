@@ -46,7 +46,7 @@ struct Arguments {
   u32 takers;
   u32 slots;
   u32* partials;
-  u32 most_hand;
+  int takes_several;
   TensorMap q;
   TensorMap k;
   TensorMap v;
@@ -110,6 +110,8 @@ using Sink = NoSink;
 using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
 
 #include "forward/scoring.cuh"
+constexpr bool DEALS_HANDS = false;  // a CTA may take several short pieces at once
+DEVICE u32 most_hand(const Arguments& /*args*/) { return 1; }
 constexpr int PARTIAL_BYTES = 66688;
 #include "work/deal_dense.cuh"
 #include "forward/join.cuh"
@@ -257,14 +259,13 @@ class Walker {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS)
     fwd_fp16_d128_none_sm120_warp_q128_kv32_w4_tma(const __grid_constant__ Arguments args) {
   join_stream();
-  Walker walker(args, shared_memory<Shared>());
   NO_UNROLL
   for (u32 index = cta_index();; index += cta_count()) {
     const Dealer dealer;
     Dealer::Bookmark bookmark;
     const Work work = dealer.deal(args, index, 0, bookmark, thread_index() == 0);
     if (!work.blocks) return;
-    if (!work.is_gap()) walker.attend(work);
-    if (index + cta_count() >= bookmark.hands) return;
+    if (!work.is_gap()) Walker(args, shared_memory<Shared>()).attend(work);
+    if (!args.takes_several) return;
   }
 }

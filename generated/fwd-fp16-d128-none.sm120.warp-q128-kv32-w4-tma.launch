@@ -73,9 +73,9 @@ let takers = select(spare_sms, ctas, 2 * ctas)
 
 # Estimated cycles of the busiest SM. One CTA alone does not fill it.
 let mean_tile = (most_blocks + least_blocks + 2) * 6918 / 2
-let even_cycles = mean_tiles * mean_tile / ctas
+let parted_cycles = mean_tiles * mean_tile / ctas
 let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, (most_blocks + 1) * 10377)
-let split_cycles = even_cycles * 9 / 8 + 12000
+let split_cycles = parted_cycles * 9 / 8 + 12000
 let gains = batch_invariant == 0 and planned_keys >= 256 and split_cycles < whole_cycles * 24 / 25
 let splits = gains
 let most_slots = min(4 * takers, mean_tiles * ceil_div(kv_len, 128))
@@ -117,7 +117,7 @@ step fwd_fp16_d128_none_sm120_warp_q128_kv32_w4_tma
   grid select(spare_sms, min(tiles + slots, ctas), tiles + slots)
   threads 128
   shared 49176
-  u32 most_hand = 1
+  int takes_several = spare_sms != 0
   TensorMap q = args.q.data, 2, 128
     axis 128, 2, 64
     axis args.q_len, 2 * args.q.token_stride, 128

@@ -76,7 +76,7 @@ let takers = select(spare_sms, ctas, 2 * ctas)
 
 # Estimated cycles of the busiest SM. One CTA alone does not fill it.
 let mean_tile = (most_blocks + least_blocks + 2) * 2304 / 2
-let even_cycles = mean_tiles * mean_tile / ctas
+let parted_cycles = mean_tiles * mean_tile / ctas
 let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, (most_blocks + 1) * 3456)
 let splits = 0
 let slots = 0
@@ -88,7 +88,7 @@ region dealer scratch = 256
 step census
   let census_planned_tiles = tile_heads * (q_len * row_heads / 128 + batch)
   require census_planned_tiles, census_planned_tiles + 4 * takers < 2147483648, "batch * heads * tiles must be below 2^31"
-  let census_tiles = tile_heads * (args.q_len * row_heads / 128 + min(args.batch, args.q_len))
+  let census_tiles = tile_heads * (args.q_len * row_heads / 128 + min(args.batch, ceil_div(args.q_len, few_queries + 1)))
   u32 heads = tile_heads
   int few_queries = few_queries
   u32 group = group
@@ -116,8 +116,8 @@ step census
 
   when attends and args.batch > 32
   threads 512
-  shared 256
-  u32 most_hand = 1
+  shared 512
+  int takes_several = spare_sms != 0
   u32* dealer = dealer
   u16* q = args.q.data
   i64 q_batch_stride = args.q.batch_stride
@@ -143,7 +143,7 @@ step census
 step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm80_warp_q128_kv48_w4
   let planned_tiles = tile_heads * (q_len * row_heads / 128 + batch)
   require planned_tiles, planned_tiles + 4 * takers < 2147483648, "batch * heads * tiles must be below 2^31"
-  let tiles = tile_heads * (args.q_len * row_heads / 128 + min(args.batch, args.q_len))
+  let tiles = tile_heads * (args.q_len * row_heads / 128 + min(args.batch, ceil_div(args.q_len, few_queries + 1)))
   u32 heads = tile_heads
   int few_queries = few_queries
   u32 group = group
@@ -174,7 +174,7 @@ step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm80_warp_q128_kv48
   grid select(spare_sms, min(tiles + slots, ctas), tiles + slots)
   threads 128
   shared 28672
-  u32 most_hand = 1
+  int takes_several = spare_sms != 0
   u32* dealer = dealer
   u16* q = args.q.data
   i64 q_batch_stride = args.q.batch_stride

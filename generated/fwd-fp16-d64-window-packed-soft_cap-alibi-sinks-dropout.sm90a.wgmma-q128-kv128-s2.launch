@@ -82,6 +82,7 @@ let short_tile = select(busy_warpgroups, least_blocks * short_cycles + 1500, 0)
 let tall_tiles = batch * tile_heads * (planned_rows / 128)
 let mean_tile = (most_blocks + least_blocks) * 1736 / 2 + 1500
 let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / takers
+let parted_cycles = select(tall_tiles, mean_tiles * mean_tile / takers, even_cycles)  # parts have equally many blocks
 let longest_tile = most_blocks * select(planned_rows < 128, short_cycles, 1736) + 1500
 let whole_cycles = max(even_cycles + least_blocks * 1736 / 2, longest_tile)
 let splits = 0
@@ -97,7 +98,7 @@ let tile_rows = 128 * cluster
 step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q128_kv128_s2
   let planned_tiles = tile_heads * (q_len * row_heads / tile_rows + batch)
   require planned_tiles, planned_tiles + 4 * takers < 2147483648, "batch * heads * tiles must be below 2^31"
-  let tiles = tile_heads * (args.q_len * row_heads / tile_rows + min(args.batch, args.q_len))
+  let tiles = tile_heads * (args.q_len * row_heads / tile_rows + min(args.batch, ceil_div(args.q_len, few_queries + 1)))
   u32 heads = tile_heads
   int few_queries = few_queries
   u32 group = group

@@ -63,7 +63,6 @@ struct Arguments {
   u32 slots;
   u32* partials;
   u32* counter;
-  u32 most_hand;
   int cluster_log2;
   int box_rows;
   TensorMap q;
@@ -131,6 +130,8 @@ using Sink = NoSink;
 using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
 
 #include "forward/scoring.cuh"
+constexpr bool DEALS_HANDS = false;  // a CTA may take several short pieces at once
+DEVICE u32 most_hand(const Arguments& /*args*/) { return 1; }
 constexpr int PARTIAL_BYTES = 19072;
 #include "work/deal_dense.cuh"
 #include "forward/join.cuh"
@@ -187,82 +188,11 @@ DEVICE void warm_up(const Arguments& args, const Work& work) {
   Tile<TILE_KV, V_HEAD_DIM>::prefetch(args.v, key, work.kv_head, keys);
 }
 
+constexpr bool STARTS_EARLY = true;
 // The later a CTA picks its next tile, the more evenly the CTAs finish. So it waits until the K loader is NOTICE_BLOCKS
 // from the end of a tile, which is time enough to pick one and load its Q. After shorter tiles it picks at once.
 constexpr int NOTICE_BLOCKS = 3;
-
-// Posts a hand's pieces to the queue as tiles n onwards, and returns their count. Each four lanes have one piece or a
-// gap, and find its blocks for one consumer each. A lone piece gives notice if `may_wait`.
-DEVICE u32 post_hand(const Arguments& args, Shared& shared, u32 n, const Work& work, bool may_wait) {
-  const int warpgroup = lane_index() % 4;
-  const u32 pieces = lanes_where(work.blocks > 0 && warpgroup == 0);
-  const u32 own = n + count_bits(pieces & low_bits(lane_index() - warpgroup));
-  if (work.blocks > 0 && warpgroup < WARPGROUPS) {
-    Blocks seen = Path<Side>::blocks(args, work, first_row_of(args, work.row, warpgroup), 64);
-    if (SPLITS_KEYS) seen.keep(work.first_block, work.blocks);
-    if (mixes_all(work.scale(args))) seen.mix_all();
-    shared.seen[own % WorkQueue::SLOTS][warpgroup] = seen;
-  }
-  sync_warp();
-  if (work.blocks > 0 && warpgroup == 0) {
-    const bool gives_notice = may_wait && pieces == 1 && (has_partner(args) || (args.counter && work.blocks >= NOTICE_BLOCKS));
-    shared.notice_block[own % WorkQueue::SLOTS] = gives_notice ? max(work.blocks - NOTICE_BLOCKS, 0) : -1;
-    shared.queue.post(own, work);
-  }
-  sync_warp();
-  return count_bits(pieces);
-}
-
-DEVICE void load_runs(const Arguments& args, Shared& shared, u32 n) {
-  const Work& work = shared.queue.peek(n);
-  const Cursor<Q_STAGES> cursor = {n % Q_STAGES, n / Q_STAGES % 2};
-  // A single Q buffer is freed only just before it is needed again, so prefetch Q into L2 meanwhile. The prefetch is a
-  // loss for rows that are not whole 32-byte sectors.
-  NO_UNROLL
-  for (int w = 0; Q_STAGES == 1 && QK_COLUMNS % 16 == 0 && n > 0 && w < WARPGROUPS; w++) {
-    QueryRun::prefetch(args, work, first_row_of(args, work.row, w));
-  }
-  NO_UNROLL
-  for (int w = 0; w < WARPGROUPS; w++) {
-    cursor.wait_free(shared.q_gates[w]);
-    shared.q[w][cursor.stage].load(args, work, first_row_of(args, work.row, w), shared.q_gates[w][cursor.stage].full);
-  }
-}
-
-// Schedules this CTA's tiles and loads their Q. It takes a whole warp. Here and below, n counts the CTA's tiles, and a
-// Work with no blocks tells every warp to stop.
-DEVICE void load_queries(const Arguments& args, Shared& shared) {
-  const u32 takers = cta_count() >> cluster_log2(args);
-  Dealer::Bookmark bookmark;
-  u32 hand = cta_index() >> cluster_log2(args), posted = 0, loaded = 0, notices = 0;
-  NO_UNROLL
-  for (bool is_last = false; !is_last; hand = uniform(hand)) {
-    const auto pick_next = [&] {
-      if (lane_index() != 0) return;
-      hand = has_partner(args) ? shared.partner.share_next_index(args, posted - 1, hand, bookmark.hands)
-                               : next_work_index(args, hand, bookmark.hands);
-    };
-    const Work work = shared.dealer.deal(args, hand, lane_index() / 4, bookmark, lane_index() % 4 == 0);
-    is_last = hand >= bookmark.hands || bookmark.hands <= takers;
-    const u32 count = post_hand(args, shared, posted, work, !is_last);
-    const bool waits = count && uniform(shared.notice_block[posted % WorkQueue::SLOTS]) >= 0;
-    if (posted == 0 && count && elect_lane()) warm_up(args, shared.queue.peek(0));
-    if (posted == 0) join_stream();
-    posted += count;
-    if (is_last && lane_index() == 0) shared.queue.post(posted, {});
-    if (!is_last && !waits) pick_next();
-    // The Q of a hand's last tiles is loaded after the next hand is dealt, so that the K loader does not run out of tiles.
-    const u32 end = is_last ? posted : posted - min(count / 2, 2u);
-    sync_warp();
-    if (elect_lane()) {
-      NO_UNROLL
-      for (u32 n = loaded; n < end; n++) load_runs(args, shared, n);
-    }
-    sync_warp();
-    loaded = end;
-    if (waits) shared.work_wanted.wait(notices++ % 2), pick_next();
-  }
-}
+#include "families/wgmma/load_queries.cuh"
 
 // Fills the ring of K (if OF_K) or of V with the blocks of each tile in the queue. `Load` is one of tma/load_*.cuh.
 template <class Load, bool OF_K, class Tensor, class Block>
@@ -273,12 +203,13 @@ DEVICE void load_blocks(const Arguments& args, const Tensor& tensor, Shared& sha
   NO_UNROLL
   for (u32 n = 0;; n++) {
     const Work work = shared.queue.take(n);
-    if (!work.blocks) return;
+    const int blocks = Load::TAKES_A_WARP ? uniform(work.blocks) : work.blocks;
+    if (!blocks) return;
     const int notice_block = shared.notice_block[n % WorkQueue::SLOTS];
     const Path<Side> path(args, work);
     Load next(args, work, path.column(0));
     NO_UNROLL
-    for (int block = 0; block < work.blocks; block++, cursor.advance()) {
+    for (int block = 0; block < blocks; block++, cursor.advance()) {
       const Load load = next;
       next = {args, work, path.column(block + 1)};  // the next block's page lookups overlap this block's copy
       load.into(args, work, buffers[cursor.stage], gates[cursor.stage].full, tensor, [&] {
@@ -340,7 +271,10 @@ class QueryOwner {
   DEVICE bool has_work(u32 n) { return uniform(shared.queue.take(n).blocks) > 0; }
 
   // Returns the blocks of tile n that this warpgroup's rows see.
-  DEVICE Blocks blocks_of(u32 n) const { return uniform(shared.seen[n % WorkQueue::SLOTS][warpgroup]); }
+  DEVICE Blocks blocks_of(u32 n) const {
+    const Blocks seen = uniform(shared.seen[n % WorkQueue::SLOTS][warpgroup]);
+    return Mask::HAS_LOWER ? seen : Blocks{0, 0, seen.end_full, seen.end};
+  }
 
   // Finds where this warp's rows of tile n lie, and waits for their Q.
   DEVICE void begin_tile(u32 n) {
@@ -573,8 +507,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (warp > 0 || args.slots) join_stream();  // dealing the parts of split tiles writes to the workspace
 
   if (warp < 4) {
-    if (warp == 0) load_queries(args, shared);
+    if (warp == 0 && DEALS_HANDS) load_queries(args, shared);
     if (!elect_lane()) return;
+    if (warp == 0 && !DEALS_HANDS) load_queries(args, shared);
     if (warp == 0 && has_partner(args)) sync_cluster();  // the CTA must outlive its copies into the partner
     if (warp == 1) load_blocks<KeyLoad<TILE_KV>, true>(args, args.k, shared, shared.k, shared.k_gates);
     if (warp == 2) load_blocks<KeyLoad<TILE_KV>, false>(args, args.v, shared, shared.v, shared.v_gates);

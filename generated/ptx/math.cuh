@@ -49,7 +49,8 @@ DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
-// `pack` rounds two floats to nearest; `pack_finite` also clamps them to the dtype's finite range.
+// `pack` rounds two floats to nearest; `pack_finite` also clamps them to the dtype's finite range. `multiply` takes
+// two pairs.
 struct Bf16 {
   DEVICE static u32 pack(float low, float high) {
     u32 pair;
@@ -61,6 +62,11 @@ struct Bf16 {
     u32 pair;
     asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+  }
+
+  DEVICE static u32 multiply(u32 a, u32 b) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));  // Ampere has no plain product
+    return a;
   }
 
   DEVICE static float round(float x) { return float_from_bits(pack(0.f, x)); }
@@ -77,6 +83,11 @@ struct Fp16 {
     u32 pair;
     asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+  }
+
+  DEVICE static u32 multiply(u32 a, u32 b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
   }
 
   DEVICE static float round(float x) { return float_from_half(half_from_float(x)); }

@@ -39,6 +39,13 @@ DEVICE u32 pack_four_e2m1(float a, float b, float c, float d) {
   return codes;
 }
 
+// Each four bits of `selector` give a byte of the result: the word's byte 0 to 3, or with 8 added, that byte's sign in
+// every bit.
+DEVICE u32 permute_bytes(u32 word, u32 selector) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(selector));
+  return word;
+}
+
 // Converts a word's first two codes, or its last two, to a pair of FP16. The instruction exists from Ada on.
 DEVICE u32 halves_from_e4m3(u32 codes, int which) {
   u16 twos[2];

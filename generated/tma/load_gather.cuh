@@ -22,34 +22,62 @@ class KeyLoad {
  public:
   static constexpr bool TAKES_A_WARP = true;
 
-  // Lane i starts the page lookup for strip i, and does not wait for it.
+  // Starts the page lookups, and does not wait for them. Lane i takes strip i or, if pages are shorter than a strip, one
+  // key in every run of 32.
   DEVICE KeyLoad(const Arguments& args, const Work& work, int first_key) : first_key(first_key) {
+    if (has_short_pages(args)) {
+      look_up_rows(args, work, found);
+      return;
+    }
     const int row = strip_row(args, work, lane_index()), key = first_key + max(row, 0);
-    found = look_up(args, work, key, row < ROWS && work.sequence.keys(args).has(key));
+    found[0] = look_up(args, work, key, row < ROWS && work.sequence.keys(args).has(key));
   }
 
   // Finishes all lookups before await_buffer(), so that they overlap the wait for a free stage.
   template <class Block, class Await>
   DEVICE void into(const Arguments& args, const Work& work, Block& block, Barrier& full, const KeyTensor& tensor,
                    Await await_buffer) const {
+    if (!has_short_pages(args) && load_boxes(args, work, block, full, tensor, await_buffer)) return;
+    Slot slots[RUNS];
+    UNROLL
+    for (int i = 0; i < RUNS; i++) slots[i] = found[i];
+    if (!has_short_pages(args)) look_up_rows(args, work, slots);
+    copy_block(args, work, slots, block, full, tensor.rows, await_buffer);
+  }
+
+ private:
+  static constexpr int RUNS = (ROWS + 31) / 32, STRIP = 16, STRIPS = ROWS / STRIP;
+  static constexpr u32 WHOLE = (1 << STRIP) - 1;
+
+  Slot found[RUNS] = {};
+  int first_key;
+
+  DEVICE static bool has_short_pages(const Arguments& args) {
+    return KeyStore::is_paged(args) && !KeyStore::begins_run(args, {}, STRIP);
+  }
+
+  // Takes one of the two paths by TMA, or returns false if neither suits the block.
+  template <class Block, class Await>
+  DEVICE bool load_boxes(const Arguments& args, const Work& work, Block& block, Barrier& full, const KeyTensor& tensor,
+                         Await await_buffer) const {
     // Each mask has a bit for each key of this lane's strip.
     const int row = strip_row(args, work, lane_index()), head = uniform(work.kv_head);
     const u32 inside = bits_between(-row, ROWS - row), readable = inside & readable_in_strip(args, work, row);
-    const Slot slot = KeyStore::checked(args, {found.page, readable && readable == inside ? found.token : -1});
+    const Slot slot = KeyStore::checked(args, {found[0].page, readable && readable == inside ? found[0].token : -1});
     // The keys of a sequence with one tile must not push out of L2 those that several tiles read.
     const bool is_read_once = uniform(packing_of(args).rows(work.sequence.queries(args).count)) <= TILE_Q;
     const auto strip = [&](int i) { return Slot{shuffle(slot.page, i), shuffle(slot.token, i)}; };
-    if (!any_lane(readable != inside || (lane_index() == 0 && !KeyStore::begins_run(args, found, ROWS)))) {
+    if (!any_lane(readable != inside || (lane_index() == 0 && !KeyStore::begins_run(args, found[0], ROWS)))) {
       const Slot first = strip(0);
       await_buffer();
       if (elect_lane()) full.arrive_expecting(sizeof(block)), block.load_rows(full, tensor.blocks, 0, first, head, is_read_once);
-      return;
+      return true;
     }
 
     // The page of a strip that is not to be read lies outside the tensor, so TMA gives zeros.
-    const bool is_box = inside == WHOLE && (!readable || (readable == WHOLE && KeyStore::begins_run(args, found, STRIP)));
+    const bool is_box = inside == WHOLE && (!readable || (readable == WHOLE && KeyStore::begins_run(args, found[0], STRIP)));
     const u32 boxes = lanes_where(is_box), broken = lanes_where(inside && !is_box);
-    if (count_bits(broken) > 2) return copy_block(args, work, block, full, tensor.rows, await_buffer);
+    if (count_bits(broken) > 2) return false;
     Slot firsts[STRIPS];
     const int skipped = strip_row(args, work, 0) < 0;  // a strip that begins before the block is no box
     if (broken) {
@@ -59,21 +87,16 @@ class KeyLoad {
     UNROLL
     for (int i = 0; i < STRIPS; i++) firsts[i] = strip(i + skipped);
     if (!broken) await_buffer();
-    if (!elect_lane()) return;
-    full.arrive_expecting(count_bits(boxes) * (sizeof(block) / STRIPS));
-    const int first_row = strip_row(args, work, skipped);
-    UNROLL
-    for (int i = 0; i < STRIPS; i++) {
-      if (boxes >> skipped & 1 << i) block.load_rows(full, tensor.strips, first_row + STRIP * i, firsts[i], head, is_read_once);
+    if (elect_lane()) {
+      full.arrive_expecting(count_bits(boxes) * (sizeof(block) / STRIPS));
+      const int first_row = strip_row(args, work, skipped);
+      UNROLL
+      for (int i = 0; i < STRIPS; i++) {
+        if (boxes >> skipped & 1 << i) block.load_rows(full, tensor.strips, first_row + STRIP * i, firsts[i], head, is_read_once);
+      }
     }
+    return true;
   }
-
- private:
-  static constexpr int RUNS = (ROWS + 31) / 32, STRIP = 16, STRIPS = ROWS / STRIP;
-  static constexpr u32 WHOLE = (1 << STRIP) - 1;
-
-  Slot found;
-  int first_key;
 
   DEVICE static u32 bits_between(int begin, int end) { return low_bits(end) & ~low_bits(begin) & WHOLE; }
 
@@ -104,6 +127,11 @@ class KeyLoad {
     return look_up(args, work, first_key + row, static_cast<u32>(row) < ROWS && may_read(args, work, first_key + row));
   }
 
+  DEVICE void look_up_rows(const Arguments& args, const Work& work, Slot (&slots)[RUNS]) const {
+    UNROLL
+    for (int i = 0; i < RUNS; i++) slots[i] = look_up_row(args, work, 32 * i + lane_index());
+  }
+
   // Returns null for an unread key, with no branch.
   DEVICE static u64 address_of(const Strided<u16>& rows, const Slot& slot, int head) {
     const u64 offset = static_cast<u32>(slot.page) * (2 * rows.batch_stride) +
@@ -127,13 +155,10 @@ class KeyLoad {
     }
   }
 
-  // Copies every row. Each lane looks up one key in every run of 32. The warp does not wait for the copies; `full` does.
+  // Copies every row. The warp does not wait for the copies; `full` does.
   template <class Block, class Await>
-  DEVICE void copy_block(const Arguments& args, const Work& work, Block& block, Barrier& full, const Strided<u16>& rows,
-                         Await await_buffer) const {
-    Slot slots[RUNS];
-    UNROLL
-    for (int i = 0; i < RUNS; i++) slots[i] = look_up_row(args, work, 32 * i + lane_index());
+  DEVICE static void copy_block(const Arguments& args, const Work& work, const Slot (&slots)[RUNS], Block& block, Barrier& full,
+                                const Strided<u16>& rows, Await await_buffer) {
     u64 addresses[RUNS];
     bool is_bad = false;
     UNROLL

@@ -1,4 +1,4 @@
-// The Dealer of a dense batch, which maps an index to a "hand": up to args.most_hand pieces of the forward's work, which
+// The Dealer of a dense batch, which maps an index to a "hand": up to most_hand() pieces of the forward's work, which
 // one CTA takes at once. deal_ragged.cuh has the same interface.
 #pragma once
 
@@ -17,14 +17,14 @@ struct Dealer {
     if (SPLITS_KEYS && labels && hand == 0 && place == 0) note_slots(args, cut.slots());
     u32 piece = hand, part = 0;
     mark.hands = cut.pieces();
-    if (args.most_hand > 1) {
+    if (most_hand(args) > 1) {
       // A CTA takes one piece of each wave. Odd waves run backwards, so that it gets both long and short tiles.
-      const u32 wave = hand / cta_count() * args.most_hand + place, seat = hand % cta_count();
+      const u32 wave = hand / cta_count() * most_hand(args) + place, seat = hand % cta_count();
       piece = wave * cta_count() + (wave % 2 ? cta_count() - 1 - seat : seat);
-      mark.hands = ceil_div(cut.pieces(), cta_count() * args.most_hand) * cta_count();
+      mark.hands = ceil_div(cut.pieces(), cta_count() * most_hand(args)) * cta_count();
     }
     if (hand >= mark.hands) return {};
-    if (place >= args.most_hand || piece >= cut.pieces()) return Work::gap();
+    if (place >= most_hand(args) || piece >= cut.pieces()) return Work::gap();
     const u32 tile = SPLITS_KEYS ? cut.tile_of(piece, part) : piece;
     Work work = work_at<Side>(args, tile);
     if (SPLITS_KEYS && tile >= cut.whole) take_part(args, work, cut, part, (tile - cut.whole) * cut.parts, labels);
@@ -36,6 +36,6 @@ struct Dealer {
     if (!SPLITS_KEYS || !args.slots) return {args.tiles, 0, 1, 0};
     const int last_row = static_cast<int>(args.head_tiles - 1) * Side::TILE - args.lead;
     const Demand demand(args, {}, args.tiles, -args.lead, last_row);
-    return demand.cut(demand.backlog().parts_per_block(args));
+    return demand.cut(demand.backlog().part_blocks(args));
   }
 };

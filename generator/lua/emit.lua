@@ -73,7 +73,7 @@ return function(v, files)
     return features.collect(chosen or v.features, field, v, ...)
   end
   values.fuses = v.dq == "fused"
-  for _, ability in ipairs { "clusters", "packs_heads", "splits_keys" } do
+  for _, ability in ipairs { "clusters", "deals_hands", "packs_heads", "splits_keys" } do
     values[ability] = values[ability] or false
   end
   values.notice = values.notice or values.machine.notice or false

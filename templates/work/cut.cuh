@@ -2,8 +2,8 @@
 // alone, never from timing, so results repeat bit for bit.
 //
 // A "wave" is one tile for each of args.takers CTAs. Tiles that fill whole waves are left whole. The rest would leave
-// CTAs idle, so they share a budget of pieces in proportion to their keys. Each part of a split tile takes one slot of
-// the workspace, which has room for the whole budget however long the sequences are. forward/join.cuh joins the parts.
+// CTAs idle, so they are cut into parts of at most one common size. Each part takes one slot of the workspace, and the
+// size is large enough for args.slots to suffice however long the sequences are. forward/join.cuh joins the parts.
 #pragma once
 
 #include "work.cuh"
@@ -25,40 +25,52 @@ struct Cut {
   }
 };
 
-// Counts of blocks over the tiles that might be split: their sum, and those of the shortest and the longest.
+// A Backlog sums up the tiles that might be split.
 struct Backlog {
-  float blocks = 0.f, shortest = 0x1p31f, longest = 0.f;
+  float tiles = 0.f, blocks = 0.f;
+  float most_blocks = 0.f;  // what `blocks` would be if each tile were as long as its sequence's longest
+  float row_blocks = 0.f;   // each tile's rows times its blocks
+  float longest = 0.f;
 
   DEVICE void add(const Backlog& other) {
-    blocks += other.blocks, shortest = fminf(shortest, other.shortest), longest = fmaxf(longest, other.longest);
+    tiles += other.tiles, blocks += other.blocks, most_blocks += other.most_blocks, row_blocks += other.row_blocks;
+    longest = fmaxf(longest, other.longest);
   }
 
-  // Returns how many parts a tile gets for each of its blocks. More waves of smaller pieces end more evenly, but leave
-  // more to join. So tiles of about one length get the fewest waves that they nearly fill.
-  DEVICE float parts_per_block(const Arguments& args) const {
-    constexpr float PIECE_KEYS = 1024.f, WELL_FILLED = 0.85f;
+  // Returns the size of a part that should finish soonest. Smaller parts end more evenly, but leave more to join. Times
+  // are counted in blocks.
+  DEVICE u32 part_blocks(const Arguments& args) const {
+    constexpr float JOIN_KEYS = 96.f, JOIN_KEYS_PER_ROW = 4.f;  // a part costs as much as this many more keys
+    constexpr float TAIL = 0.6f;                                // CTAs that take parts of mixed sizes end this many apart
+    const auto over = [](float a, float b) { return a * fast_reciprocal(fmaxf(b, 0x1p-10f)); };
     const auto takers = static_cast<float>(args.takers), slots = static_cast<float>(args.slots);
-    const float inverse = fast_reciprocal(fmaxf(blocks, 1.f)), most = fminf(blocks * (Side::BLOCK / PIECE_KEYS), slots);
-    float budget = fmaxf(most, 1.5f * takers);
-    if (shortest >= WELL_FILLED * longest) {
-      NO_UNROLL
-      for (budget = takers; budget + takers <= most; budget += takers) {
-        const float parts = (budget + 0.5f) * inverse * longest;
-        if (static_cast<float>(static_cast<u32>(parts)) >= WELL_FILLED * parts) break;
-      }
+    const float share = over(blocks, takers), join = (JOIN_KEYS + JOIN_KEYS_PER_ROW * over(row_blocks, blocks)) * (1.f / Side::BLOCK);
+
+    // A split tile has less than twice, and less than one more than, the parts that its blocks would fill.
+    const float least = over(most_blocks, fmaxf(0.5f * slots, slots - tiles));
+    float best = fmaxf(fast_exp2(0.5f * fast_log2(share * join * (1.f / TAIL))), least);
+    float best_time = share + TAIL * best + join * over(share, best);
+    if (share + TAIL * longest <= best_time) best = longest, best_time = share + TAIL * longest;
+    // The other choices are parts that are sure to fit a whole number of waves.
+    NO_UNROLL
+    for (float waves = 1.f; waves * takers <= slots; waves += 1.f) {
+      const auto each = static_cast<float>(static_cast<u32>(over(waves * takers + 0.5f, tiles)));
+      const float size = fminf(over(longest, each), over(most_blocks, waves * takers - tiles));
+      const float time = waves * (size + (size < 0.99f * longest ? join : 0.f));
+      if (time < best_time) best = size, best_time = time;
     }
-    return (fminf(budget, slots) + 0.5f) * inverse;  // the half keeps an exact fit from being rounded down
+    return static_cast<u32>(fminf(best, longest) * 1.0001f) + 1;
   }
 };
 
 // A Demand describes tiles of sequences that all have the lengths of `work`'s.
 class Demand {
  public:
-  u32 most_blocks;  // of the longest tile
+  u32 longest_tile;  // in blocks
 
   DEVICE Demand(const Arguments& args, Work work, u32 tiles, int first_row, int last_row) : whole(tiles) {
     work.row = first_row, shortest = Path<Side>::count(args, work);
-    work.row = last_row, most_blocks = longest = max(static_cast<u32>(Path<Side>::count(args, work)), shortest);
+    work.row = last_row, longest_tile = longest = max(static_cast<u32>(Path<Side>::count(args, work)), shortest);
     if (!SPLITS_KEYS || !args.slots || !tiles) return;
     // Under a causal mask the longest tile may outlast all the others together. If not, the rest are the shortest ones.
     const auto mean = 0.5f * static_cast<float>(shortest + longest);
@@ -66,17 +78,17 @@ class Demand {
     whole = outlasts || tiles < args.takers ? 0 : tiles / args.takers * args.takers, rest = tiles - whole;
     if (whole) longest = shortest;
     // A part's result must be small beside the keys that it reads.
-    const int rows = min(packing_of(args).rows(work.sequence.queries(args).count), Side::TILE);
+    rows = min(packing_of(args).rows(work.sequence.queries(args).count), Side::TILE);
     most_parts = min(longest / ceil_div(max(3 * rows, 128), Side::BLOCK), MOST_PARTS);
   }
 
   DEVICE Backlog backlog() const {
-    const auto blocks = static_cast<float>(longest);
-    return rest ? Backlog{static_cast<float>(rest) * blocks, static_cast<float>(shortest), blocks} : Backlog{};
+    const auto tiles = static_cast<float>(rest), blocks = tiles * 0.5f * static_cast<float>(shortest + longest);
+    return {tiles, blocks, tiles * static_cast<float>(longest), blocks * static_cast<float>(rows), rest ? static_cast<float>(longest) : 0.f};
   }
 
-  DEVICE Cut cut(float parts_per_block) const {
-    const u32 parts = min(static_cast<u32>(parts_per_block * static_cast<float>(longest)), most_parts);
+  DEVICE Cut cut(u32 most_part_blocks) const {
+    const u32 parts = most_parts < 2 ? 1 : min(ceil_div(longest, most_part_blocks), most_parts);
     if (parts < 2) return {whole + rest, 0, 1, 0};
     const u32 part_blocks = ceil_div(longest, parts);
     return {whole, rest, ceil_div(longest, part_blocks), part_blocks};
@@ -84,4 +96,5 @@ class Demand {
 
  private:
   u32 whole, rest = 0, shortest, longest, most_parts = 1;
+  int rows = 0;
 };

@@ -11,6 +11,8 @@
 // Finding a hand takes a few microseconds, so a hand holds as many short pieces of a sequence as have this many keys.
 constexpr int HAND_KEYS = (1 << 17) / (HEAD_DIM + V_HEAD_DIM);
 
+DEVICE u32 of_lane(u32 x, u32 lane) { return shuffle(static_cast<int>(x), static_cast<int>(lane)); }
+
 // Returns the sum of x over the lanes before this one, and leaves the sum over all lanes in x.
 DEVICE u32 sum_before(u32& x) {
   u32 before = 0;
@@ -25,8 +27,8 @@ DEVICE u32 sum_before(u32& x) {
 DEVICE Backlog sum_over_lanes(Backlog backlog) {
   UNROLL
   for (int lanes = 1; lanes < 32; lanes *= 2) {
-    backlog.add({shuffle_xor(backlog.blocks, lanes), shuffle_xor(backlog.shortest, lanes),
-                 shuffle_xor(backlog.longest, lanes)});
+    const auto other = [&](float x) { return shuffle_xor(x, lanes); };
+    backlog.add({other(backlog.tiles), other(backlog.blocks), other(backlog.most_blocks), other(backlog.row_blocks), other(backlog.longest)});
   }
   return backlog;
 }
@@ -35,7 +37,7 @@ DEVICE Backlog sum_over_lanes(Backlog backlog) {
 struct Counts {
   u32 tall = 0, flat = 0, slots = 0;
 
-  DEVICE u32 of(bool is_flat) const { return is_flat ? flat : tall; }
+  DEVICE u32 of(bool is_flat) const { return is_flat * flat + !is_flat * tall; }
   DEVICE void add(const Counts& other) { tall += other.tall, flat += other.flat, slots += other.slots; }
   DEVICE Counts sum_before() { return {::sum_before(tall), ::sum_before(flat), ::sum_before(slots)}; }
 };
@@ -74,8 +76,8 @@ struct Extent {
   }
 
   DEVICE Counts counts(const Arguments& args, const Demand& demand, const Cut& cut) const {
-    const u32 fitting = cut.parts > 1 ? 1 : HAND_KEYS / Side::BLOCK / demand.most_blocks;
-    const u32 hands = ceil_div(cut.pieces(), max(min(fitting, args.most_hand), 1u));
+    const u32 fitting = !DEALS_HANDS || cut.parts > 1 ? 1 : HAND_KEYS / Side::BLOCK / demand.longest_tile;
+    const u32 hands = ceil_div(cut.pieces(), max(min(fitting, most_hand(args)), 1u));
     return {head_tiles == 1 ? 0 : hands, head_tiles == 1 ? hands : 0, cut.slots()};
   }
 
@@ -113,11 +115,11 @@ class Dealer {
 
   DEVICE static bool needs_census(const Arguments& args) { return args.batch > 32; }
 
-  // All WARPS warps of a CTA call this, with `backlogs` in shared memory. Only warp 0 may deal without a further barrier.
+  // All WARPS warps of a CTA call this, with `backlogs` in shared memory.
   template <int WARPS>
   DEVICE void take_census(const Arguments& args, Backlog (&backlogs)[DISTRICTS]) {
     const int warp = uniform(thread_index() / 32), lane = lane_index();
-    float own_rate = 0.f;
+    u32 chosen_blocks = 1;
     if (SPLITS_KEYS && args.slots) {
       NO_UNROLL
       for (int district = warp; district < DISTRICTS; district += WARPS) {
@@ -127,59 +129,44 @@ class Dealer {
         if (lane == 0) backlogs[district] = backlog;
       }
       sync_cta();
-      own_rate = sum_over_lanes(lane < DISTRICTS ? backlogs[lane] : Backlog{}).parts_per_block(args);
+      chosen_blocks = sum_over_lanes(lane < DISTRICTS ? backlogs[lane] : Backlog{}).part_blocks(args);
     }
     NO_UNROLL
     for (int district = warp; district < DISTRICTS; district += WARPS) {
       Counts counts;
       each_extent(args, district, [&](const Extent& extent) {
         const Demand demand = extent.demand(args);
-        counts.add(extent.counts(args, demand, demand.cut(own_rate)));
+        counts.add(extent.counts(args, demand, demand.cut(chosen_blocks)));
       });
       counts.sum_before();
-      if (lane == 0) before[district] = counts;
+      if (lane == 0) districts[district] = counts;
     }
+    if (thread_index() == 0) part_blocks = chosen_blocks;
     sync_cta();
-    if (warp > 0) return;
-    Counts all = lane < DISTRICTS ? before[lane] : Counts{};
-    const Counts earlier = all.sum_before();
-    if (lane <= DISTRICTS) before[lane] = earlier;
-    if (lane == 0) parts_per_block = own_rate;
-    sync_warp();
   }
 
   // Returns the piece at one place of a hand, as deal_dense.cuh describes. A whole warp must call this, with one hand.
   DEVICE Work deal(const Arguments& args, u32 hand, u32 place, Bookmark& mark, bool labels) const {
-    if (needs_census(args)) find_district(args, hand, mark);
-    NO_UNROLL
-    for (;; mark.sequence += 32) {
-      const Extent own(args, mark.sequence + lane_index());
-      const Demand demand = own.demand(args);
-      const Cut cut = demand.cut(needs_census(args) ? parts_per_block : sum_over_lanes(demand.backlog()).parts_per_block(args));
-      const Counts counts = own.counts(args, demand, cut);
-      Counts here = counts, first = here.sum_before();
-      const Counts all = needs_census(args) ? before[DISTRICTS] : here;
-      mark.hands = all.tall + all.flat;
-      if (labels && hand == 0 && place == 0) note_slots(args, all.slots);
-      if (hand >= mark.hands) return {};
-
-      const Turn turn(args, all, hand);
-      first.add(mark.before), here.add(mark.before);
-      if (turn.rank < here.of(turn.is_flat)) {
-        const int holder = count_bits(lanes_where(first.of(turn.is_flat) <= turn.rank)) - 1;
-        const auto its = [&](u32 x) -> u32 { return shuffle(static_cast<int>(x), holder); };
-        const u32 piece = turn.rank - its(first.of(turn.is_flat)) + place * its(counts.of(turn.is_flat));
-        const Cut held = {its(cut.whole), its(cut.rest), its(cut.parts), its(cut.part_blocks)};
-        return piece_of(args, mark.sequence + holder, held, piece, its(first.slots), labels);
-      }
-      if (mark.sequence + 32 >= args.batch) return Work::gap();  // the lengths have changed under the kernel
-      mark.before = here;
-    }
+    const Holder holder = find_holder(args, hand, mark);
+    const u32 piece = holder.rank + place * holder.hands;
+    if (hand >= mark.hands) return {};
+    if (piece >= holder.cut.pieces()) return Work::gap();
+    u32 part = 0;
+    const u32 tile = holder.cut.tile_of(piece, part), first_slot = holder.first_slot + (tile - holder.cut.whole) * holder.cut.parts;
+    Work work = Extent(args, holder.sequence).tile(args, tile);
+    if (SPLITS_KEYS && tile >= holder.cut.whole) take_part(args, work, holder.cut, part, first_slot, labels);
+    return work;
   }
 
  private:
-  Counts before[DISTRICTS + 1];  // what comes before each district, and then the totals
-  float parts_per_block;
+  // The sequence that holds a hand, and the hand's rank among that sequence's. It has no pieces if there is none.
+  struct Holder {
+    u32 sequence, rank, hands, first_slot;
+    Cut cut;
+  };
+
+  Counts districts[DISTRICTS];
+  u32 part_blocks;
 
   DEVICE static u32 district_size(const Arguments& args) { return ceil_div(args.batch, 32 * DISTRICTS) * 32; }
 
@@ -190,21 +177,45 @@ class Dealer {
     for (u32 b = district * district_size(args); b < end; b += 32) visit(Extent(args, b + lane_index()));
   }
 
-  // Moves the bookmark to the start of a hand's district, unless it lies between that and the hand.
-  DEVICE void find_district(const Arguments& args, u32 hand, Bookmark& mark) const {
-    const Turn turn(args, before[DISTRICTS], hand);
-    const u32 district = count_bits(lanes_where(lane_index() < DISTRICTS && before[lane_index()].of(turn.is_flat) <= turn.rank)) - 1;
-    if (mark.sequence < district * district_size(args) || mark.before.of(turn.is_flat) > turn.rank) {
-      mark.sequence = district * district_size(args), mark.before = before[district];
+  // Moves the bookmark to the start of a hand's district, unless it lies between that and the hand. Returns the totals.
+  DEVICE Counts find_district(const Arguments& args, u32 hand, Bookmark& mark) const {
+    Counts all = lane_index() < DISTRICTS ? districts[lane_index()] : Counts{};
+    const Counts before = all.sum_before();
+    const Turn turn(args, all, hand);
+    const u32 district = count_bits(lanes_where(lane_index() < DISTRICTS && before.of(turn.is_flat) <= turn.rank)) - 1;
+    if (any_lane(mark.sequence < district * district_size(args) || mark.before.of(turn.is_flat) > turn.rank)) {
+      mark.sequence = district * district_size(args);
+      mark.before = {of_lane(before.tall, district), of_lane(before.flat, district), of_lane(before.slots, district)};
     }
+    return all;
   }
 
-  DEVICE static Work piece_of(const Arguments& args, u32 b, const Cut& cut, u32 piece, u32 first_slot, bool labels) {
-    if (piece >= cut.pieces()) return Work::gap();
-    u32 part = 0;
-    const u32 tile = cut.tile_of(piece, part);
-    Work work = Extent(args, b).tile(args, tile);
-    if (SPLITS_KEYS && tile >= cut.whole) take_part(args, work, cut, part, first_slot + (tile - cut.whole) * cut.parts, labels);
-    return work;
+  // The votes tell ptxas that the loop does not diverge.
+  DEVICE Holder find_holder(const Arguments& args, u32 hand, Bookmark& mark) const {
+    Counts all = needs_census(args) ? find_district(args, hand, mark) : Counts{};
+    mark.hands = uniform(all.tall + all.flat);
+    if (needs_census(args) && hand > 0 && hand >= mark.hands) return {};
+    NO_UNROLL
+    for (;; mark.sequence += 32) {
+      const Extent own(args, mark.sequence + lane_index());
+      const Demand demand = own.demand(args);
+      const Cut cut = demand.cut(needs_census(args) ? part_blocks : sum_over_lanes(demand.backlog()).part_blocks(args));
+      const Counts counts = own.counts(args, demand, cut);
+      Counts end = counts, first = end.sum_before();
+      if (!needs_census(args)) all = end;
+      mark.hands = uniform(all.tall + all.flat);
+      if (hand == 0 && thread_index() == 0) note_slots(args, all.slots);
+
+      const Turn turn(args, all, hand);
+      first.add(mark.before), end.add(mark.before);
+      if (any_lane(turn.rank < end.of(turn.is_flat))) {
+        const int lane = count_bits(lanes_where(first.of(turn.is_flat) <= turn.rank)) - 1;
+        const auto its = [&](u32 x) { return of_lane(x, lane); };
+        return {mark.sequence + lane, its(turn.rank - first.of(turn.is_flat)), its(counts.of(turn.is_flat)), its(first.slots),
+                {its(cut.whole), its(cut.rest), its(cut.parts), its(cut.part_blocks)}};
+      }
+      if (hand >= mark.hands || mark.sequence + 32 >= args.batch) return {};  // or the lengths changed under the kernel
+      mark.before = end;
+    }
   }
 };

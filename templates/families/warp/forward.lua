@@ -100,7 +100,7 @@ function family.tilings(v)
 end
 
 function family.short_tilings(v)
-  return math.max(v.head_dim, v.slice_dim) <= 64 and { { 64, 64, 4 }, { 32, 32, 2 } } or {}
+  return math.max(v.head_dim, v.slice_dim) <= 64 and { { 64, 32, 2 }, { 32, 32, 2 } } or {}
 end
 
 return require "templates/families/warp/schedule"(family)

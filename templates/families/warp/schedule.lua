@@ -118,10 +118,10 @@ return function(family)
     return roomy or fitting or choice
   end
 
-  -- Returns the default tilings. A variant without features also gets those for short sequences.
+  -- Returns the default tilings. A variant with few features also gets those for short sequences.
   function family.default(v)
     local defaults = { general_tiling(v) }
-    for _, tiling in ipairs(family.short_tilings and v.feature_registers == 0 and not v.is_narrow and family.short_tilings(v) or {}) do
+    for _, tiling in ipairs(family.short_tilings and v.feature_registers < 20 and not v.is_narrow and family.short_tilings(v) or {}) do
       local choice = { tile_q = tiling[1], tile_kv = tiling[2], warps = tiling[3], stages = 1 }
       local fits = not family.check(util.merge(v, choice, { loader = v.loader or default_loader(v) }))
       defaults[#defaults + 1] = fits and choice.tile_q < defaults[1].tile_q and choice or nil

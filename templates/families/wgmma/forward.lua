@@ -172,7 +172,7 @@ end
 -- Returns the default tilings for a variant whose features need few registers.
 local function lean_tilings(v, widest)
   if widest <= 64 then
-    return { tiling(192, 128, 3) }
+    return { tiling(192, v.is_ragged and 112 or 128, 3) } -- a ragged batch's dealer needs more of the registers
   elseif widest <= 96 then
     return { tiling(192, 96, 2) }
   elseif widest <= 128 then
@@ -220,6 +220,9 @@ function family.default(v)
       defaults[#defaults + 1] = tiling(192, 80, 3)
     end
   end
+  if v.is_ragged and v.gathers and widest <= 64 and v.feature_registers < 30 then
+    defaults[#defaults + 1] = tiling(192, 64, 4)
+  end
   local short = tiling(64, 64, 3) -- for short tiles, if two such CTAs can share an SM
   defaults[#defaults + 1] = has_pairing_registers(util.merge(v, short)) and widest <= 64 and short or nil
   return defaults
@@ -264,8 +267,8 @@ local function block_cycles(v)
   local shared_units = math.max(products * costs.tensor_core_percent // 100, exponentials)
   local alone = products + costs.softmax_per_key * v.tile_kv + costs.softmax_per_block
   local contention = family.has_long_blocks(v) and costs.long_block_contention_per_key or costs.contention_per_key
-  local in_company = alone + contention * v.tile_kv
-  return { alone, math.max(in_company, 2 * shared_units), math.max(in_company, 3 * shared_units) }
+  local in_company, lookup = alone + contention * v.tile_kv, v.gathers and costs.lookup_per_block or 0
+  return { alone, math.max(in_company, 2 * shared_units) + lookup, math.max(in_company, 3 * shared_units) + lookup }
 end
 
 -- Returns whether partly masked blocks get a loop of their own. That second loop takes half as long again to compile,
@@ -292,7 +295,8 @@ function family.derive(given)
   return util.merge(shape.threads(v, consumers, not v.v_format.is_narrow and wanted), division.derive(given), {
     packs_heads = division.is_possible(given) and not may_bring_bias(v),
     brings_bias = brings_bias(v),
-    clusters = clusters(v),
+    clusters = clusters(v) and resident == 1,
+    deals_hands = v.is_ragged or resident > 1, -- otherwise a tile is quick to find, or takes long enough to hide that
     peels_mixed = peels_mixed(v),
     starts_early = not (v.is_ragged or v.gathers or v.is_narrow), -- its first tile follows from the arguments alone
     q_stages = q_stages,
@@ -305,7 +309,7 @@ function family.derive(given)
     resident_ctas = resident,
     block_cycles = { cycles[resident], cycles[2], cycles[3] },
     tile_cycles = costs.tile,
-    join_cycles = costs.join,
+    join_cycles = costs.join + costs.join_per_row * v.tile_q,
     tests_signs = true,
   })
 end

@@ -129,6 +129,10 @@ struct Half {
     return emulator::encode(DTYPE, high, clamp) << 16 | emulator::encode(DTYPE, low, clamp);
   }
   static u32 pack_finite(float low, float high) { return pack(low, high, true); }
+  static u32 multiply(u32 a, u32 b) {
+    const auto value = [](u32 bits) { return emulator::decode(DTYPE, static_cast<u16>(bits)); };
+    return pack(value(a) * value(b), value(a >> 16) * value(b >> 16));
+  }
   static float round(float x) { return emulator::decode(DTYPE, emulator::encode(DTYPE, x, false)); }
 };
 
@@ -303,6 +307,15 @@ u32 pack_four(float a, float b, float c, float d) {
 }
 
 inline u32 pack_four_e2m1(float a, float b, float c, float d) { return pack_four<Nvfp4, 4>(a, b, c, d); }
+
+inline u32 permute_bytes(u32 word, u32 selector) {
+  u32 result = 0;
+  for (int i = 0; i < 4; i++, selector >>= 4) {
+    const u32 byte = word >> 8 * (selector & 3) & 0xff;
+    result |= (selector & 8 ? (byte >> 7) * 0xff : byte) << 8 * i;
+  }
+  return result;
+}
 
 inline u32 halves_from_e4m3(u32 codes, int which) {
   const auto value = [&](int i) { return emulator::decode_narrow(DTYPE_OF<E4m3>, codes >> 8 * i & 0xff); };
