@@ -35,6 +35,7 @@ constexpr int O_STAGES = 2;  // O buffers in all: one for each consumer, or one 
 constexpr int WARPGROUPS = TILE_Q / 64;  // consumers only
 constexpr int THREADS = 128 * (1 + WARPGROUPS);
 constexpr bool PEELS_MIXED = false;  // whether partly masked blocks have a loop of their own
+constexpr bool SKIPS_TILES = true;  // whether a consumer with no rows in a tile sits it out
 constexpr bool MAY_CLUSTER = false;
 // forward/softmax.cuh explains the next three constants.
 constexpr int PRECISION_BITS = 8;
@@ -289,11 +290,11 @@ class QueryOwner {
   }
 
   // Finds where this warp's rows of tile n lie, and waits for their Q.
-  DEVICE void begin_tile(u32 n) {
+  DEVICE void begin_tile(u32 n, const Blocks& seen) {
     const Work& work = shared.queue.peek(n);
     warp_row = first_row_of(args, uniform(work.row), warpgroup) + 16 * warp;
     path = {args, work};
-    blocks = blocks_of(n);
+    blocks = seen;
     q_cursor = {n % Q_STAGES, n / Q_STAGES % 2};
     q_cursor.wait_full(shared.q_gates[warpgroup]);
   }
@@ -343,10 +344,11 @@ class QueryOwner {
   DEVICE void write_results(u32 n) {
     const Work& work = shared.queue.peek(n);
     const auto first_row = [&] { return first_row_of(args, work.row, warpgroup) + 16 * warp; };
-    const bool has_rows = uniform(OutputRun::rows_inside(args, work, first_row())) > 0;
+    // Only short tiles gain from testing whether this warp has rows to store.
+    const bool has_rows = !DEALS_HANDS || uniform(OutputRun::rows_inside(args, work, first_row())) > 0;
     const bool stores = has_rows && (!SPLITS_KEYS || uniform(work.slot) == Work::WHOLE);
     auto result = softmax.finish();
-    if (SPLITS_KEYS && has_rows && !stores) store_partial(args, work, first_row() - work.row, outputs, result);
+    if (SPLITS_KEYS && __builtin_expect(has_rows && !stores, 0)) store_partial(args, work, first_row() - work.row, outputs, result);
     finish_rows<Dropout, Sink, Outputs>(args, work, first_row(), result);
     Gate& gate = shared.o_gates[warpgroup];
     gate.free.wait(n % 2);
@@ -379,7 +381,11 @@ class Consumer : QueryOwner {
     NO_UNROLL
     for (u32 n = 0; scored || has_work(n); n++) {
       if (!scored) {
-        begin_tile(n);
+        begin_tile(n, blocks_of(n));
+        if (SKIPS_TILES && !blocks.end) {
+          sit_out(n);
+          continue;
+        }
         NO_UNROLL
         for (int i = 0; i < first_seen(); i++) turns.take(), turns.pass(), skip_block();
         multiply_scores_only();
@@ -402,9 +408,11 @@ class Consumer : QueryOwner {
       // The last P V shares a turn with the next tile's first Q K' where it can, so that the tensor cores do not drain
       // between tiles. The epilogue then runs with the next tile's scores already in registers.
       const int unseen_blocks = uniform(work.blocks) - block;
-      scored = !unseen_blocks && has_work(n + 1) && sees_first_block(n + 1);
+      scored = !unseen_blocks && has_work(n + 1);
+      const Blocks next = scored ? blocks_of(n + 1) : Blocks{};
+      scored = scored && (!SKIPS_TILES || next.end > 0) && (!IS_STAGGERED || next.begin == 0);
       if (scored) {
-        begin_tile(n + 1);
+        begin_tile(n + 1, next);
         multiply_both(0, block > first + 1);
         await_outputs();
         v_cursor.advance();
@@ -425,7 +433,16 @@ class Consumer : QueryOwner {
 
   DEVICE int first_seen() const { return IS_STAGGERED ? blocks.begin : 0; }
 
-  DEVICE bool sees_first_block(u32 n) const { return !IS_STAGGERED || blocks_of(n).begin == 0; }
+  // Passes over a tile in which this warpgroup has no rows, taking its turns and releasing its buffers.
+  DEVICE void sit_out(u32 n) {
+    sync_warp();
+    q_cursor.release(shared.q_gates[warpgroup]);
+    NO_UNROLL
+    for (int i = uniform(shared.queue.peek(n).blocks); i > 0; i--) turns.take(), turns.pass(), skip_block();
+    shared.o_gates[warpgroup].free.wait(n % 2);
+    sync_warp();
+    shared.o_gates[warpgroup].full.arrive(lane_index() == 0);
+  }
 
   // One iteration of the main loop: this block's Q K' and softmax, and the previous block's P V. On entry v_cursor is
   // still at the previous block. The softmax waits for that P V before it overwrites `weights`.
@@ -521,11 +538,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 
   if (warp < 4) {
     release_registers<56>();
-    if (warp == 0 && DEALS_HANDS) load_queries(args, shared);
+    if (warp == 0) load_queries(args, shared);
     if (warp == 1) return load_blocks<KeyLoad<TILE_KV>, true>(args, KeyTensor{args.k, args.k_strips, args.k_rows}, shared, shared.k, shared.k_gates);
     if (warp == 2) return load_blocks<KeyLoad<TILE_KV>, false>(args, KeyTensor{args.v, args.v_strips, args.v_rows}, shared, shared.v, shared.v_gates);
     if (!elect_lane()) return;
-    if (warp == 0 && !DEALS_HANDS) load_queries(args, shared);
     if (warp == 0 && has_partner(args)) sync_cluster();  // the CTA must outlive its copies into the partner
     if (warp == 3) store_outputs(args, shared);
   } else {

@@ -83,15 +83,20 @@ let takers = ctas
 # Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
 let busy_warpgroups = ceil_div(planned_rows % 192, 64)
 let short_cycles = select(busy_warpgroups == 1, 1032, select(busy_warpgroups == 2, 1254, 1626))
-let short_tile = select(busy_warpgroups, least_blocks * short_cycles + 1500, 0)
+let short_tile = select(busy_warpgroups, least_blocks * short_cycles + 2700, 0)
 let tall_tiles = batch * tile_heads * (planned_rows / 192)
-let mean_tile = (most_blocks + least_blocks) * 1626 / 2 + 1500
+let mean_tile = (most_blocks + least_blocks) * 1626 / 2 + 2700
 let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / takers
 let parted_cycles = select(tall_tiles, mean_tiles * mean_tile / takers, even_cycles)  # parts have equally many blocks
-let longest_tile = most_blocks * select(planned_rows < 192, short_cycles, 1626) + 1500
+# A head's first tile reads its keys from DRAM, and the others read them from L2 in a quarter of that time.
+let reading_cycles = ((3 * batch * tile_heads + mean_tiles) * most_blocks * 637 + mean_tiles * 2700) / takers
+# Queries that the sequences cannot share equally suggest a chunk of a prompt among decodes, with some half of them.
+let chunk_tiles = (q_len % batch != 0) * tile_heads * ((q_len - min(q_len, batch)) / 2 * row_heads / 192)
+let longest_tile = most_blocks * select(planned_rows < 192, short_cycles, 1626) + 2700
 let whole_cycles = max(even_cycles + least_blocks * 1626 / 2, longest_tile)
-let split_cycles = parted_cycles * 9 / 8 + 11680
-let gains = batch_invariant == 0 and planned_keys >= 256 and split_cycles < whole_cycles * 24 / 25
+let least_part = ceil_div(max(3 * min(planned_rows, 192), 128), 64)  # in blocks, as work/cut.cuh has it
+let split_cycles = max(parted_cycles * 9 / 8, least_part * 1626) + 11680
+let gains = batch_invariant == 0 and most_blocks >= 2 * least_part and split_cycles < whole_cycles * 24 / 25
 # Only the device knows whether a sequence of a ragged batch is long enough to hold up the rest.
 let splits = batch_invariant == 0 and kv_len >= 256
 let most_slots = min(4 * takers, tile_heads * (q_len * row_heads / 192 + batch) * ceil_div(kv_len, 128))
@@ -99,7 +104,7 @@ spare splits * (128 + most_slots * 99968)
 let slots = max(0, args.spare_bytes - 128) / 99968
 let cycles = select(gains, split_cycles, whole_cycles)
 # A batch-invariant problem must get the same variant at every size, so its cost is that of a fixed count of scores.
-cost select(batch_invariant, 138752, cycles)
+cost select(batch_invariant, 138752, max(cycles, reading_cycles) + chunk_tiles * mean_tile / takers)
 
 leaves 0
 
@@ -136,10 +141,10 @@ step fwd_bf16_d128_causal_packed_cached_sm90a_wgmma_q192_kv64_s3
   u32 slots = slots
   u32* partials = args.spare
 
-  # CTAs take hands from an atomic counter. Each takes about four at least, so that they finish together.
+  # CTAs take hands from an atomic counter. Each takes about three at least, so that they finish together.
   region counter zeroed = 4
   u32* counter = counter
-  u32 most_hand = min(ceil_div(tiles, 4 * takers), 8)
+  u32 most_hand = min(ceil_div(tiles, 3 * takers), 8)
 
   when attends and args.q_len > few_queries
   grid min(tiles + slots, takers / cluster) * cluster

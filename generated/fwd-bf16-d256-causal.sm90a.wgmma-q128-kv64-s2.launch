@@ -84,15 +84,16 @@ let takers = ctas
 # Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
 let busy_warpgroups = ceil_div(planned_rows % 128, 64)
 let short_cycles = select(busy_warpgroups == 1, 1544, select(busy_warpgroups == 2, 2128, 3192))
-let short_tile = select(busy_warpgroups, least_blocks * short_cycles + 1500, 0)
+let short_tile = select(busy_warpgroups, least_blocks * short_cycles + 2100, 0)
 let tall_tiles = batch * tile_heads * (planned_rows / 128)
-let mean_tile = (most_blocks + least_blocks) * 2128 / 2 + 1500
+let mean_tile = (most_blocks + least_blocks) * 2128 / 2 + 2100
 let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / takers
 let parted_cycles = select(tall_tiles, mean_tiles * mean_tile / takers, even_cycles)  # parts have equally many blocks
-let longest_tile = most_blocks * select(planned_rows < 128, short_cycles, 2128) + 1500
+let longest_tile = most_blocks * select(planned_rows < 128, short_cycles, 2128) + 2100
 let whole_cycles = max(even_cycles + least_blocks * 2128 / 2, longest_tile)
-let split_cycles = parted_cycles * 9 / 8 + 9120
-let gains = batch_invariant == 0 and planned_keys >= 256 and split_cycles < whole_cycles * 24 / 25
+let least_part = ceil_div(max(3 * min(planned_rows, 128), 128), 64)  # in blocks, as work/cut.cuh has it
+let split_cycles = max(parted_cycles * 9 / 8, least_part * 2128) + 9120
+let gains = batch_invariant == 0 and most_blocks >= 2 * least_part and split_cycles < whole_cycles * 24 / 25
 let splits = gains
 let most_slots = min(4 * takers, mean_tiles * ceil_div(kv_len, 128))
 spare splits * (128 + most_slots * 132224)

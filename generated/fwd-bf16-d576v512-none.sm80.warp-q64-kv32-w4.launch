@@ -76,11 +76,12 @@ let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 63 / row_head
 let takers = select(spare_sms, ctas, 1 * ctas)
 
 # Estimated cycles of the busiest SM. One CTA alone does not fill it.
-let mean_tile = (most_blocks + least_blocks + 2) * 7489 / 2
+let mean_tile = (most_blocks + least_blocks) * 7489 / 2 + 13705
 let parted_cycles = mean_tiles * mean_tile / ctas
-let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, (most_blocks + 1) * 11233)
-let split_cycles = parted_cycles * 9 / 8 + 12000
-let gains = batch_invariant == 0 and planned_keys >= 256 and split_cycles < whole_cycles * 24 / 25
+let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, most_blocks * 11233 + 13705)
+let least_part = ceil_div(max(3 * min(planned_rows, 64), 128), 32)  # in blocks, as work/cut.cuh has it
+let split_cycles = max(parted_cycles * 9 / 8, least_part * 7489) + 12000
+let gains = batch_invariant == 0 and most_blocks >= 2 * least_part and split_cycles < whole_cycles * 24 / 25
 let splits = gains
 let most_slots = min(4 * takers, mean_tiles * ceil_div(kv_len, 128))
 spare splits * (128 + most_slots * 66176)

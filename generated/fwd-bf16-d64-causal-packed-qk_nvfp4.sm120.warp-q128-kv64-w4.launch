@@ -417,9 +417,9 @@ let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127 / row_hea
 let takers = select(spare_sms, ctas, 2 * ctas)
 
 # Estimated cycles of the busiest SM. One CTA alone does not fill it.
-let mean_tile = (most_blocks + least_blocks + 2) * 5765 / 2
+let mean_tile = (most_blocks + least_blocks) * 5765 / 2 + 10688
 let parted_cycles = mean_tiles * mean_tile / ctas
-let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, (most_blocks + 1) * 8647)
+let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, most_blocks * 8647 + 10688)
 let splits = 0
 let slots = 0
 let cycles = whole_cycles

@@ -86,12 +86,12 @@ let takers = ctas
 # Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
 let busy_warpgroups = ceil_div(planned_rows % 128, 64)
 let short_cycles = select(busy_warpgroups == 1, 776, select(busy_warpgroups == 2, 998, 1107))
-let short_tile = select(busy_warpgroups, least_blocks * short_cycles + 1500, 0)
+let short_tile = select(busy_warpgroups, least_blocks * short_cycles + 2100, 0)
 let tall_tiles = batch * tile_heads * (planned_rows / 128)
-let mean_tile = (most_blocks + least_blocks) * 998 / 2 + 1500
+let mean_tile = (most_blocks + least_blocks) * 998 / 2 + 2100
 let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / takers
 let parted_cycles = select(tall_tiles, mean_tiles * mean_tile / takers, even_cycles)  # parts have equally many blocks
-let longest_tile = most_blocks * select(planned_rows < 128, short_cycles, 998) + 1500
+let longest_tile = most_blocks * select(planned_rows < 128, short_cycles, 998) + 2100
 let whole_cycles = max(even_cycles + least_blocks * 998 / 2, longest_tile)
 let splits = 0
 let slots = 0

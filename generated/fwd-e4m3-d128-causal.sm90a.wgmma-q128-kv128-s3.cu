@@ -35,6 +35,7 @@ constexpr int O_STAGES = 2;  // O buffers in all: one for each consumer, or one 
 constexpr int WARPGROUPS = TILE_Q / 64;  // consumers only
 constexpr int THREADS = 128 * (1 + WARPGROUPS);
 constexpr bool PEELS_MIXED = true;  // whether partly masked blocks have a loop of their own
+constexpr bool SKIPS_TILES = false;  // whether a consumer with no rows in a tile sits it out
 constexpr bool MAY_CLUSTER = false;
 
 struct Arguments {
@@ -203,7 +204,7 @@ DEVICE void warm_up(const Arguments& /*args*/, const Work& /*work*/) {}
 constexpr bool STARTS_EARLY = false;
 // The later a CTA picks its next tile, the more evenly the CTAs finish. So it waits until the K loader is NOTICE_BLOCKS
 // from the end of a tile, which is time enough to pick one and load its Q. After shorter tiles it picks at once.
-constexpr int NOTICE_BLOCKS = 3;
+constexpr int NOTICE_BLOCKS = 4;
 #include "families/wgmma/load_queries.cuh"
 
 // Fills the ring of K (if OF_K) or of V with the blocks of each tile in the queue. `Load` is one of tma/load_*.cuh.
@@ -289,11 +290,11 @@ class QueryOwner {
   }
 
   // Finds where this warp's rows of tile n lie, and waits for their Q.
-  DEVICE void begin_tile(u32 n) {
+  DEVICE void begin_tile(u32 n, const Blocks& seen) {
     const Work& work = shared.queue.peek(n);
     warp_row = first_row_of(args, uniform(work.row), warpgroup) + 16 * warp;
     path = {args, work};
-    blocks = blocks_of(n);
+    blocks = seen;
     q_cursor = {n % Q_STAGES, n / Q_STAGES % 2};
     q_cursor.wait_full(shared.q_gates[warpgroup]);
   }
@@ -343,10 +344,11 @@ class QueryOwner {
   DEVICE void write_results(u32 n) {
     const Work& work = shared.queue.peek(n);
     const auto first_row = [&] { return first_row_of(args, work.row, warpgroup) + 16 * warp; };
-    const bool has_rows = uniform(OutputRun::rows_inside(args, work, first_row())) > 0;
+    // Only short tiles gain from testing whether this warp has rows to store.
+    const bool has_rows = !DEALS_HANDS || uniform(OutputRun::rows_inside(args, work, first_row())) > 0;
     const bool stores = has_rows && (!SPLITS_KEYS || uniform(work.slot) == Work::WHOLE);
     auto result = softmax.finish();
-    if (SPLITS_KEYS && has_rows && !stores) store_partial(args, work, first_row() - work.row, outputs, result);
+    if (SPLITS_KEYS && __builtin_expect(has_rows && !stores, 0)) store_partial(args, work, first_row() - work.row, outputs, result);
     finish_rows<Dropout, Sink, Outputs>(args, work, first_row(), result);
     Gate& gate = shared.o_gates[warpgroup];
     gate.free.wait(n % 2);
@@ -378,7 +380,7 @@ class Fp8Owner : protected QueryOwner {
   DEVICE Fp8Owner(const Arguments& args, Shared& shared, int warpgroup, int warp) : QueryOwner(args, shared, warpgroup, warp) {}
 
   DEVICE void begin_rows(const Work& work, u32 n) {
-    begin_tile(n);
+    begin_tile(n, blocks_of(n));
     k_cursor.wait_full(shared.k_gates);
     softmax.set_unit(score_unit(work.scale(args)));
     softmax.begin(outputs);
@@ -515,9 +517,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 
   if (warp < 4) {
     release_registers<24>();
-    if (warp == 0 && DEALS_HANDS) load_queries(args, shared);
+    if (warp == 0) load_queries(args, shared);
     if (!elect_lane()) return;
-    if (warp == 0 && !DEALS_HANDS) load_queries(args, shared);
     if (warp == 0 && has_partner(args)) sync_cluster();  // the CTA must outlive its copies into the partner
     if (warp == 1) load_blocks<KeyLoad<TILE_KV>, true>(args, args.k, shared, shared.k, shared.k_gates);
     if (warp == 2) load_blocks<LaidLoad, false>(args, args.laid, shared, shared.v, shared.v_gates);

@@ -194,12 +194,12 @@ class Walker {
   Outputs outputs;
   Softmax<Atom::Scores> softmax;
 
-  // Prefetches a tile's first keys and values into L2. Only one block loads at a time, so a short tile would otherwise
-  // spend most of its time waiting for DRAM.
+  // Prefetches a short tile's keys and values into L2. Only one block loads at a time, so the tile would otherwise spend
+  // most of its time waiting for DRAM.
   DEVICE void prefetch_keys(const Work& work, int first_key) const {
-    constexpr int KEYS = 256;
+    constexpr int MOST_BLOCKS = (256 + TILE_KV - 1) / TILE_KV;
     NO_UNROLL
-    for (int i = thread_index(); i < min(KEYS, work.blocks * TILE_KV); i += THREADS) {
+    for (int i = thread_index(); work.blocks <= MOST_BLOCKS && i < work.blocks * TILE_KV; i += THREADS) {
       const Span span = work.sequence.keys(args);
       const Slot slot = {span.has(first_key + i) ? span.batch : Slot::UNREAD, span.start + first_key + i};
       if (slot.page == Slot::UNREAD) continue;

@@ -36,6 +36,7 @@ constexpr int O_STAGES = 3;  // O buffers in all: one for each consumer, or one 
 constexpr int WARPGROUPS = TILE_Q / 64;  // consumers only
 constexpr int THREADS = 128 * (1 + WARPGROUPS);
 constexpr bool PEELS_MIXED = true;  // whether partly masked blocks have a loop of their own
+constexpr bool SKIPS_TILES = true;  // whether a consumer with no rows in a tile sits it out
 constexpr bool MAY_CLUSTER = true;
 // forward/softmax.cuh explains the next three constants.
 constexpr int PRECISION_BITS = 11;
@@ -191,7 +192,7 @@ DEVICE void warm_up(const Arguments& args, const Work& work) {
 constexpr bool STARTS_EARLY = true;
 // The later a CTA picks its next tile, the more evenly the CTAs finish. So it waits until the K loader is NOTICE_BLOCKS
 // from the end of a tile, which is time enough to pick one and load its Q. After shorter tiles it picks at once.
-constexpr int NOTICE_BLOCKS = 3;
+constexpr int NOTICE_BLOCKS = 4;
 #include "families/wgmma/load_queries.cuh"
 
 // Fills the ring of K (if OF_K) or of V with the blocks of each tile in the queue. `Load` is one of tma/load_*.cuh.
@@ -277,11 +278,11 @@ class QueryOwner {
   }
 
   // Finds where this warp's rows of tile n lie, and waits for their Q.
-  DEVICE void begin_tile(u32 n) {
+  DEVICE void begin_tile(u32 n, const Blocks& seen) {
     const Work& work = shared.queue.peek(n);
     warp_row = first_row_of(args, uniform(work.row), warpgroup) + 16 * warp;
     path = {args, work};
-    blocks = blocks_of(n);
+    blocks = seen;
     q_cursor = {n % Q_STAGES, n / Q_STAGES % 2};
     q_cursor.wait_full(shared.q_gates[warpgroup]);
   }
@@ -331,10 +332,11 @@ class QueryOwner {
   DEVICE void write_results(u32 n) {
     const Work& work = shared.queue.peek(n);
     const auto first_row = [&] { return first_row_of(args, work.row, warpgroup) + 16 * warp; };
-    const bool has_rows = uniform(OutputRun::rows_inside(args, work, first_row())) > 0;
+    // Only short tiles gain from testing whether this warp has rows to store.
+    const bool has_rows = !DEALS_HANDS || uniform(OutputRun::rows_inside(args, work, first_row())) > 0;
     const bool stores = has_rows && (!SPLITS_KEYS || uniform(work.slot) == Work::WHOLE);
     auto result = softmax.finish();
-    if (SPLITS_KEYS && has_rows && !stores) store_partial(args, work, first_row() - work.row, outputs, result);
+    if (SPLITS_KEYS && __builtin_expect(has_rows && !stores, 0)) store_partial(args, work, first_row() - work.row, outputs, result);
     finish_rows<Dropout, Sink, Outputs>(args, work, first_row(), result);
     Gate& gate = shared.o_gates[warpgroup];
     gate.free.wait(n % 2);
@@ -367,7 +369,11 @@ class Consumer : QueryOwner {
     NO_UNROLL
     for (u32 n = 0; scored || has_work(n); n++) {
       if (!scored) {
-        begin_tile(n);
+        begin_tile(n, blocks_of(n));
+        if (SKIPS_TILES && !blocks.end) {
+          sit_out(n);
+          continue;
+        }
         NO_UNROLL
         for (int i = 0; i < first_seen(); i++) turns.take(), turns.pass(), skip_block();
         multiply_scores_only();
@@ -390,9 +396,11 @@ class Consumer : QueryOwner {
       // The last P V shares a turn with the next tile's first Q K' where it can, so that the tensor cores do not drain
       // between tiles. The epilogue then runs with the next tile's scores already in registers.
       const int unseen_blocks = uniform(work.blocks) - block;
-      scored = !unseen_blocks && has_work(n + 1) && sees_first_block(n + 1);
+      scored = !unseen_blocks && has_work(n + 1);
+      const Blocks next = scored ? blocks_of(n + 1) : Blocks{};
+      scored = scored && (!SKIPS_TILES || next.end > 0) && (!IS_STAGGERED || next.begin == 0);
       if (scored) {
-        begin_tile(n + 1);
+        begin_tile(n + 1, next);
         multiply_both(0, block > first + 1);
         await_outputs();
         v_cursor.advance();
@@ -413,7 +421,16 @@ class Consumer : QueryOwner {
 
   DEVICE int first_seen() const { return IS_STAGGERED ? blocks.begin : 0; }
 
-  DEVICE bool sees_first_block(u32 n) const { return !IS_STAGGERED || blocks_of(n).begin == 0; }
+  // Passes over a tile in which this warpgroup has no rows, taking its turns and releasing its buffers.
+  DEVICE void sit_out(u32 n) {
+    sync_warp();
+    q_cursor.release(shared.q_gates[warpgroup]);
+    NO_UNROLL
+    for (int i = uniform(shared.queue.peek(n).blocks); i > 0; i--) turns.take(), turns.pass(), skip_block();
+    shared.o_gates[warpgroup].free.wait(n % 2);
+    sync_warp();
+    shared.o_gates[warpgroup].full.arrive(lane_index() == 0);
+  }
 
   // One iteration of the main loop: this block's Q K' and softmax, and the previous block's P V. On entry v_cursor is
   // still at the previous block. The softmax waits for that P V before it overwrites `weights`.
@@ -508,9 +525,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 
   if (warp < 4) {
     release_registers<32>();
-    if (warp == 0 && DEALS_HANDS) load_queries(args, shared);
+    if (warp == 0) load_queries(args, shared);
     if (!elect_lane()) return;
-    if (warp == 0 && !DEALS_HANDS) load_queries(args, shared);
     if (warp == 0 && has_partner(args)) sync_cluster();  // the CTA must outlive its copies into the partner
     if (warp == 1) load_blocks<KeyLoad<TILE_KV>, true>(args, args.k, shared, shared.k, shared.k_gates);
     if (warp == 2) load_blocks<KeyLoad<TILE_KV>, false>(args, args.v, shared, shared.v, shared.v_gates);

@@ -79,14 +79,16 @@ let takers = ctas
 # Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
 let busy_warpgroups = ceil_div(planned_rows % 192, 64)
 let short_cycles = select(busy_warpgroups == 1, 1352, select(busy_warpgroups == 2, 1736, 1998))
-let short_tile = select(busy_warpgroups, least_blocks * short_cycles + 1500, 0)
+let short_tile = select(busy_warpgroups, least_blocks * short_cycles + 2700, 0)
 let tall_tiles = batch * tile_heads * (planned_rows / 192)
-let mean_tile = (most_blocks + least_blocks) * 1998 / 2 + 1500
+let mean_tile = (most_blocks + least_blocks) * 1998 / 2 + 2700
 let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / takers
 let parted_cycles = select(tall_tiles, mean_tiles * mean_tile / takers, even_cycles)  # parts have equally many blocks
-let whole_cycles = max(ceil_div(tall_tiles, takers) * mean_tile, max(even_cycles, ceil_div(mean_tiles, takers) * short_tile))
-let split_cycles = parted_cycles * 9 / 8 + 11680
-let gains = batch_invariant == 0 and planned_keys >= 256 and split_cycles < whole_cycles * 24 / 25
+let tall_waves = ceil_div(tall_tiles, takers)
+let whole_cycles = max(tall_waves * mean_tile + (mean_tiles > tall_waves * takers) * short_tile, max(even_cycles, ceil_div(mean_tiles, takers) * short_tile))
+let least_part = ceil_div(max(3 * min(planned_rows, 192), 128), 128)  # in blocks, as work/cut.cuh has it
+let split_cycles = max(parted_cycles * 9 / 8, least_part * 1998) + 11680
+let gains = batch_invariant == 0 and most_blocks >= 2 * least_part and split_cycles < whole_cycles * 24 / 25
 let splits = gains
 let most_slots = min(4 * takers, mean_tiles * ceil_div(kv_len, 128))
 spare splits * (128 + most_slots * 50816)

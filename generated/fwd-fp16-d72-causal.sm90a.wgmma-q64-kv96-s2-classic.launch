@@ -91,8 +91,9 @@ let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / t
 let parted_cycles = select(tall_tiles, mean_tiles * mean_tile / takers, even_cycles)  # parts have equally many blocks
 let longest_tile = most_blocks * select(planned_rows < 64, short_cycles, 1136) + 1500
 let whole_cycles = max(even_cycles + least_blocks * 1136 / 2, longest_tile)
-let split_cycles = parted_cycles * 9 / 8 + 6560
-let gains = batch_invariant == 0 and planned_keys >= 256 and split_cycles < whole_cycles * 24 / 25
+let least_part = ceil_div(max(3 * min(planned_rows, 64), 128), 96)  # in blocks, as work/cut.cuh has it
+let split_cycles = max(parted_cycles * 9 / 8, least_part * 1136) + 6560
+let gains = batch_invariant == 0 and most_blocks >= 2 * least_part and split_cycles < whole_cycles * 24 / 25
 let splits = gains
 let most_slots = min(4 * takers, mean_tiles * ceil_div(kv_len, 128))
 spare splits * (128 + most_slots * 19072)

@@ -25,15 +25,15 @@ struct Dealer {
     }
     if (hand >= mark.hands) return {};
     if (place >= most_hand(args) || piece >= cut.pieces()) return Work::gap();
-    const u32 tile = SPLITS_KEYS ? cut.tile_of(piece, part) : piece;
+    const u32 tile = !SPLITS_KEYS || __builtin_expect(piece < cut.whole, 1) ? piece : cut.tile_of(piece, part);
     Work work = work_at<Side>(args, tile);
-    if (SPLITS_KEYS && tile >= cut.whole) take_part(args, work, cut, part, (tile - cut.whole) * cut.parts, labels);
+    if (SPLITS_KEYS && __builtin_expect(tile >= cut.whole, 0)) take_part(args, work, cut, part, (tile - cut.whole) * cut.parts, labels);
     return work;
   }
 
  private:
   DEVICE static Cut cut_of(const Arguments& args) {
-    if (!SPLITS_KEYS || !args.slots) return {args.tiles, 0, 1, 0};
+    if (!SPLITS_KEYS || __builtin_expect(!args.slots, 1)) return {args.tiles, 0, 1, 0};
     const int last_row = static_cast<int>(args.head_tiles - 1) * Side::TILE - args.lead;
     const Demand demand(args, {}, args.tiles, -args.lead, last_row);
     return demand.cut(demand.backlog().part_blocks(args));

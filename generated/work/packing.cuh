@@ -10,10 +10,10 @@ struct Packing {
   u64 reciprocal;
 
   DEVICE int rows(int queries) const { return queries * static_cast<int>(heads); }
-  DEVICE int query(int row) const { return PACKS_HEADS && row > 0 ? quotient(row, reciprocal) : row; }
+  DEVICE int query(int row) const { return PACKS_HEADS ? static_cast<int>(quotient(max(row, 0), reciprocal)) + min(row, 0) : row; }
 
   // Returns the row's head, counted from the tile's first.
-  DEVICE int member(int row) const { return PACKS_HEADS && row > 0 ? row - rows(query(row)) : 0; }
+  DEVICE int member(int row) const { return PACKS_HEADS ? max(row, 0) - rows(query(max(row, 0))) : 0; }
 
   // Returns a Place whose rows are queries, given one whose rows are the tile's.
   template <class AnyPlace>

@@ -37,14 +37,15 @@ struct Partner {
     free.wait(cursor.lap);
   }
 
-  // Returns the index of the tile after tile n. The cluster's first CTA picks it and sends it to the second.
+  // A warp calls this for the index of the tile after tile n, and its first lane gets it. The cluster's first CTA picks
+  // the index and sends it to the second.
   DEVICE u32 share_next_index(const Arguments& args, u32 n, u32 latest, u32 pieces) {
     if (place_in_cluster(args) == 0) {
-      const u32 next = next_work_index(args, latest, pieces);
-      send_to_partner(index, index_full, next);
-      return next;
+      if (lane_index() == 0) latest = next_work_index(args, latest, pieces), send_to_partner(index, index_full, latest);
+      return latest;
     }
-    index_full.arrive_expecting(sizeof(index));
+    if (lane_index() == 0) index_full.arrive_expecting(sizeof(index));
+    sync_warp();
     index_full.wait(n % 2);
     return index;
   }

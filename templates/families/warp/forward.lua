@@ -100,7 +100,11 @@ function family.tilings(v)
 end
 
 function family.short_tilings(v)
-  return math.max(v.head_dim, v.slice_dim) <= 64 and { { 64, 32, 2 }, { 32, 32, 2 } } or {}
+  local widest = math.max(v.head_dim, v.slice_dim)
+  if widest <= 64 and v.feature_registers == 0 then
+    return { { 128, 64, 4 }, { 64, 32, 2 }, { 32, 32, 2 } }
+  end
+  return widest <= 128 and { { 64, 64, 4 } } or {}
 end
 
 return require "templates/families/warp/schedule"(family)

@@ -54,7 +54,10 @@ return function(family)
     local waiting = tile_bytes(v.tile_kv, math.max(v.head_dim, v.slice_dim)) // (128 * v.warps)
     -- A tile that waits in registers counts double: its loads need addresses while the MMAs use the most registers.
     local loads = (v.loader == "registers" or unpacks) and 2 * waiting or 0
-    return family.atom(v).registers(v) + loads + (v.is_narrow and NARROW_REGISTERS or 0) + BOOKKEEPING_REGISTERS
+    -- Plain FP8 codes take half as many, and have no scales.
+    local is_plain = v.k_format.is_narrow and v.v_format.is_narrow and not (of_scores or of_values or v.k_format.block or v.v_format.block)
+    loads = is_plain and waiting or loads + (v.is_narrow and NARROW_REGISTERS or 0)
+    return family.atom(v).registers(v) + loads + BOOKKEEPING_REGISTERS
   end
 
   local function kv_step(v)
@@ -124,7 +127,8 @@ return function(family)
     for _, tiling in ipairs(family.short_tilings and v.feature_registers < 20 and not v.is_narrow and family.short_tilings(v) or {}) do
       local choice = { tile_q = tiling[1], tile_kv = tiling[2], warps = tiling[3], stages = 1 }
       local fits = not family.check(util.merge(v, choice, { loader = v.loader or default_loader(v) }))
-      defaults[#defaults + 1] = fits and choice.tile_q < defaults[1].tile_q and choice or nil
+      local is_smaller = choice.tile_q < defaults[1].tile_q or choice.tile_kv < defaults[1].tile_kv
+      defaults[#defaults + 1] = fits and is_smaller and choice or nil
     end
     return defaults
   end

@@ -2,7 +2,10 @@
 -- fitted to an H100. The estimates only rank the variants of one problem; docs/architecture.md says how to fit them.
 return {
   forward = {
-    tile = 1500, -- for each tile, beside its blocks
+    tile = 900, -- for each tile, beside its blocks
+    tile_per_consumer = 600,
+    bytes_per_cycle = 14, -- that one SM reads from DRAM when all do
+    reading_percent_per_consumer = 3, -- taller tiles have room for fewer parts, and so end less evenly
     join = 4000, -- for the launch that joins the parts of split tiles
     join_per_row = 40, -- and for storing and joining each row of a part
     lookup_per_block = 30, -- where keys are looked up one by one

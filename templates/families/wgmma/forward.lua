@@ -271,6 +271,12 @@ local function block_cycles(v)
   return { alone, math.max(in_company, 2 * shared_units) + lookup, math.max(in_company, 3 * shared_units) + lookup }
 end
 
+-- Returns the estimated cycles that an SM takes to read a block of K and V from DRAM.
+local function reading_cycles(v)
+  local bytes = v.tile_kv * (v.head_dim * v.k_format.bits + v.v_head_dim * v.v_format.bits) // 8
+  return bytes * (100 + costs.reading_percent_per_consumer * v.tile_q // 64) // (100 * costs.bytes_per_cycle)
+end
+
 -- Returns whether partly masked blocks get a loop of their own. That second loop takes half as long again to compile,
 -- and gains only where the softmax bounds the speed.
 local function peels_mixed(v)
@@ -308,7 +314,8 @@ function family.derive(given)
     roomy_step = roomy_step(v),
     resident_ctas = resident,
     block_cycles = { cycles[resident], cycles[2], cycles[3] },
-    tile_cycles = costs.tile,
+    tile_cycles = costs.tile + costs.tile_per_consumer * consumers,
+    reading_cycles = resident * reading_cycles(given),
     join_cycles = costs.join + costs.join_per_row * v.tile_q,
     tests_signs = true,
   })
