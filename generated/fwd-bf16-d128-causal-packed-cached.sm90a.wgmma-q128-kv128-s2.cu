@@ -141,6 +141,10 @@ DEVICE bool may_read(const Arguments& args, const Work& work, int key) {
 using KeyStore = CachedKeys;
 [[maybe_unused]] constexpr bool READS_ALL_KEYS = true;
 #include "work/key_rows.cuh"
+// The keys of a sequence with one tile must not push out of L2 those that several tiles read.
+DEVICE bool reads_keys_once(const Arguments& args, const Work& work) {
+  return uniform(packing_of(args).rows(work.sequence.queries(args).count)) <= TILE_Q;
+}
 template <class Where>
 using Restore = NoRestore;
 DEVICE void restore_lse(const Arguments& /*args*/, const Work& /*work*/, int /*query*/, float& /*lse*/) {}

@@ -138,6 +138,7 @@ DEVICE bool may_read(const Arguments& args, const Work& work, int key) {
 using KeyStore = UnpagedKeys;
 [[maybe_unused]] constexpr bool READS_ALL_KEYS = false;
 #include "work/key_rows.cuh"
+DEVICE bool reads_keys_once(const Arguments& /*args*/, const Work& /*work*/) { return false; }
 template <class Where>
 using Restore = NoRestore;
 DEVICE void restore_lse(const Arguments& /*args*/, const Work& /*work*/, int /*query*/, float& /*lse*/) {}

@@ -64,8 +64,7 @@ class KeyLoad {
     const int row = strip_row(args, work, lane_index()), head = uniform(work.kv_head);
     const u32 inside = bits_between(-row, ROWS - row), readable = inside & readable_in_strip(args, work, row);
     const Slot slot = KeyStore::checked(args, {found[0].page, readable && readable == inside ? found[0].token : -1});
-    // The keys of a sequence with one tile must not push out of L2 those that several tiles read.
-    const bool is_read_once = uniform(packing_of(args).rows(work.sequence.queries(args).count)) <= TILE_Q;
+    const bool is_read_once = reads_keys_once(args, work);
     const auto strip = [&](int i) { return Slot{shuffle(slot.page, i), shuffle(slot.token, i)}; };
     if (!any_lane(readable != inside || (lane_index() == 0 && !KeyStore::begins_run(args, found[0], ROWS)))) {
       const Slot first = strip(0);

@@ -8,7 +8,7 @@ import pytest
 import torch
 from caches import paged
 from reference import assert_sequence_accurate
-from support import DEVICE, SEEDS, CRun, assert_accurate, integers, randn, random_qkv, starts_of
+from support import DEVICE, SEEDS, CRun, assert_accurate, integers, python, randn, random_qkv, starts_of
 
 from flashkiln import _library as c
 from flashkiln import attention, cache_errors
@@ -160,3 +160,22 @@ def test_the_workspace_of_split_keys_is_bounded_and_optional():
     c.check(c.library.fk_workspace_bound(c.runtime, ctypes.byref(c.Problem(**sizes)), ctypes.byref(bound)))
     assert call.plan.workspace_bytes <= c.Plan(c.Problem(**sizes)).workspace_bytes <= min(bound.value, 33 << 20)
     assert c.Plan(c.Problem(**sizes, workspace_limit=100_000)).workspace_bytes <= 100_000
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_fp8_code_is_unpacked_exactly_without_fp8_instructions(dtype):
+    script = f"""
+q = x(1, 256, torch.{dtype})
+v = torch.arange(256, dtype=torch.uint8).view(1, 1, 1, 256).view(torch.float8_e4m3fn).to(q.device)
+out = flashkiln.attention(q, torch.zeros_like(v), v, variant="warp-q16-kv16-w1")
+torch.testing.assert_close(out.float(), v.float(), atol=0, rtol=0, equal_nan=True)
+print("exact")"""
+    assert python(script, env={"FLASHKILN_TARGET": "sm_80"}).endswith("exact\n")
+
+
+@pytest.mark.parametrize("family", FAMILIES[:2])
+@pytest.mark.parametrize("causal", [False, True])
+def test_many_short_sequences_are_each_attended_once(causal, family):
+    q, k, v = random_qkv(70, 70, batch=2000 if DEVICE == "cuda" else 19, heads=3, kv_heads=3, dim=32)
+    out = attention(q, k, v, causal=causal, variant="wgmma-q64-kv64-s3" if family == "wgmma" else "warp-q32-kv32-w2")
+    assert_accurate(out, q, k, v, 0 if causal else None)

@@ -39,7 +39,7 @@ MUTATIONS = {
 @pytest.fixture(scope="module")
 def generated(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernel")
-    spec = write_spec(folder, 'dtype = "bf16", head_dim = 32, mask = "causal", tile = { q = 128, kv = 32 }, stages = 2')
+    spec = write_spec(folder, 'dtype = "bf16", head_dim = 32, mask = "causal", tile = { q = 128, kv = 32 }, stages = 3')
     command("generate", spec, "-o", folder / "generated")
     assert "1 passed" in command("check", folder / "generated", env=EMULATOR)
     return folder / "generated"
@@ -49,7 +49,7 @@ def generated(tmp_path_factory):
 def test_a_kernel_fails_without(statement, complaint, generated, tmp_path):
     mutant = shutil.copytree(generated, tmp_path / "mutant")
     removed = 0
-    for source in [*mutant.glob("*.cu"), mutant / "tma/pipe.cuh"]:
+    for source in [*mutant.glob("*.cu"), mutant / "tma/pipe.cuh", mutant / "families/wgmma/load_queries.cuh"]:
         text, count = re.subn(statement, "", source.read_text())
         source.write_text(text)
         removed += count

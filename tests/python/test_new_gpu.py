@@ -21,7 +21,7 @@ def test_ampere_with_48_kib_passes_check_tune_and_the_jit(tmp_path):
     built = command("build", spec, "--target", record, "-o", tmp_path / "a.fkb", "--strict", env=NO_EMULATOR)
     assert int(re.search(r"\.small\.\S+ +\d+ +(\d+)", built)[1]) <= 48 * 1024
     assert tiling(built) != tiling(command("generate", spec, "--target", "sm_80", "-o", tmp_path / "out"))
-    assert "1 passed" in command("check", spec, "--target", record)
+    assert "2 passed" in command("check", spec, "--target", record)
 
     search = write_spec(tmp_path, KIND + ", tile = { q = 64, kv = { 16, 64, 128 } }")
     output = command("tune", search, "--target", record, "--batch", 1, "--heads", 1, "--q-len", 8, "-o", table)

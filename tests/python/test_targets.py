@@ -31,7 +31,7 @@ def test_each_instruction_set_passes_in_the_emulator(target):
     assert re.search(rf"ok +\S+\.{target.replace('_', '')}\.", output)
 
 
-@pytest.mark.parametrize(("target", "count"), [("sm_70", 3), ("sm_80", 4), ("sm_90a", 4), *FULL * [("sm_61", 3)]])
+@pytest.mark.parametrize(("target", "count"), [("sm_70", 3), ("sm_80", 5), ("sm_90a", 5), *FULL * [("sm_61", 3)]])
 def test_each_schedule_passes_every_case(target, count, tmp_path):
     kind = 'dtype = "fp16", head_dim = 16, mask = "window"'
     spec = write(

@@ -41,8 +41,8 @@ def test_a_search_writes_a_table_that_new_processes_find(spec, tmp_path):
     table = tmp_path / "data é" / "flashkiln" / "my gpu.tsv"
     output = command("tune", spec, *SIZES, "-o", table, "--fresh")
     (row,) = rows(table)
-    assert "5 candidates" in output  # the spec's two, and three defaults
-    assert len(re.findall(r"^[* ] wgmma\S+ +[#\u2588 ]+ [\d.]+ us", output, re.MULTILINE)) == 5
+    assert "6 candidates" in output  # the spec's two, and four defaults
+    assert len(re.findall(r"^[* ] wgmma\S+ +[#\u2588 ]+ [\d.]+ us", output, re.MULTILINE)) == 6
     assert (row["dtype"], row["head_dim"], row["q_len"], row["kv_len"]) == ("bf16", "16", "8", "8")
     assert float(row["microseconds"]) <= float(row["default_microseconds"])
     log = python("flashkiln.attention(x(), x(), x())", env=env | {"FLASHKILN_LOG": "1"})

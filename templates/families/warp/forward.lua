@@ -101,7 +101,9 @@ end
 
 function family.short_tilings(v)
   local widest = math.max(v.head_dim, v.slice_dim)
-  if widest <= 64 and v.feature_registers == 0 then
+  if not has(v, "cp_async") or v.loader == "tma" then -- these were chosen by timing the cp.async loader
+    return {}
+  elseif widest <= 64 and v.feature_registers == 0 then
     return { { 128, 64, 4 }, { 64, 32, 2 }, { 32, 32, 2 } }
   end
   return widest <= 128 and { { 64, 64, 4 } } or {}
