@@ -88,7 +88,6 @@ let row_heads = group
 
 step dec_bf16_d128_causal_packed_cached_sm90a_warp_q16_kv16_w8
   u32 row_heads = row_heads
-  u64 row_reciprocal = 4611686018427387904 / row_heads + 1
   let most_rounds = args.batch * kv_heads * ceil_div(args.q_len * group, 16) * ceil_div(keys, 128)
   when attends
   grid min(most_rounds, ranked / abreast * abreast)
@@ -159,7 +158,6 @@ step finish
   int q_len = args.q_len
   int attends = attends
   u32 row_heads = row_heads
-  u64 row_reciprocal = 4611686018427387904 / row_heads + 1
 
 # Estimated cycles of the busiest SM. Each tile of a head reads the keys again.
 let decoded_queries = select(few_queries, select(planned_queries <= few_queries, planned_queries, 1), planned_queries)

@@ -28,7 +28,6 @@ constexpr int HEADROOM_LOG2 = 8;
 
 struct Arguments {
   u32 row_heads;
-  u64 row_reciprocal;
   float* partials;
   u32* counters;
   int splits;
@@ -78,11 +77,11 @@ struct FinishArguments {
   int q_len;
   int attends;
   u32 row_heads;
-  u64 row_reciprocal;
 };
 
 // The shared headers build on the constants and arguments above. What follows picks those of this variant's features.
 constexpr bool PACKED = false;  // varlen
+constexpr bool IS_DECODE = true;
 constexpr bool OVERLAPS = true;  // programmatic dependent launch
 constexpr bool PACKS_HEADS = true;  // a tile's rows may be of several query heads
 constexpr bool SPLITS_KEYS = false;  // a tile's keys may be split among CTAs, as work/cut.cuh decides
@@ -105,7 +104,7 @@ DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
 constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
 #include "work/packing.cuh"
 template <class AnyArguments>
-DEVICE Packing packing_of(const AnyArguments& args) { return {args.row_heads, args.row_reciprocal}; }
+DEVICE Packing packing_of(const AnyArguments& args) { return {args.row_heads, 0}; }
 #include "work/batch_ragged.cuh"
 #include "work/cache.cuh"
 using Sequence = RaggedSequence<CachedKeys>;

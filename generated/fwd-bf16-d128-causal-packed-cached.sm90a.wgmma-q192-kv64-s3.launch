@@ -72,7 +72,8 @@ let planned_first_keys = max(0, min(widest, 1 + planned_shift))
 let even_heads = select(group % 8, select(group % 2, 1, select(group % 4, 2, 4)), select(group % 16, 8, select(group % 32, 16, select(group % 64, 32, 64))))
 let saves_tiles = ceil_div(planned_queries * group, 192) * (even_heads * planned_keys + 1024) < group * ceil_div(planned_queries * even_heads, 192) * planned_keys
 let may_pack = q_len * group < 2147482624
-let row_heads = select(may_pack, group, 1)
+let packs_group = q_len * group + 1024 < 1073741824 / group  # as work/packing.cuh needs
+let row_heads = select(may_pack, select(packs_group, group, even_heads), 1)
 let tile_heads = heads / row_heads
 let planned_rows = planned_queries * row_heads
 let mean_tiles = batch * tile_heads * ceil_div(planned_rows, 192)
@@ -90,8 +91,8 @@ let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / t
 let parted_cycles = select(tall_tiles, mean_tiles * mean_tile / takers, even_cycles)  # parts have equally many blocks
 # A head's first tile reads its keys from DRAM, and the others read them from L2 in a quarter of that time.
 let reading_cycles = ((3 * batch * tile_heads + mean_tiles) * most_blocks * 637 + mean_tiles * 2700) / takers
-# Queries that the sequences cannot share equally suggest a chunk of a prompt among decodes, with some half of them.
-let chunk_tiles = (q_len % batch != 0) * tile_heads * ((q_len - min(q_len, batch)) / 2 * row_heads / 192)
+# Queries that the sequences cannot share equally suggest a chunk of a prompt among decodes.
+let chunk_tiles = (q_len % batch != 0) * tile_heads * ((q_len - min(q_len, batch)) * row_heads / 192)
 let longest_tile = most_blocks * select(planned_rows < 192, short_cycles, 1626) + 2700
 let whole_cycles = max(even_cycles + least_blocks * 1626 / 2, longest_tile)
 let least_part = ceil_div(max(3 * min(planned_rows, 192), 128), 64)  # in blocks, as work/cut.cuh has it
@@ -106,7 +107,8 @@ let cycles = select(gains, split_cycles, whole_cycles)
 # A batch-invariant problem must get the same variant at every size, so its cost is that of a fixed count of scores.
 cost select(batch_invariant, 138752, max(cycles, reading_cycles) + chunk_tiles * mean_tile / takers)
 
-leaves 0
+# The decode kernel needs no second launch, so it is quicker where each SM has about one sequence's head to read.
+leaves select(batch * kv_heads <= ctas and planned_queries * group <= 16 and q_len <= batch, q_len, 0)
 
 let cluster = 1
 let tile_rows = 192 * cluster
@@ -136,7 +138,7 @@ step fwd_bf16_d128_causal_packed_cached_sm90a_wgmma_q192_kv64_s3
   u32 pages = args.pages
   float scale = args.scale
   u32 row_heads = row_heads
-  u64 row_reciprocal = 4611686018427387904 / row_heads + 1
+  int row_reciprocal = ceil_div(1073741824, row_heads)
   u32 takers = takers
   u32 slots = slots
   u32* partials = args.spare
@@ -217,6 +219,6 @@ step finish
   int q_len = args.q_len
   int attends = attends
   u32 row_heads = row_heads
-  u64 row_reciprocal = 4611686018427387904 / row_heads + 1
+  int row_reciprocal = ceil_div(1073741824, row_heads)
   u32 slots = select(attends, slots, 0)
   u32* partials = args.spare

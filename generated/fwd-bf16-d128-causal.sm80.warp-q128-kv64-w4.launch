@@ -72,7 +72,8 @@ let planned_first_keys = max(0, min(widest, 1 + planned_shift))
 let even_heads = select(group % 8, select(group % 2, 1, select(group % 4, 2, 4)), select(group % 16, 8, select(group % 32, 16, select(group % 64, 32, 64))))
 let saves_tiles = ceil_div(planned_queries * group, 128) * (even_heads * planned_keys + 1024) < group * ceil_div(planned_queries * even_heads, 128) * planned_keys
 let may_pack = q_len * group < 2147482624
-let row_heads = select(may_pack, select(saves_tiles, group, even_heads), 1)
+let packs_group = saves_tiles and q_len * group + 1024 < 1073741824 / group  # as work/packing.cuh needs
+let row_heads = select(may_pack, select(packs_group, group, even_heads), 1)
 let tile_heads = heads / row_heads
 let planned_rows = planned_queries * row_heads
 let mean_tiles = batch * tile_heads * ceil_div(planned_rows, 128)
@@ -122,7 +123,7 @@ step fwd_bf16_d128_causal_sm80_warp_q128_kv64_w4
   int upper = upper
   float scale = args.scale
   u32 row_heads = row_heads
-  u64 row_reciprocal = 4611686018427387904 / row_heads + 1
+  int row_reciprocal = ceil_div(1073741824, row_heads)
   u32 takers = takers
   u32 slots = slots
   u32* partials = args.spare
@@ -173,6 +174,6 @@ step finish
   int q_len = args.q_len
   int attends = attends
   u32 row_heads = row_heads
-  u64 row_reciprocal = 4611686018427387904 / row_heads + 1
+  int row_reciprocal = ceil_div(1073741824, row_heads)
   u32 slots = select(attends, slots, 0)
   u32* partials = args.spare

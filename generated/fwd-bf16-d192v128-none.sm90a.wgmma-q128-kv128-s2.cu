@@ -36,6 +36,7 @@ constexpr int WARPGROUPS = TILE_Q / 64;  // consumers only
 constexpr int THREADS = 128 * (1 + WARPGROUPS);
 constexpr bool PEELS_MIXED = false;  // whether partly masked blocks have a loop of their own
 constexpr bool SKIPS_TILES = true;  // whether a consumer with no rows in a tile sits it out
+constexpr bool STARTS_EARLY = true;  // whether the first tile is prefetched while the previous kernel drains
 constexpr bool MAY_CLUSTER = true;
 // forward/softmax.cuh explains the next three constants.
 constexpr int PRECISION_BITS = 8;
@@ -58,7 +59,7 @@ struct Arguments {
   int upper;
   float scale;
   u32 row_heads;
-  u64 row_reciprocal;
+  int row_reciprocal;
   u32 takers;
   u32 slots;
   u32* partials;
@@ -82,13 +83,14 @@ struct FinishArguments {
   int q_len;
   int attends;
   u32 row_heads;
-  u64 row_reciprocal;
+  int row_reciprocal;
   u32 slots;
   u32* partials;
 };
 
 // The shared headers build on the constants and arguments above. What follows picks those of this variant's features.
 constexpr bool PACKED = false;  // varlen
+constexpr bool IS_DECODE = false;
 constexpr bool OVERLAPS = true;  // programmatic dependent launch
 constexpr bool PACKS_HEADS = true;  // a tile's rows may be of several query heads
 constexpr bool SPLITS_KEYS = true;  // a tile's keys may be split among CTAs, as work/cut.cuh decides
@@ -177,22 +179,19 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= 232448, "the launch descriptor must grant more shared memory");
 
-// Prefetches the first tile's Q and its first block of K and V into L2. Under programmatic dependent launch this runs
-// while the previous kernel drains, which is safe because a prefetch returns no data.
-DEVICE void warm_up(const Arguments& args, const Work& work) {
-  const Span keys = work.sequence.keys(args);
-  const int key = Path<Side>(args, work).column(0) + place_in_cluster(args) * TILE_KV / 2;
-  NO_UNROLL
-  for (int w = 0; w < WARPGROUPS; w++) QueryRun::prefetch(args, work, first_row_of(args, work.row, w));
-  KeyBlock::prefetch(args.k, key, work.kv_head, keys);
-  Tile<TILE_KV, V_HEAD_DIM>::prefetch(args.v, key, work.kv_head, keys);
-}
-
-constexpr bool STARTS_EARLY = true;
 // The later a CTA picks its next tile, the more evenly the CTAs finish. So it waits until the K loader is NOTICE_BLOCKS
 // from the end of a tile, which is time enough to pick one and load its Q. After shorter tiles it picks at once.
 constexpr int NOTICE_BLOCKS = 4;
 #include "families/wgmma/load_queries.cuh"
+
+// Prefetches the first block of K or V into L2, and then waits for the previous kernel.
+template <class Block>
+DEVICE void start_early(const Arguments& args, Shared& shared, const TensorMap& map) {
+  const Work& work = shared.queue.take(0);
+  const int key = Path<Side>(args, work).column(0) + place_in_cluster(args) * TILE_KV / 2;
+  if (work.blocks) Block::prefetch(map, key, work.kv_head, work.sequence.keys(args));
+  join_stream();
+}
 
 // Fills the ring of K (if OF_K) or of V with the blocks of each tile in the queue. `Load` is one of tma/load_*.cuh.
 template <class Load, bool OF_K, class Tensor, class Block>
@@ -520,13 +519,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   fence_shared_for_async();
   sync_cta();
   if (has_partner(args)) sync_cluster();
-  if (warp > 0 || args.slots) join_stream();  // dealing the parts of split tiles writes to the workspace
+  if (warp >= 3 || args.slots) join_stream();  // dealing the parts of split tiles writes to the workspace
 
   if (warp < 4) {
     release_registers<40>();
     if (warp == 0) load_queries(args, shared);
     if (!elect_lane()) return;
     if (warp == 0 && has_partner(args)) sync_cluster();  // the CTA must outlive its copies into the partner
+    if (warp == 1) start_early<KeyBlock>(args, shared, args.k);
+    if (warp == 2) start_early<Tile<TILE_KV, V_HEAD_DIM>>(args, shared, args.v);
     if (warp == 1) load_blocks<KeyLoad<TILE_KV>, true>(args, args.k, shared, shared.k, shared.k_gates);
     if (warp == 2) load_blocks<KeyLoad<TILE_KV>, false>(args, args.v, shared, shared.v, shared.v_gates);
     if (warp == 3) store_outputs(args, shared);

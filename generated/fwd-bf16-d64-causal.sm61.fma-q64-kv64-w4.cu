@@ -42,7 +42,7 @@ struct Arguments {
   int upper;
   float scale;
   u32 row_heads;
-  u64 row_reciprocal;
+  int row_reciprocal;
   u32 takers;
   u32 slots;
   u32* partials;
@@ -64,13 +64,14 @@ struct FinishArguments {
   int q_len;
   int attends;
   u32 row_heads;
-  u64 row_reciprocal;
+  int row_reciprocal;
   u32 slots;
   u32* partials;
 };
 
 // The shared headers build on the constants and arguments above. What follows picks those of this variant's features.
 constexpr bool PACKED = false;  // varlen
+constexpr bool IS_DECODE = false;
 constexpr bool OVERLAPS = false;  // programmatic dependent launch
 constexpr bool PACKS_HEADS = true;  // a tile's rows may be of several query heads
 constexpr bool SPLITS_KEYS = true;  // a tile's keys may be split among CTAs, as work/cut.cuh decides

@@ -36,6 +36,7 @@ constexpr int WARPGROUPS = TILE_Q / 64;  // consumers only
 constexpr int THREADS = 128 * (1 + WARPGROUPS);
 constexpr bool PEELS_MIXED = false;  // whether partly masked blocks have a loop of their own
 constexpr bool SKIPS_TILES = true;  // whether a consumer with no rows in a tile sits it out
+constexpr bool STARTS_EARLY = false;  // whether the first tile is prefetched while the previous kernel drains
 constexpr bool MAY_CLUSTER = false;
 // forward/softmax.cuh explains the next three constants.
 constexpr int PRECISION_BITS = 8;
@@ -97,6 +98,7 @@ struct FinishArguments {
 
 // The shared headers build on the constants and arguments above. What follows picks those of this variant's features.
 constexpr bool PACKED = false;  // varlen
+constexpr bool IS_DECODE = false;
 constexpr bool OVERLAPS = true;  // programmatic dependent launch
 constexpr bool PACKS_HEADS = false;  // a tile's rows may be of several query heads
 constexpr bool SPLITS_KEYS = false;  // a tile's keys may be split among CTAs, as work/cut.cuh decides
@@ -197,9 +199,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= 101376, "the launch descriptor must grant more shared memory");
 
-DEVICE void warm_up(const Arguments& /*args*/, const Work& /*work*/) {}
-
-constexpr bool STARTS_EARLY = false;
 // The later a CTA picks its next tile, the more evenly the CTAs finish. So it waits until the K loader is NOTICE_BLOCKS
 // from the end of a tile, which is time enough to pick one and load its Q. After shorter tiles it picks at once.
 constexpr int NOTICE_BLOCKS = 4;

@@ -69,6 +69,7 @@ struct FinishArguments {
 
 // The shared headers build on the constants and arguments above. What follows picks those of this variant's features.
 constexpr bool PACKED = false;  // varlen
+constexpr bool IS_DECODE = false;
 constexpr bool OVERLAPS = true;  // programmatic dependent launch
 constexpr bool PACKS_HEADS = false;  // a tile's rows may be of several query heads
 constexpr bool SPLITS_KEYS = true;  // a tile's keys may be split among CTAs, as work/cut.cuh decides

@@ -2,7 +2,7 @@
 // with its queue.
 #pragma once
 
-#include "../ptx/barrier.cuh"
+#include "../ptx/tma.cuh"
 #include "../work/work.cuh"
 
 // The pair of mbarriers that guards one buffer. The writer waits on `free`, and the readers on `full`.
@@ -30,9 +30,10 @@ struct Cursor {
     lap ^= 1;
   }
 
-  // Frees the stage on behalf of this warp. Every reading warp must do so once.
+  // Frees the stage on behalf of this warp. Every reading warp must do so once. Electing a lane takes no register, where
+  // ptxas might read the lane's index again in the middle of a turn.
   DEVICE void release(Gate (&gates)[COUNT], bool when = true) const {
-    gates[stage].free.arrive(when && lane_index() == 0);
+    gates[stage].free.arrive(elect_lane() && when);
   }
 };
 

@@ -12,17 +12,14 @@ struct Run : Tile<64, COLUMNS> {
   using Run::Tile::panel;
   using Run::Tile::PANELS;
 
-  // Starts the TMA load, which counts as one arrival at `full`. Boxes past the end of the sequence are left out.
-  DEVICE void load(const Arguments& args, const Work& work, int first_row, Barrier& full) {
-    const int rows = max(rows_inside(args, work, first_row), 1);
-    full.arrive_expecting(((rows + args.box_rows - 1) & -args.box_rows) * PANELS * 128);
+  // Starts the TMA load, which counts as one arrival at `full`. Boxes past the end of the sequence are left out. With
+  // `only_prefetches`, the first box is prefetched into L2 instead.
+  DEVICE void load(const Arguments& args, const Work& work, int first_row, Barrier& full, bool only_prefetches) {
+    const int rows = only_prefetches ? 1 : max(rows_inside(args, work, first_row), 1);
+    if (!only_prefetches) full.arrive_expecting(((rows + args.box_rows - 1) & -args.box_rows) * PANELS * 128);
     each_box(args, work, first_row, rows, [&](const Box<true>& box, int row, int i) {
-      box.load(&panel[i][row * 128], full, args.q, 64 * i);
+      only_prefetches ? box.prefetch(args.q, 64 * i) : box.load(&panel[i][row * 128], full, args.q, 64 * i);
     });
-  }
-
-  DEVICE static void prefetch(const Arguments& args, const Work& work, int first_row) {
-    each_box(args, work, first_row, 1, [&](const Box<true>& box, int /*row*/, int i) { box.prefetch(args.q, 64 * i); });
   }
 
   DEVICE void store(const Arguments& args, const Work& work, int first_row, const TensorMap& map) const {

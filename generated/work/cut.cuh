@@ -41,16 +41,16 @@ struct Backlog {
   // are counted in blocks.
   DEVICE u32 part_blocks(const Arguments& args) const {
     constexpr float JOIN_KEYS = 96.f, JOIN_KEYS_PER_ROW = 4.f;  // a part costs as much as this many more keys
-    constexpr float TAIL = 0.6f;                                // CTAs that take parts of mixed sizes end this many apart
     const auto over = [](float a, float b) { return a * fast_reciprocal(fmaxf(b, 0x1p-10f)); };
     const auto takers = static_cast<float>(args.takers), slots = static_cast<float>(args.slots);
     const float share = over(blocks, takers), join = (JOIN_KEYS + JOIN_KEYS_PER_ROW * over(row_blocks, blocks)) * (1.f / Side::BLOCK);
 
-    // A split tile has less than twice, and less than one more than, the parts that its blocks would fill.
+    // CTAs that take parts of mixed sizes end up to one part apart. The slots set a least size, since a split tile has
+    // less than twice, and less than one more than, the parts that its blocks would fill.
     const float least = over(most_blocks, fmaxf(0.5f * slots, slots - tiles));
-    float best = fmaxf(fast_exp2(0.5f * fast_log2(share * join * (1.f / TAIL))), least);
-    float best_time = share + TAIL * best + join * over(share, best);
-    if (share + TAIL * longest <= best_time) best = longest, best_time = share + TAIL * longest;
+    float best = fmaxf(fast_exp2(0.5f * fast_log2(share * join)), least);
+    float best_time = share + best + join * over(share, best);
+    if (share + longest <= best_time) best = longest, best_time = share + longest;
     // The other choices are parts that are sure to fit a whole number of waves.
     NO_UNROLL
     for (float waves = 1.f; waves * takers <= slots; waves += 1.f) {

@@ -7,10 +7,13 @@
 // With one head, as in every kernel without PACKS_HEADS, a row is a query. A negative row lies before its sequence.
 struct Packing {
   u32 heads;
-  u64 reciprocal;
+  int reciprocal;  // 2^30 / heads, rounded up. It is exact for a power of 2, and else while rows times heads are below 2^30.
 
   DEVICE int rows(int queries) const { return queries * static_cast<int>(heads); }
-  DEVICE int query(int row) const { return PACKS_HEADS ? static_cast<int>(quotient(max(row, 0), reciprocal)) + min(row, 0) : row; }
+  DEVICE int query(int row) const {
+    if (IS_DECODE) return static_cast<int>(row / heads);  // which has no limit, and is seldom needed
+    return PACKS_HEADS ? static_cast<int>(i64{row} * reciprocal >> 30) : row;
+  }
 
   // Returns the row's head, counted from the tile's first.
   DEVICE int member(int row) const { return PACKS_HEADS ? max(row, 0) - rows(query(max(row, 0))) : 0; }

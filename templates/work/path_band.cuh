@@ -28,7 +28,9 @@ class Path {
   DEVICE static int tile_origin(const Arguments& args, const Work& work) {
     const u32 first = band_of<Side>(args, work).origin(packing_of(args).query(work.row));
     if (aligns_blocks(args)) return first / Side::BLOCK * Side::BLOCK;
-    // The first tile gains nothing by beginning earlier, since the keys before its own must not be read.
-    return work.row > 0 ? first - min((work.sequence.keys(args).start + first) % ORIGIN_STEP, first) : first;
+    // The keys before the first tile's must not be read. So it begins earlier only if its later blocks gain by that.
+    const auto band = band_of<Side>(args, work);
+    const bool steps_back = work.row > 0 || band.upper - band.lower > 4 * Side::BLOCK;
+    return steps_back ? first - min((work.sequence.keys(args).start + first) % ORIGIN_STEP, first) : first;
   }
 };

@@ -120,7 +120,7 @@ family.yields = unpacks_blocks
 
 -- Returns whether the decode pass serves some lengths better. The descriptor's `leaves` says which.
 function family.needs_decode(v)
-  return v.cached and not v.packed or not division.is_possible(v) or may_bring_bias(v)
+  return v.cached or not division.is_possible(v) or may_bring_bias(v)
 end
 
 -- Returns why the variant is impossible, or nothing.
@@ -313,7 +313,7 @@ function family.derive(given)
     consumer = consumer_schedule(v),
     roomy_step = roomy_step(v),
     resident_ctas = resident,
-    block_cycles = { cycles[resident], cycles[2], cycles[3] },
+    block_cycles = { cycles[resident] + (resident > 1 and v.gathers and costs.paired_lookup_per_block or 0), cycles[2], cycles[3] },
     tile_cycles = costs.tile + costs.tile_per_consumer * consumers,
     reading_cycles = resident * reading_cycles(given),
     join_cycles = costs.join + costs.join_per_row * v.tile_q,

@@ -31,18 +31,18 @@ DEVICE void post_hand(const Arguments& args, Shared& shared, u32 n, const Work& 
   sync_warp();
 }
 
+// Loads tile n's Q, after a pass that prefetches it into L2 if it must wait. With STARTS_EARLY the first tile waits for
+// the previous kernel, and a prefetch is safe before that because it returns no data. A single Q buffer is freed only
+// just before it is needed again; but there the prefetch is a loss for rows that are not whole 32-byte sectors.
 DEVICE void load_runs(const Arguments& args, Shared& shared, const Work& work, u32 n) {
   const Cursor<Q_STAGES> cursor = {n % Q_STAGES, n / Q_STAGES % 2};
-  // A single Q buffer is freed only just before it is needed again, so prefetch Q into L2 meanwhile. The prefetch is a
-  // loss for rows that are not whole 32-byte sectors.
+  const bool prefetches = n == 0 ? STARTS_EARLY : Q_STAGES == 1 && QK_COLUMNS % 16 == 0;
   NO_UNROLL
-  for (int w = 0; Q_STAGES == 1 && QK_COLUMNS % 16 == 0 && n > 0 && w < WARPGROUPS; w++) {
-    if (elect_lane()) QueryRun::prefetch(args, work, first_row_of(args, work.row, w));
-  }
-  NO_UNROLL
-  for (int w = 0; w < WARPGROUPS; w++) {
-    cursor.wait_free(shared.q_gates[w]);
-    if (elect_lane()) shared.q[w][cursor.stage].load(args, work, first_row_of(args, work.row, w), shared.q_gates[w][cursor.stage].full);
+  for (int i = prefetches ? -WARPGROUPS : 0; i < WARPGROUPS; i++) {
+    const int w = i < 0 ? i + WARPGROUPS : i;
+    if (STARTS_EARLY && n == 0 && i == 0) join_stream();
+    if (i >= 0) cursor.wait_free(shared.q_gates[w]);
+    if (elect_lane()) shared.q[w][cursor.stage].load(args, work, first_row_of(args, work.row, w), shared.q_gates[w][cursor.stage].full, i < 0);
   }
 }
 
@@ -67,18 +67,16 @@ DEVICE void load_queries(const Arguments& args, Shared& shared) {
     is_last = any_lane(hand >= bookmark.hands || bookmark.hands <= takers);
     const bool awaits_notice = count == 1 && !is_last && any_lane(gives_notice(args, work));
     post_hand(args, shared, posted, work, pieces, awaits_notice);
-    if (STARTS_EARLY && posted == 0) {
-      if (count && elect_lane()) warm_up(args, shared.queue.peek(0));
-      join_stream();
-    }
     posted += count;
     if (is_last && lane_index() == 0) shared.queue.post(posted, {});
-    if (!is_last && !awaits_notice) pick_next();
+    const bool picks_early = !awaits_notice && (loaded > 0 || !STARTS_EARLY);  // the counter must wait for the stream
+    if (!is_last && picks_early) pick_next();
     // The Q of a hand's last tiles is loaded after the next hand is dealt, so that the K loader does not run out of tiles.
     NO_UNROLL
     for (; loaded < posted - (is_last ? 0 : min(count / 2, 2u)); loaded++) {
       load_runs(args, shared, Work(DEALS_HANDS ? shared.queue.peek(loaded) : work), loaded);
     }
-    if (awaits_notice) shared.work_wanted.wait(notices++ % 2), pick_next();
+    if (awaits_notice) shared.work_wanted.wait(notices++ % 2);
+    if (!is_last && !picks_early) pick_next();
   }
 }
