@@ -353,8 +353,8 @@ bool fk_descriptor_answers_to(const fk_descriptor* descriptor, const char* wante
 
 fk_text fk_descriptor_flaw(const fk_descriptor* descriptor) {
   const fk_report* report = &descriptor->report;
-  const char* flaw = report->serialised    ? "its wgmma is serialised"
+  const char* flaw = report->serialised          ? "its wgmma is serialised"
                      : fk_report_is_poor(report) ? "it spills registers"
-                                           : NULL;
+                                                 : NULL;
   return flaw && !descriptor->notice.at ? fk_text_of(flaw) : descriptor->notice;
 }

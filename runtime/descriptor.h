@@ -72,7 +72,8 @@ typedef struct fk_descriptor {
   fk_text notice;                       // why the variant is slow by design, or empty
   fk_program program;
   fk_slot cost, overlaps;  // the estimated time; and, if positive, programmatic dependent launch
-  fk_slot spare, leaves;   // the bytes of workspace that it can use but does not need; the queries that it leaves to decode
+  fk_slot spare,
+      leaves;  // the bytes of workspace that it can use but does not need; the queries that it leaves to decode
   bool has_spare, has_leaves;
   fk_requirement* requirements;
   size_t requirement_count;

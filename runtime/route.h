@@ -1,6 +1,6 @@
 // Routes a forward problem to the forward kernel, the decode kernel, or both. A forward's descriptor says how many
-// queries a sequence may have for decode to be the quicker. A batch with a KV cache may mix sequences with fewer and with
-// more, and then goes to both.
+// queries a sequence may have for decode to be the quicker. A batch with a KV cache may mix sequences with fewer and
+// with more, and then goes to both.
 #pragma once
 
 #include "descriptor.h"

@@ -72,7 +72,8 @@ fk_status fk_judge(const fk_descriptor* descriptor, const fk_facts* facts, int64
 // A lower rank is better. A notice (slow by design) is the worst flaw, then serialised wgmma, and then spills.
 static int flaw_rank(const fk_variant* variant) {
   const fk_descriptor* d = &variant->descriptor;
-  return 4 * (d->notice.at != NULL) + 2 * (d->report.serialised != 0) + (d->report.spill_bytes > FK_HARMLESS_SPILL_BYTES);
+  return 4 * (d->notice.at != NULL) + 2 * (d->report.serialised != 0) +
+         (d->report.spill_bytes > FK_HARMLESS_SPILL_BYTES);
 }
 
 static double ratio(double a, double b) { return a > b ? (a + 1) / (b + 1) : (b + 1) / (a + 1); }

@@ -115,7 +115,8 @@ DEVICE u32 unpack_pair(u32 codes, int i) {
     // A code's bits are moved into place, and a product then corrects the exponent's bias. Adding 1 to the magnitude of
     // a NaN carries into its sign, which is spread over the whole element.
     constexpr bool IS_BF16 = IS_SAME<Unpacked, Bf16>;
-    const u32 placed = permute_bytes(codes, i ? 0xb3a2 : 0x9180) << (IS_BF16 ? 4 : 7) & (IS_BF16 ? 0x87f087f0 : 0xbf80bf80);
+    const u32 placed =
+        permute_bytes(codes, i ? 0xb3a2 : 0x9180) << (IS_BF16 ? 4 : 7) & (IS_BF16 ? 0x87f087f0 : 0xbf80bf80);
     const u32 nans = permute_bytes((codes & 0x7f7f7f7f) + 0x01010101, i ? 0xbbaa : 0x9988);
     return Unpacked::multiply(placed | nans, IS_BF16 ? 0x7b807b80 : 0x5c005c00);  // by 2^120, or by 2^8
   }

@@ -44,7 +44,8 @@ DEVICE void tma_load(void* to, Barrier& full, const TensorMap& map, int channel,
                      bool is_read_once) {
   constexpr u64 EVICT_FIRST = 0x12f0000000000000, EVICT_NORMAL = 0x1000000000000000;
   asm volatile("cp.async.bulk.tensor.4d" LOAD_SPACE
-               ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%2, {%3, %4, %5, %6}], [%1], %7;" ::"r"(shared_address(to)),
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%2, {%3, %4, %5, %6}], [%1], %7;" ::"r"(
+                   shared_address(to)),
                "r"(shared_address(&full)), "l"(&map), "r"(channel), "r"(token), "r"(head), "r"(batch),
                "l"(is_read_once ? EVICT_FIRST : EVICT_NORMAL)
                : "memory");

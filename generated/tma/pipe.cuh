@@ -30,11 +30,9 @@ struct Cursor {
     lap ^= 1;
   }
 
-  // Frees the stage on behalf of this warp. Every reading warp must do so once. Electing a lane takes no register, where
-  // ptxas might read the lane's index again in the middle of a turn.
-  DEVICE void release(Gate (&gates)[COUNT], bool when = true) const {
-    gates[stage].free.arrive(elect_lane() && when);
-  }
+  // Frees the stage on behalf of this warp. Every reading warp must do so once. Electing a lane takes no register,
+  // where ptxas might read the lane's index again in the middle of a turn.
+  DEVICE void release(Gate (&gates)[COUNT], bool when = true) const { gates[stage].free.arrive(elect_lane() && when); }
 };
 
 // Releases a stage without reading it, for a block that only other warpgroups see.
@@ -59,8 +57,8 @@ DEVICE u32 next_work_index(const AnyArguments& args, u32 index) {
 }
 
 // This CTA's tiles, in order: one warp posts them, and every other warp reads them. take(n) waits for tile n; peek(n)
-// is for a tile already taken. Slots need no `free` barrier. The buffers for a tile's own rows (at most two) and for its
-// results keep all warps within four tiles of the latest whose rows are loaded, and at most eleven more are posted.
+// is for a tile already taken. Slots need no `free` barrier. The buffers for a tile's own rows (at most two) and for
+// its results keep all warps within four tiles of the latest whose rows are loaded, and at most eleven more are posted.
 struct WorkQueue {
   static constexpr u32 SLOTS = 16;
 

@@ -2,8 +2,9 @@
 // knows. A warp measures 32 sequences at once. For a larger batch, a CTA first takes a census: it counts the hands of
 // each "district", a range of sequences. A warp then finds a hand by its district, and measures only that again.
 //
-// A sequence whose rows fit one tile is "flat". It reads each key once, and so is bound by memory, while a "tall" one is
-// bound by the tensor cores. Indices interleave the hands of the two, so that both run side by side on different SMs.
+// A sequence whose rows fit one tile is "flat". It reads each key once, and so is bound by memory, while a "tall" one
+// is bound by the tensor cores. Indices interleave the hands of the two, so that both run side by side on different
+// SMs.
 #pragma once
 
 #include "../forward/partial.cuh"
@@ -28,7 +29,8 @@ DEVICE Backlog sum_over_lanes(Backlog backlog) {
   UNROLL
   for (int lanes = 1; lanes < 32; lanes *= 2) {
     const auto other = [&](float x) { return shuffle_xor(x, lanes); };
-    backlog.add({other(backlog.tiles), other(backlog.blocks), other(backlog.most_blocks), other(backlog.row_blocks), other(backlog.longest)});
+    backlog.add({other(backlog.tiles), other(backlog.blocks), other(backlog.most_blocks), other(backlog.row_blocks),
+                 other(backlog.longest)});
   }
   return backlog;
 }
@@ -68,7 +70,8 @@ struct Extent {
   DEVICE Extent(const Arguments& args, u32 b) {
     work.sequence.become(args, min(b, args.batch - 1));
     const int queries = work.sequence.queries(args).count;
-    head_tiles = b < args.batch && queries > args.few_queries ? ceil_div(packing_of(args).rows(queries), Side::TILE) : 0;
+    head_tiles =
+        b < args.batch && queries > args.few_queries ? ceil_div(packing_of(args).rows(queries), Side::TILE) : 0;
   }
 
   DEVICE Demand demand(const Arguments& args) const {
@@ -152,7 +155,8 @@ class Dealer {
     if (hand >= mark.hands) return {};
     if (piece >= holder.cut.pieces()) return Work::gap();
     u32 part = 0;
-    const u32 tile = holder.cut.tile_of(piece, part), first_slot = holder.first_slot + (tile - holder.cut.whole) * holder.cut.parts;
+    const u32 tile = holder.cut.tile_of(piece, part),
+              first_slot = holder.first_slot + (tile - holder.cut.whole) * holder.cut.parts;
     Work work = Extent(args, holder.sequence).tile(args, tile);
     if (SPLITS_KEYS && tile >= holder.cut.whole) take_part(args, work, holder.cut, part, first_slot, labels);
     return work;
@@ -211,7 +215,10 @@ class Dealer {
       if (any_lane(turn.rank < end.of(turn.is_flat))) {
         const int lane = count_bits(lanes_where(first.of(turn.is_flat) <= turn.rank)) - 1;
         const auto its = [&](u32 x) { return of_lane(x, lane); };
-        return {mark.sequence + lane, its(turn.rank - first.of(turn.is_flat)), its(counts.of(turn.is_flat)), its(first.slots),
+        return {mark.sequence + lane,
+                its(turn.rank - first.of(turn.is_flat)),
+                its(counts.of(turn.is_flat)),
+                its(first.slots),
                 {its(cut.whole), its(cut.rest), its(cut.parts), its(cut.part_blocks)}};
       }
       if (hand >= mark.hands || mark.sequence + 32 >= args.batch) return {};  // or the lengths changed under the kernel

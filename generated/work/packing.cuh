@@ -7,7 +7,8 @@
 // With one head, as in every kernel without PACKS_HEADS, a row is a query. A negative row lies before its sequence.
 struct Packing {
   u32 heads;
-  int reciprocal;  // 2^30 / heads, rounded up. It is exact for a power of 2, and else while rows times heads are below 2^30.
+  int reciprocal;  // 2^30 / heads, rounded up. It is exact for a power of 2, and else while rows times heads are below
+                   // 2^30.
 
   DEVICE int rows(int queries) const { return queries * static_cast<int>(heads); }
   DEVICE int query(int row) const {

@@ -1,5 +1,5 @@
-// A Work describes one tile of rows, or one part of its keys, and is the unit that a CTA is scheduled with. A Path lists
-// the blocks that it walks.
+// A Work describes one tile of rows, or one part of its keys, and is the unit that a CTA is scheduled with. A Path
+// lists the blocks that it walks.
 #pragma once
 
 #include "mask.cuh"

@@ -30,9 +30,9 @@ static void print_variants(const fk_variants* variants) {
   fk_open_list("variants");
   for (size_t i = 0; i < variants->count; i++) {
     const fk_descriptor* d = &variants->items[i]->descriptor;
-    const char* flaw = d->report.serialised ? "  wgmma is serialised: ranked last"
+    const char* flaw = d->report.serialised            ? "  wgmma is serialised: ranked last"
                        : fk_report_is_poor(&d->report) ? "  spills: ranked last"
-                                               : "";
+                                                       : "";
     fk_open_item();
     fk_say("{variant:%-*s}{target=%s}  {registers:%9" PRId64 "}  {shared_bytes:%12" PRId64 "}", width, d->name,
            d->target, d->report.registers, most_shared_bytes(d));

@@ -66,7 +66,8 @@ static void print_variant(const fk_variant* variant, const leg* forward, const l
     print_verdict(d, &forward->facts, &forward->choice, width);
   } else {
     fk_open_item();
-    fk_say("  {variant:%-*s}  {verdict:%s}: {reason:%s}\n", width, d->name, "not needed", "decode takes every sequence");
+    fk_say("  {variant:%-*s}  {verdict:%s}: {reason:%s}\n", width, d->name, "not needed",
+           "decode takes every sequence");
     fk_close();
   }
 }

@@ -79,7 +79,7 @@ function VariantSet:add_kind(problem, asked)
   if not (refusal or is_forced or self.searches) and problem.pass == "forward" then
     local forward = variant.resolve(problem, asked)[1]
     if (problem.cached or not problem.packed) and forward.family.needs_decode(forward) then
-      self:add_problem(util.merge(problem, { pass = "decode" }), asked) -- it may refuse the kind, which then does without
+      self:add_problem(util.merge(problem, { pass = "decode" }), asked) -- if decode refuses, the kind does without
     end
   end
   return refusal

@@ -7,8 +7,8 @@
 
 constexpr int ROW_KERNEL_THREADS = 256;
 
-// Calls visit(i, address) for values i and i + 1 of each pair of a fragment that lies in a tensor. row_at(r) returns the
-// address of the thread's row r, or null if the tensor has no such row.
+// Calls visit(i, address) for values i and i + 1 of each pair of a fragment that lies in a tensor. row_at(r) returns
+// the address of the thread's row r, or null if the tensor has no such row.
 template <class Values, int CHANNELS, class RowAt, class Visit>
 DEVICE void each_pair(RowAt row_at, Visit visit) {
   UNROLL

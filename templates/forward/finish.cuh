@@ -11,8 +11,9 @@ extern "C" __global__ void __launch_bounds__(FINISH_THREADS, 1) finish(const Fin
   join_stream();
   const Covered covered(args.attends, args.q_starts, args.batch, args.q_len);
   join_slots<FINISH_THREADS>(args);
-  each_uncovered_row<FINISH_THREADS>(covered, PACKED ? 1 : args.batch, args.q_len, args.heads, [&](i64 batch, i64 token, i64 head) {
-    clear_row<V_HEAD_DIM>(args.o.row(batch, token, head));
-    if (args.lse.data) *args.lse.row(batch, token, head) = Sink::score(args, head);
-  });
+  each_uncovered_row<FINISH_THREADS>(covered, PACKED ? 1 : args.batch, args.q_len, args.heads,
+                                     [&](i64 batch, i64 token, i64 head) {
+                                       clear_row<V_HEAD_DIM>(args.o.row(batch, token, head));
+                                       if (args.lse.data) *args.lse.row(batch, token, head) = Sink::score(args, head);
+                                     });
 }

@@ -24,7 +24,8 @@ DEVICE Quad quad_of(const Partial& partial, u32 row, u32 channel) {
 DEVICE Quad join_quads(const Partial* parts, const Label& label, u32 abreast_log2, u32 row, u32 channel) {
   Quad joined;
   NO_UNROLL
-  for (u32 first = (lane_index() >> abreast_log2) * LANE_PARTS; first < label.parts; first += 32 * LANE_PARTS >> abreast_log2) {
+  for (u32 first = (lane_index() >> abreast_log2) * LANE_PARTS; first < label.parts;
+       first += 32 * LANE_PARTS >> abreast_log2) {
     Quad own[LANE_PARTS];
     UNROLL
     for (u32 i = 0; i < LANE_PARTS; i++) {
@@ -48,10 +49,12 @@ DEVICE void join_share(const FinishArguments& args, u32 slot, u32 share, u32 sha
   if (!label.parts) return;
   u32 abreast_log2 = 5;  // of the lanes that take different quads; two at least fill a sector
   while (abreast_log2 > 1 && 32 * LANE_PARTS >> abreast_log2 < label.parts) abreast_log2--;
-  const u32 first_row = max(-label.row, 0), end_row = min(packing_of(args).rows(label.queries.count) - label.row, TILE_Q);
+  const u32 first_row = max(-label.row, 0),
+            end_row = min(packing_of(args).rows(label.queries.count) - label.row, TILE_Q);
   const u32 items = (end_row - first_row) * QUADS;
   NO_UNROLL
-  for (u32 first = (share * label.parts + label.part) << abreast_log2; first < items; first += shares * label.parts << abreast_log2) {
+  for (u32 first = (share * label.parts + label.part) << abreast_log2; first < items;
+       first += shares * label.parts << abreast_log2) {
     const u32 item = first + (lane_index() & ((1 << abreast_log2) - 1)), channel = item % QUADS * 4;
     const u32 row = min(first_row + item / QUADS, end_row - 1);
     const Quad quad = join_quads(&partials_of(args)[slot - label.part], label, abreast_log2, row, channel);

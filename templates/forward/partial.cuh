@@ -34,19 +34,24 @@ DEVICE void note_slots(const Arguments& args, u32 slots) {
   if (SPLITS_KEYS && args.slots) *args.partials = slots;
 }
 
-// Narrows a whole tile to one of its parts, and labels that part's slot if `labels`. A tile that is shorter than the cut foresaw has
-// fewer parts, and the last part of a longer one takes all that is left.
+// Narrows a whole tile to one of its parts, and labels that part's slot if `labels`. A tile that is shorter than the
+// cut foresaw has fewer parts, and the last part of a longer one takes all that is left.
 template <class AnyWork>
 DEVICE void take_part(const Arguments& args, AnyWork& work, const Cut& cut, u32 part, u32 first_slot, bool labels) {
   if constexpr (SPLITS_KEYS) {
     const u32 parts = min(ceil_div(work.blocks, cut.part_blocks), cut.parts);
     const bool is_partial = part < parts && parts > 1;
-    work.first_block = part * cut.part_blocks, work.slot = is_partial ? static_cast<int>(first_slot + part) : Work::WHOLE;
+    work.first_block = part * cut.part_blocks,
+    work.slot = is_partial ? static_cast<int>(first_slot + part) : Work::WHOLE;
     work.blocks = part + 1 < parts ? static_cast<int>(cut.part_blocks) : work.blocks - work.first_block;
     if (part >= parts) work.blocks = Work::GAP;
     if (!labels) return;
-    partials_of(args)[first_slot + part].label = {part,      is_partial ? parts : 0,      work.row,
-                                                  work.head, work.sequence.queries(args), score_unit(work.scale(args)),
+    partials_of(args)[first_slot + part].label = {part,
+                                                  is_partial ? parts : 0,
+                                                  work.row,
+                                                  work.head,
+                                                  work.sequence.queries(args),
+                                                  score_unit(work.scale(args)),
                                                   work.v_descale()};
   }
 }

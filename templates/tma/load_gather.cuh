@@ -1,10 +1,10 @@
 // Loads a block of K or V whose keys may lie in several pages, or must not all be read. It has the interface of
 // load_tma.cuh, but takes a whole warp, which picks one of three paths for each block:
 //   TMA for the whole block    if all its keys are readable and contiguous
-//   TMA for each strip         if nearly every strip (16 slots of the cache) is readable and contiguous, or wholly unread
-//   cp.async, row by row       otherwise
-// The second path leaves two "broken" strips to cp.async, such as those where a sequence or a block begins and ends. Keys
-// that must not be read become zeros.
+//   TMA for each strip         if nearly every strip (16 slots of the cache) is readable and contiguous, or wholly
+//   unread cp.async, row by row       otherwise
+// The second path leaves two "broken" strips to cp.async, such as those where a sequence or a block begins and ends.
+// Keys that must not be read become zeros.
 #pragma once
 
 #include "../ptx/memory.cuh"
@@ -22,8 +22,8 @@ class KeyLoad {
  public:
   static constexpr bool TAKES_A_WARP = true;
 
-  // Starts the page lookups, and does not wait for them. Lane i takes strip i or, if pages are shorter than a strip, one
-  // key in every run of 32.
+  // Starts the page lookups, and does not wait for them. Lane i takes strip i or, if pages are shorter than a strip,
+  // one key in every run of 32.
   DEVICE KeyLoad(const Arguments& args, const Work& work, int first_key) : first_key(first_key) {
     if (has_short_pages(args)) {
       look_up_rows(args, work, found);
@@ -69,12 +69,14 @@ class KeyLoad {
     if (!any_lane(readable != inside || (lane_index() == 0 && !KeyStore::begins_run(args, found[0], ROWS)))) {
       const Slot first = strip(0);
       await_buffer();
-      if (elect_lane()) full.arrive_expecting(sizeof(block)), block.load_rows(full, tensor.blocks, 0, first, head, is_read_once);
+      if (elect_lane())
+        full.arrive_expecting(sizeof(block)), block.load_rows(full, tensor.blocks, 0, first, head, is_read_once);
       return true;
     }
 
     // The page of a strip that is not to be read lies outside the tensor, so TMA gives zeros.
-    const bool is_box = inside == WHOLE && (!readable || (readable == WHOLE && KeyStore::begins_run(args, found[0], STRIP)));
+    const bool is_box =
+        inside == WHOLE && (!readable || (readable == WHOLE && KeyStore::begins_run(args, found[0], STRIP)));
     const u32 boxes = lanes_where(is_box), broken = lanes_where(inside && !is_box);
     if (count_bits(broken) > 2) return false;
     Slot firsts[STRIPS];
@@ -91,7 +93,8 @@ class KeyLoad {
       const int first_row = strip_row(args, work, skipped);
       UNROLL
       for (int i = 0; i < STRIPS; i++) {
-        if (boxes >> skipped & 1 << i) block.load_rows(full, tensor.strips, first_row + STRIP * i, firsts[i], head, is_read_once);
+        if (boxes >> skipped & 1 << i)
+          block.load_rows(full, tensor.strips, first_row + STRIP * i, firsts[i], head, is_read_once);
       }
     }
     return true;
@@ -112,7 +115,8 @@ class KeyLoad {
     constexpr int WORDS = KeyStore::HAS_PAGES ? ROWS / 32 + 1 : RUNS;
     bool reads[WORDS];
     UNROLL
-    for (int i = 0; i < WORDS; i++) reads[i] = may_read(args, work, first_key + strip_row(args, work, 2 * i) + lane_index());
+    for (int i = 0; i < WORDS; i++)
+      reads[i] = may_read(args, work, first_key + strip_row(args, work, 2 * i) + lane_index());
     u32 own = 0;
     UNROLL
     for (int i = 0; i < WORDS; i++) {
@@ -133,8 +137,8 @@ class KeyLoad {
 
   // Returns null for an unread key, with no branch.
   DEVICE static u64 address_of(const Strided<u16>& rows, const Slot& slot, int head) {
-    const u64 offset = static_cast<u32>(slot.page) * (2 * rows.batch_stride) +
-                       static_cast<u32>(slot.token) * (2 * rows.token_stride);
+    const u64 offset =
+        static_cast<u32>(slot.page) * (2 * rows.batch_stride) + static_cast<u32>(slot.token) * (2 * rows.token_stride);
     return (reinterpret_cast<u64>(rows.row(0, 0, head)) + offset) * (slot.page != Slot::UNREAD);
   }
 
@@ -156,12 +160,13 @@ class KeyLoad {
 
   // Copies every row. The warp does not wait for the copies; `full` does.
   template <class Block, class Await>
-  DEVICE static void copy_block(const Arguments& args, const Work& work, const Slot (&slots)[RUNS], Block& block, Barrier& full,
-                                const Strided<u16>& rows, Await await_buffer) {
+  DEVICE static void copy_block(const Arguments& args, const Work& work, const Slot (&slots)[RUNS], Block& block,
+                                Barrier& full, const Strided<u16>& rows, Await await_buffer) {
     u64 addresses[RUNS];
     bool is_bad = false;
     UNROLL
-    for (int i = 0; i < RUNS; i++) addresses[i] = address_of(rows, KeyStore::checked(args, slots[i], is_bad), work.kv_head);
+    for (int i = 0; i < RUNS; i++)
+      addresses[i] = address_of(rows, KeyStore::checked(args, slots[i], is_bad), work.kv_head);
     KeyStore::report_page(args, is_bad);
     await_buffer();
     const u32 place = opaque(place_of(slab_row()));

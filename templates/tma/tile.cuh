@@ -33,7 +33,8 @@ struct Tile {
   // Loads as many rows as the map's box has, into `row` onwards. The caller must have told `full` to expect the bytes.
   DEVICE void load_rows(Barrier& full, const TensorMap& map, int row, const Slot& first, int head, bool is_read_once) {
     UNROLL
-    for (int i = 0; i < PANELS; i++) tma_load(&panel[i][row * 128], full, map, 64 * i, first.token, head, first.page, is_read_once);
+    for (int i = 0; i < PANELS; i++)
+      tma_load(&panel[i][row * 128], full, map, 64 * i, first.token, head, first.page, is_read_once);
   }
 
   DEVICE static void prefetch(const TensorMap& map, int token, int head, const Span& span) {

@@ -43,7 +43,8 @@ struct Backlog {
     constexpr float JOIN_KEYS = 96.f, JOIN_KEYS_PER_ROW = 4.f;  // a part costs as much as this many more keys
     const auto over = [](float a, float b) { return a * fast_reciprocal(fmaxf(b, 0x1p-10f)); };
     const auto takers = static_cast<float>(args.takers), slots = static_cast<float>(args.slots);
-    const float share = over(blocks, takers), join = (JOIN_KEYS + JOIN_KEYS_PER_ROW * over(row_blocks, blocks)) * (1.f / Side::BLOCK);
+    const float share = over(blocks, takers),
+                join = (JOIN_KEYS + JOIN_KEYS_PER_ROW * over(row_blocks, blocks)) * (1.f / Side::BLOCK);
 
     // CTAs that take parts of mixed sizes end up to one part apart. The slots set a least size, since a split tile has
     // less than twice, and less than one more than, the parts that its blocks would fill.
@@ -84,7 +85,8 @@ class Demand {
 
   DEVICE Backlog backlog() const {
     const auto tiles = static_cast<float>(rest), blocks = tiles * 0.5f * static_cast<float>(shortest + longest);
-    return {tiles, blocks, tiles * static_cast<float>(longest), blocks * static_cast<float>(rows), rest ? static_cast<float>(longest) : 0.f};
+    return {tiles, blocks, tiles * static_cast<float>(longest), blocks * static_cast<float>(rows),
+            rest ? static_cast<float>(longest) : 0.f};
   }
 
   DEVICE Cut cut(u32 most_part_blocks) const {

@@ -16,7 +16,7 @@ function division.derive(v)
   return {
     packs_heads = division.is_possible(v),
     splits_keys = division.is_possible(v),
-    partial_bytes = util.rounder(128)(v.tile_q * (4 * v.slice_dim + 8) + 48), -- the size of forward/partial.cuh's Partial
+    partial_bytes = util.rounder(128)(v.tile_q * (4 * v.slice_dim + 8) + 48), -- sizeof(Partial) in forward/partial.cuh
   }
 end
 

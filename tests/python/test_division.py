@@ -54,7 +54,9 @@ def test_random_steps_of_an_engine(seed, family):
 
     def step():
         starts = starts_of(*q_lens)
-        return attention(torch.cat(queries), *pools, q_starts=starts, return_lse=True, variant=family, **cache, **features)
+        return attention(
+            torch.cat(queries), *pools, q_starts=starts, return_lse=True, variant=family, **cache, **features
+        )
 
     out, lse = step()
     assert_batch_accurate(out, lse, queries, keys, values, **features)
@@ -81,7 +83,9 @@ def test_a_batch_of_more_sequences_than_one_look_covers(family):
     q_lens[1050] = 2
     queries, keys, values = draw_sequences(q_lens, kv_lens, 4, 1, 32)
     starts = {"q_starts": starts_of(*q_lens), "kv_starts": starts_of(*kv_lens)}
-    out, lse = attention(*map(torch.cat, (queries, keys, values)), causal=True, return_lse=True, variant=family, **starts)
+    out, lse = attention(
+        *map(torch.cat, (queries, keys, values)), causal=True, return_lse=True, variant=family, **starts
+    )
     assert_batch_accurate(out, lse, queries, keys, values, causal=True)
 
 

@@ -95,8 +95,8 @@ return function(forward)
     return choice, false
   end
 
-  -- Returns the default tilings: a short tile for a single query and, if it fits, a taller one for a few queries. With a
-  -- cache there is also a small CTA for many short sequences, since several on an SM hide each other's start and end.
+  -- Returns the default tilings: a short tile for a single query and, if it fits, a taller one for a few queries. With
+  -- a cache there is also a small CTA for many short sequences: several on an SM hide each other's start and end.
   function family.default(v)
     local short = tiling_for(v, warp_rows(v))
     local tall, fits = tiling_for(v, 4 * warp_rows(v))

@@ -55,7 +55,8 @@ return function(family)
     -- A tile that waits in registers counts double: its loads need addresses while the MMAs use the most registers.
     local loads = (v.loader == "registers" or unpacks) and 2 * waiting or 0
     -- Plain FP8 codes take half as many, and have no scales.
-    local is_plain = v.k_format.is_narrow and v.v_format.is_narrow and not (of_scores or of_values or v.k_format.block or v.v_format.block)
+    local has_scales = v.k_format.block or v.v_format.block
+    local is_plain = v.k_format.is_narrow and v.v_format.is_narrow and not (of_scores or of_values or has_scales)
     loads = is_plain and waiting or loads + (v.is_narrow and NARROW_REGISTERS or 0)
     return family.atom(v).registers(v) + loads + BOOKKEEPING_REGISTERS
   end
@@ -103,8 +104,8 @@ return function(family)
     return cells.check(v, v.tile_q, v.tile_kv)
   end
 
-  -- Returns the tiling for long sequences: the first that has registers to spare and keeps eight warps on an SM, or else the first
-  -- with registers to spare, or else the smallest that fits.
+  -- Returns the tiling for long sequences: the first that has registers to spare and keeps eight warps on an SM, or
+  -- else the first with registers to spare, or else the smallest that fits.
   local function general_tiling(v)
     local roomy, fitting, choice
     for _, tiling in ipairs(family.tilings(v)) do
@@ -124,7 +125,8 @@ return function(family)
   -- Returns the default tilings. A variant with few features also gets those for short sequences.
   function family.default(v)
     local defaults = { general_tiling(v) }
-    for _, tiling in ipairs(family.short_tilings and v.feature_registers < 20 and not v.is_narrow and family.short_tilings(v) or {}) do
+    local has_short = family.short_tilings and v.feature_registers < 20 and not v.is_narrow
+    for _, tiling in ipairs(has_short and family.short_tilings(v) or {}) do
       local choice = { tile_q = tiling[1], tile_kv = tiling[2], warps = tiling[3], stages = 1 }
       local fits = not family.check(util.merge(v, choice, { loader = v.loader or default_loader(v) }))
       local is_smaller = choice.tile_q < defaults[1].tile_q or choice.tile_kv < defaults[1].tile_kv

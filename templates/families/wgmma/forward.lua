@@ -114,8 +114,8 @@ function family.declines(v)
   return math.max(v.head_dim, v.v_head_dim) > 256 and "family 'wgmma' has head sizes of at most 256" or nil
 end
 
--- Returns whether a tiling that names no family is meant for the next one. Existing specs give `warp` tilings for an FP8
--- cache in that way.
+-- Returns whether a tiling that names no family is meant for the next one. Existing specs give `warp` tilings for an
+-- FP8 cache in that way.
 family.yields = unpacks_blocks
 
 -- Returns whether the decode pass serves some lengths better. The descriptor's `leaves` says which.
@@ -298,6 +298,7 @@ function family.derive(given)
   local wanted, cycles = wanted_registers(v), block_cycles(v)
   local two_fit = 2 * (shared_bytes(v, q_stages, o_stages) + 1024) <= v.target.sm_shared_bytes
   local resident = two_fit and has_pairing_registers(v) and 2 or 1
+  local paired_lookup = resident > 1 and v.gathers and costs.paired_lookup_per_block or 0
   return util.merge(shape.threads(v, consumers, not v.v_format.is_narrow and wanted), division.derive(given), {
     packs_heads = division.is_possible(given) and not may_bring_bias(v),
     brings_bias = brings_bias(v),
@@ -313,7 +314,7 @@ function family.derive(given)
     consumer = consumer_schedule(v),
     roomy_step = roomy_step(v),
     resident_ctas = resident,
-    block_cycles = { cycles[resident] + (resident > 1 and v.gathers and costs.paired_lookup_per_block or 0), cycles[2], cycles[3] },
+    block_cycles = { cycles[resident] + paired_lookup, cycles[2], cycles[3] },
     tile_cycles = costs.tile + costs.tile_per_consumer * consumers,
     reading_cycles = resident * reading_cycles(given),
     join_cycles = costs.join + costs.join_per_row * v.tile_q,

@@ -1,12 +1,14 @@
-// The job of the forward's first producer warp, which schedules the CTA's tiles and loads their Q. Here and in the other
-// jobs, n counts the CTA's tiles, and a Work with no blocks tells every warp to stop.
+// The job of the forward's first producer warp, which schedules the CTA's tiles and loads their Q. Here and in the
+// other jobs, n counts the CTA's tiles, and a Work with no blocks tells every warp to stop.
 //
 // Each four lanes deal one piece of a hand, and find its blocks for one consumer each. Without DEALS_HANDS all lanes
 // deal the same piece, which then stays in the uniform registers. The warp must be seen to stay converged, or ptxas
 // stops using those: so all lanes wait at every barrier, and meet again after one has acted alone.
 #pragma once
 
-DEVICE bool gives_notice(const Arguments& args, const Work& work) { return has_partner(args) || work.blocks >= NOTICE_BLOCKS; }
+DEVICE bool gives_notice(const Arguments& args, const Work& work) {
+  return has_partner(args) || work.blocks >= NOTICE_BLOCKS;
+}
 
 // Returns the blocks of a Work that one consumer's rows see. With SKIPS_TILES, rows outside the sequence see none.
 DEVICE Blocks seen_by(const Arguments& args, const Work& work, int warpgroup) {
@@ -42,7 +44,9 @@ DEVICE void load_runs(const Arguments& args, Shared& shared, const Work& work, u
     const int w = i < 0 ? i + WARPGROUPS : i;
     if (STARTS_EARLY && n == 0 && i == 0) join_stream();
     if (i >= 0) cursor.wait_free(shared.q_gates[w]);
-    if (elect_lane()) shared.q[w][cursor.stage].load(args, work, first_row_of(args, work.row, w), shared.q_gates[w][cursor.stage].full, i < 0);
+    if (elect_lane())
+      shared.q[w][cursor.stage].load(args, work, first_row_of(args, work.row, w), shared.q_gates[w][cursor.stage].full,
+                                     i < 0);
   }
 }
 
@@ -71,7 +75,8 @@ DEVICE void load_queries(const Arguments& args, Shared& shared) {
     if (is_last && lane_index() == 0) shared.queue.post(posted, {});
     const bool picks_early = !awaits_notice && (loaded > 0 || !STARTS_EARLY);  // the counter must wait for the stream
     if (!is_last && picks_early) pick_next();
-    // The Q of a hand's last tiles is loaded after the next hand is dealt, so that the K loader does not run out of tiles.
+    // The Q of a hand's last tiles is loaded after the next hand is dealt, so that the K loader does not run out of
+    // tiles.
     NO_UNROLL
     for (; loaded < posted - (is_last ? 0 : min(count / 2, 2u)); loaded++) {
       load_runs(args, shared, Work(DEALS_HANDS ? shared.queue.peek(loaded) : work), loaded);

@@ -15,7 +15,8 @@ function shape.registers(v, consumers, wanted)
     return ({ {}, { consumer = 208, producer = 56, unpacker = 40 }, { consumer = 0 } })[consumers]
   end
   local finds_much = v.gathers or v.is_ragged and wanted and wanted <= 224
-  local producer = finds_much and 56 or (v.pass == "backward" or wanted and wanted <= (v.is_ragged and 232 or 200)) and 40 or 24
+  local spares_some = v.pass == "backward" or wanted and wanted <= (v.is_ragged and 232 or 200)
+  local producer = finds_much and 56 or spares_some and 40 or 24
   local two = { consumer = (504 - producer) // 2, producer = producer }
   local three = v.is_ragged and wanted and wanted <= 152 and { consumer = 152, producer = 56 }
   return ({ {}, two, three or { consumer = 160, producer = 32 } })[consumers]
