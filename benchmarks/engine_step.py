@@ -12,6 +12,19 @@ from torch.nn.utils.rnn import pad_sequence
 from workload_cases import Workload
 
 
+def _as_rows(keys: Tensor) -> Tensor:
+    """Pack keys of 576 channels as DeepSeek V3.2 does: 512 E4M3 codes, an FP32 scale for every 128, and 64 in BF16."""
+    scales = 0.5 + torch.rand(*keys.shape[:-1], 4)
+    parts = keys[..., :512].to(DTYPES["e4m3"]), scales, keys[..., 512:].contiguous()
+    return torch.cat([part.view(torch.uint8) for part in parts], -1)
+
+
+def _from_rows(rows: Tensor) -> Tensor:
+    codes, scales, tail = (part.contiguous() for part in rows.split([512, 16, 128], -1))
+    values = codes.view(DTYPES["e4m3"]).float() * scales.view(torch.float32).repeat_interleave(128, -1)
+    return torch.cat([values, tail.view(torch.bfloat16).float()], -1)
+
+
 class EngineStep:
     """Packed queries [token, head, channel], and a shuffled paged cache [page, token, head, channel]."""
 
@@ -22,6 +35,10 @@ class EngineStep:
         if case.has("chosen"):
             pages = 16 * max(used)
             self.table = torch.rand(len(used), pages).topk(max(used)).indices.int()
+        elif case.has("rows"):
+            context, owners = 16 * max(used), torch.arange(len(used))[:, None] // 2
+            pages = context * math.ceil(len(used) / 2)
+            self.table = (torch.rand(len(used), context).topk(max(used)).indices + owners * context).int()
         else:
             pages = sum(used)
             self.table = pad_sequence(list(torch.randperm(pages).int().split(used)), batch_first=True)
@@ -31,7 +48,9 @@ class EngineStep:
         # The queries are rounded to the cache's dtype, so that a peer which needs FP8 queries sees the same values.
         self.q = torch.randn(sum(self.queries), case.heads, case.dim, dtype=torch.bfloat16).to(dtype).bfloat16()
         self.k = torch.randn(pages, self.page, case.kv_heads, case.dim, dtype=torch.bfloat16).to(dtype)
-        if case.suite == "latent":
+        if case.has("rows"):
+            self.k = self.v = _as_rows(self.k)
+        elif case.suite == "latent":
             self.v = self.k[..., : case.v_dim]
         else:
             self.v = torch.randn_like(self.k, dtype=torch.bfloat16).to(dtype)
@@ -40,7 +59,8 @@ class EngineStep:
 
     def _gathered(self, pool: Tensor, sequence: int) -> Tensor:
         pages = pool.view(torch.uint8)[self.table[sequence].long()].view(pool.dtype)  # FP8 cannot be indexed
-        return pages.flatten(0, 1)[: self.keys[sequence]].float()
+        keys = pages.flatten(0, 1)[: self.keys[sequence]]
+        return _from_rows(keys) if self.case.has("rows") else keys.float()
 
     def error(self, out: Tensor) -> float:
         """Return the worst row's error against FP32, among the first and last four queries of three sequences."""
@@ -53,7 +73,8 @@ class EngineStep:
             scores = torch.einsum("qhgd,khd->hgqk", q, self._gathered(self.k, i)) * self.case.dim**-0.5
             behind = (rows + keys - queries)[:, None] - torch.arange(keys)
             scores.masked_fill_((behind < 0) | (behind >= (self.window or keys)), -math.inf)
-            expected = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), self._gathered(self.v, i)).flatten(1, 2)
+            values = self._gathered(self.v, i)[..., : self.case.v_dim]
+            expected = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1, 2)
             worst = max(worst, worst_row_error(out[first + rows], expected))
         return worst
 

@@ -16,6 +16,7 @@ from cases import Case
 LAUNCH_MICROS = 4
 BYTES_PER_MICRO, FLOPS_PER_MICRO, SCORES_PER_MICRO = 3150e3, 850e6, 2.7e6
 LATENT_V_DIM = 512  # a latent value is the start of its key
+SCALED_ROW_BYTES = 656  # DeepSeek V3.2's
 
 
 def _causal_scores(queries: int, keys: int, window: int) -> int:
@@ -65,6 +66,11 @@ class Workload:
         return self.cached or self.has("causal")
 
     @property
+    def is_sparse(self) -> bool:
+        """Whether each sequence is one query with a list of keys."""
+        return self.has("chosen") or self.has("rows")
+
+    @property
     def v_dim(self) -> int:
         return LATENT_V_DIM if self.suite == "latent" else self.dim
 
@@ -80,18 +86,24 @@ class Workload:
         suite, mask = "train" if self.suite == "train" else "forward", "causal" if self.causal else "none"
         return Case(suite, "bf16", len(self.lengths), *self.lengths[0], self.heads, self.kv_heads, self.dim, mask)
 
+    def scores(self) -> int:
+        window = self.number("window", 1 << 30)
+        return self.heads * sum(_causal_scores(q, k, window) if self.causal else q * k for q, k in self.lengths)
+
+    def flops(self) -> float:
+        return 2 * self.scores() * (self.dim + self.v_dim) * (3.5 if self.suite == "train" else 1)
+
     def roof_micros(self) -> float:
         """Return a launch's time, plus the longest of three: moving the bytes, the products, and the softmax."""
-        window = self.number("window", 1 << 30)
-        scores = self.heads * sum(_causal_scores(q, k, window) if self.causal else q * k for q, k in self.lengths)
-        flops: float = 2 * scores * (self.dim + self.v_dim)
+        window, scores, flops = self.number("window", 1 << 30), self.scores(), self.flops()
         # Chosen keys come from a pool that fits in L2.
         keys_read = 0 if self.has("chosen") else sum(min(k, window + q - 1) for q, k in self.lengths)
         key_bytes = (self.dim if self.suite == "latent" else 2 * self.dim) * (1 if self.has("e4m3") else 2)
+        key_bytes = SCALED_ROW_BYTES if self.has("rows") else key_bytes
         rows = self.heads * sum(q for q, _ in self.lengths)
         moved = keys_read * self.kv_heads * key_bytes + rows * (self.dim + self.v_dim) * 2
         if self.suite == "train":
-            moved, flops, scores = 3 * moved, 3.5 * flops, 2 * scores
+            moved, scores = 3 * moved, 2 * scores
         return LAUNCH_MICROS + max(moved / BYTES_PER_MICRO, flops / FLOPS_PER_MICRO, scores / SCORES_PER_MICRO)
 
 

@@ -32,11 +32,14 @@ def kinds_of(case: Workload) -> list[flashkiln.Problem]:
             k_dtype=DTYPES["e4m3" if case.has("e4m3") else "bf16"],
             head_dim=case.dim,
             v_head_dim=case.v_dim,
-            causal=case.causal,
+            causal=case.causal and not case.is_sparse,
             window=_our_window(case),
             sinks=case.has("sinks"),
-            packed=case.cached,
+            packed=case.cached and not case.is_sparse,
             cached=case.cached,
+            latent=case.suite == "latent",
+            indices=case.is_sparse,
+            scaled_rows=case.has("rows"),
             backward=backward,
         )
         for backward in ((False, True) if case.suite == "train" else (False,))
@@ -44,6 +47,9 @@ def kinds_of(case: Workload) -> list[flashkiln.Problem]:
 
 
 def flashkiln_call(step: EngineStep) -> Call:
+    if step.case.is_sparse:
+        layout = flashkiln.RowLayout() if step.case.has("rows") else None
+        return lambda: flashkiln.attention(step.q, step.k, step.v, indices=step.table, row_layout=layout)
     window = _our_window(step.case)
     return lambda: flashkiln.attention(
         step.q,
@@ -93,7 +99,7 @@ def flashmla_call(step: EngineStep) -> Call:
 
 def cached_contenders(case: Workload) -> dict[str, Engine]:
     peers: dict[str, Engine] = {}
-    if importlib.util.find_spec("vllm"):
+    if importlib.util.find_spec("vllm") and not case.has("rows"):
         peers = {"fa3": fa3_call} | ({"flashmla": flashmla_call} if case.suite == "latent" else {})
     return peers | {OURS: flashkiln_call}
 

@@ -14,7 +14,8 @@ a causal mask from the bottom right, and no hint about the lengths. `dense` and 
 
 A case's sequences are terms joined by +. Each is COUNT*QUERIESxKEYS, and keys written as LOW..HIGH
 are spread geometrically. The options are causal, windowN, sinks, pageN (16 by default), e4m3 (the
-cache's dtype) and chosen (each sequence's keys are picked from one pool).
+cache's dtype), chosen (each sequence's keys are picked from one small pool, by `indices`) and rows (they
+are picked from a context of 16 times as many, which two queries share, in DeepSeek V3.2's FP8 rows).
 """
 
 from __future__ import annotations
@@ -131,6 +132,7 @@ def main() -> int:
         ratio, share = peer / ours if peer else None, case.roof_micros() / ours
         cells = " | ".join(f"{name} {taken:.1f}us" for name, taken in micros.items())
         figures = ("" if ratio is None else f"{ratio:.2f}x, ") + f"{share:.0%} of the roof"
+        figures += f", {case.flops() / ours / 1e6:.0f} TFLOP/s"
         print(f"{case.shape} ({case.name}): {cells} => {figures}", flush=True)
         rows.append({"suite": case.suite, "case": case.shape, "micros": micros, "ratio": ratio, "roof": share})
         if args.json:

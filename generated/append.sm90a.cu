@@ -21,6 +21,7 @@ struct Arguments {
   Strided<u16> new_v;
   Strided<u16> k;
   Strided<u16> v;
+  Strided<u16> k_tail;
   int* kv_lengths;
   int* left_pads;
   int* page_table;
@@ -44,6 +45,10 @@ struct Arguments {
   int dtype;
   int k_dtype;
   int v_dtype;
+  Strided<u8> k_scales;
+  u32 tail_dim;
+  u32 scale_block;
+  u32 scale_bytes;
   u32 head_dim;
   u32 v_head_dim;
   u32 heads;
@@ -53,6 +58,7 @@ struct Arguments {
   int kv_len;
 };
 
+#include "narrow/row_scales.cuh"
 #include "work/cache.cuh"
 #include "work/packed.cuh"
 #include "core/stream.cuh"
@@ -129,6 +135,37 @@ DEVICE void move(const Arguments& args, const Heads& from, const Heads& to, u32 
   }
 }
 
+// Returns the scale of a block whose largest magnitude is `most`, and has its first lane store it at `to`. A UE8M0 scale
+// is rounded up to a power of 2.
+DEVICE float store_scale(const Arguments& args, u8* to, float most) {
+  const float scale = fmaxf(most / E4m3::LARGEST, 0x1p-126f);
+  const u32 exponent = (bits_from_float(scale) + 0x7fffff) >> 23;
+  if (lane_index() == 0 && args.scale_bytes == 1) *to = static_cast<u8>(exponent);
+  if (lane_index() == 0 && args.scale_bytes > 1) *reinterpret_cast<float*>(to) = scale;
+  return args.scale_bytes == 1 ? Mxfp8::scale(exponent) : scale;
+}
+
+// Writes one token's keys as scaled rows. A warp quantises a block of channels at a time, and the tail is copied.
+DEVICE void quantise_rows(const Arguments& args, const Heads& from, const Heads& codes, const Slot& slot) {
+  const u32 coded_dim = args.head_dim - args.tail_dim, blocks = ceil_div(coded_dim, args.scale_block);
+  NO_UNROLL
+  for (u32 item = thread_index() / 32; item < args.kv_heads * blocks; item += THREADS / 32) {
+    const u32 head = item / blocks, block = item % blocks;
+    const u32 first = block * args.scale_block + lane_index(), end = min((block + 1) * args.scale_block, coded_dim);
+    float most = 0.f;
+    for (u32 channel = first; channel < end; channel += 32) most = fmaxf(most, fabsf(from.load(head, channel)));
+    for (int lanes = 1; lanes < 32; lanes *= 2) most = fmaxf(most, shuffle_xor(most, lanes));
+    const float scale = store_scale(args, scales_of(args, slot, head) + block * args.scale_bytes, most);
+    for (u32 channel = first; channel < end; channel += 32) codes.store(head, channel, from.load(head, channel) / scale);
+  }
+  const Heads tail(args.k_tail, args.dtype, slot.page, slot.token);
+  NO_UNROLL
+  for (u32 item = thread_index(); item < args.kv_heads * args.tail_dim; item += THREADS) {
+    const u32 head = item / args.tail_dim, channel = item % args.tail_dim;
+    tail.store(head, channel, from.load(head, coded_dim + channel));
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) append_sm90a(const Arguments args) {
   join_stream();
   NO_UNROLL
@@ -143,6 +180,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) append_sm90a(const Argumen
     if (slot.page == Slot::UNREAD) continue;
     const Heads k(args.k, args.k_dtype, slot.page, slot.token), v(args.v, args.v_dtype, slot.page, slot.token);
     const Heads new_k(args.new_k, args.dtype, batch, token), new_v(args.new_v, args.dtype, batch, token);
+    if (args.scale_block) {
+      quantise_rows(args, new_k, k, slot);
+      continue;
+    }
     move(args, new_k, k, args.kv_heads, args.head_dim, target.position, args.k_descale, target.sequence);
     move(args, new_v, v, args.kv_heads, args.v_head_dim, -1, args.v_descale, target.sequence);
   }

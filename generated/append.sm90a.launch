@@ -14,6 +14,10 @@ require dtype, dtype != fp32 and dtype <= e5m2, "it must be fp16, bf16, e4m3 or 
 require k_dtype, k_dtype == same or within(k_dtype, e4m3, e5m2), "appending needs the dtype, e4m3 or e5m2"
 require v_dtype, v_dtype == same or v_dtype == dtype or within(v_dtype, e4m3, e5m2), "appending needs the dtype, e4m3 or e5m2"
 let cache_dtype = select(k_dtype, k_dtype, dtype)
+require scaled_rows, scaled_rows == 0 or k_dtype == e4m3, "scaled rows have e4m3 codes"
+require args.rotary_cos, scaled_rows == 0 or args.rotary_cos == 0, "scaled rows take keys that are rotated already"
+require args.q_v.data, scaled_rows == 0 or args.q_v.data == 0, "scaled rows take whole keys"
+let in_two_parts = latent and args.q_v.data != 0
 let longest = max(max(q_len, kv_len), max(batch, heads * (head_dim + v_head_dim)))
 require longest, longest < 2147483648, "each size, and a token's channels, must be below 2^31"
 
@@ -46,6 +50,10 @@ step append_sm90a
   i64 v_batch_stride = args.v.batch_stride
   i64 v_token_stride = args.v.token_stride
   i64 v_head_stride = args.v.head_stride
+  u16* k_tail = args.k_tail.data
+  i64 k_tail_batch_stride = args.k_tail.batch_stride
+  i64 k_tail_token_stride = args.k_tail.token_stride
+  i64 k_tail_head_stride = args.k_tail.head_stride
   int* kv_lengths = args.kv_lengths
   int* left_pads = args.left_pads
   int* page_table = args.page_table
@@ -75,8 +83,15 @@ step append_sm90a
   int dtype = dtype
   int k_dtype = cache_dtype
   int v_dtype = select(v_dtype, v_dtype, cache_dtype)
-  u32 head_dim = head_dim
-  u32 v_head_dim = v_head_dim
+  u8* k_scales = args.k_scales.data
+  i64 k_scales_batch_stride = args.k_scales.batch_stride
+  i64 k_scales_token_stride = args.k_scales.token_stride
+  i64 k_scales_head_stride = args.k_scales.head_stride
+  u32 tail_dim = args.tail_dim
+  u32 scale_block = args.scale_block
+  u32 scale_bytes = args.scale_bytes
+  u32 head_dim = head_dim - in_two_parts * v_head_dim
+  u32 v_head_dim = select(latent and in_two_parts == 0, 0, v_head_dim)
   u32 heads = heads
   u32 kv_heads = kv_heads
   u32 batch = args.batch

@@ -140,7 +140,7 @@ using Atom = M16N8Atom<WARP_ROWS, TILE_KV, HEAD_DIM, SLICE_DIM, MmaM16N8K16<Elem
 struct Buffers {
   Tile<TILE_Q, HEAD_DIM> q;
   Tile<TILE_KV, HEAD_DIM> k;
-  Tile<TILE_KV, SLICE_DIM> v[SLICES];
+  Tile<TILE_KV, SLICE_DIM> v[SLICES];  // an FP8 V's slices are whole panels, and are unpacked as one tile
 };
 
 union alignas(128) TeamMemory {

@@ -16,6 +16,9 @@ match v_head_dim = 128
 match mask = causal
 match packed = 1
 match cached = 1
+match latent = 0
+match scaled_rows = 0
+match indices = 0
 match holes = 0
 match positions = 0
 match tree = 0
@@ -58,7 +61,7 @@ let planned_length = kv_len
 let shift = max(0 - 2305843009213693952, min(causal_offset, 2305843009213693952))
 let lower = max(0 - tokens, min(shift, tokens))
 let upper = max(0 - tokens, min(shift, tokens))
-let keys = select(args.pages, args.kv_len, 0)
+let keys = select(args.pages and args.page_size, args.kv_len, 0)
 let attends = args.batch > 0 and args.q_len > 0 and keys > 0
 
 # Keys that the last query sees, and that the first does, at the plan's bounds.

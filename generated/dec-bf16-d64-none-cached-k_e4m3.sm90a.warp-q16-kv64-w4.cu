@@ -157,7 +157,7 @@ using Atom = SplitAtom<M16N8Atom<WARP_ROWS, TILE_KV, HEAD_DIM, SLICE_DIM, MmaM16
 struct Buffers {
   Tile<TILE_Q, HEAD_DIM> q;
   Tile<TILE_KV, HEAD_DIM> k;
-  Tile<TILE_KV, SLICE_DIM> v[SLICES];
+  Tile<TILE_KV, SLICE_DIM> v[SLICES];  // an FP8 V's slices are whole panels, and are unpacked as one tile
   Stage<HEAD_DIM> k_stage;
   Stage<V_HEAD_DIM> v_stage;
 };
@@ -214,7 +214,7 @@ class Teammate {
   Outputs outputs;
   Softmax<Scores> softmax;
   Stager<KeyFormat, HEAD_DIM> k_codes{memory.buffers.k, memory.buffers.k_stage};
-  Stager<ValueFormat, V_HEAD_DIM, Fp16> v_codes{memory.buffers.v[0], memory.buffers.v_stage};
+  Stager<ValueFormat, V_HEAD_DIM, Fp16> v_codes{slice_of<V_HEAD_DIM>(memory.buffers.v[0], 0), memory.buffers.v_stage};
 
   template <class Spots>
   DEVICE CodedRows<Spots> coded(const Spots& spots, const Strided<u16>& codes, const Strided<u8>& scales) const {

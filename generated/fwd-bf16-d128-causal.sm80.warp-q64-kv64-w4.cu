@@ -113,7 +113,7 @@ using Sink = NoSink;
 using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
 
 #include "forward/scoring.cuh"
-constexpr bool DEALS_HANDS = false;  // a CTA may take several short pieces at once
+[[maybe_unused]] constexpr bool DEALS_HANDS = false;  // a CTA may take several short pieces at once
 DEVICE u32 most_hand(const Arguments& /*args*/) { return 1; }
 constexpr int PARTIAL_BYTES = 33408;
 #include "work/deal_dense.cuh"
@@ -275,6 +275,8 @@ class Walker {
   }
 };
 
+DEVICE void attend(const Arguments& args, Shared& shared, const Work& work) { Walker(args, shared).attend(work); }
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS)
     fwd_bf16_d128_causal_sm80_warp_q64_kv64_w4(const Arguments args) {
   join_stream();
@@ -284,7 +286,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS)
     Dealer::Bookmark bookmark;
     const Work work = dealer.deal(args, index, 0, bookmark, thread_index() == 0);
     if (!work.blocks) return;
-    if (!work.is_gap()) Walker(args, shared_memory<Shared>()).attend(work);
+    if (!work.is_gap()) attend(args, shared_memory<Shared>(), work);
     if (!args.takes_several) return;
   }
 }

@@ -121,7 +121,7 @@ using Sink = NoSink;
 using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
 
 #include "forward/scoring.cuh"
-constexpr bool DEALS_HANDS = false;  // a CTA may take several short pieces at once
+[[maybe_unused]] constexpr bool DEALS_HANDS = false;  // a CTA may take several short pieces at once
 DEVICE u32 most_hand(const Arguments& /*args*/) { return 1; }
 constexpr int PARTIAL_BYTES = 33920;
 #include "work/deal_ragged.cuh"
@@ -191,7 +191,7 @@ struct LayOutArguments {
 #include "families/warp/atom_narrow.cuh"
 #include "families/warp/atom_laid.cuh"
 
-using Atom = SplitAtom<ScaledAtom<KeyFormat, M16N8Atom<WARP_ROWS, TILE_KV, QK_COLUMNS, V_HEAD_DIM, UnitScaledMma<Nvfp4, Nvfp4>, /*HOLDS_QUERIES=*/false>>,
+using Atom = SplitAtom<ScaledAtom<KeyFormat, M16N8Atom<WARP_ROWS, TILE_KV, QK_COLUMNS, V_HEAD_DIM, UnitScaledMma<Nvfp4, Nvfp4>, /*HOLDS_QUERIES=*/false, Element, /*IS_TIGHT=*/true>>,
                        LaidAtom<ValueFormat, WARP_ROWS / 16, UnitScaledMma<E4m3, ValueFormat>>>;
 using QueryTile = Tile<TILE_Q, 64>;  // the epilogue reuses it for O
 using KeyBlock = Tile<TILE_KV, QK_COLUMNS>;
@@ -330,6 +330,8 @@ class Walker {
   }
 };
 
+DEVICE void attend(const Arguments& args, Shared& shared, const Work& work) { Walker(args, shared).attend(work); }
+
 // CTAs come and go, so a launch of its own takes the census of the batch, once for them all.
 extern "C" __global__ void __launch_bounds__(32 * Dealer::DISTRICTS) census(const Arguments args) {
   static_assert(sizeof(Dealer) <= 256, "the launch descriptor must grant a larger workspace");
@@ -346,7 +348,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS)
     Dealer::Bookmark bookmark;
     const Work work = dealer.deal(args, index, 0, bookmark, thread_index() == 0);
     if (!work.blocks) return;
-    if (!work.is_gap()) Walker(args, shared_memory<Shared>()).attend(work);
+    if (!work.is_gap()) attend(args, shared_memory<Shared>(), work);
     if (!args.takes_several) return;
   }
 }

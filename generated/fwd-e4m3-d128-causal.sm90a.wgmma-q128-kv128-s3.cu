@@ -136,7 +136,7 @@ using Sink = NoSink;
 using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
 
 #include "forward/scoring.cuh"
-constexpr bool DEALS_HANDS = false;  // a CTA may take several short pieces at once
+[[maybe_unused]] constexpr bool DEALS_HANDS = false;  // a CTA may take several short pieces at once
 DEVICE u32 most_hand(const Arguments& /*args*/) { return 1; }
 constexpr int PARTIAL_BYTES = 66688;
 #include "work/deal_dense.cuh"
@@ -167,6 +167,8 @@ struct LayOutArguments {
 #include "tma/run.cuh"
 #include "tma/load_laid.cuh"
 
+DEVICE const TensorMap& query_map(const Arguments& args, int& /*channel*/) { return args.q; }
+
 using QueryRun = Run<QK_COLUMNS>;
 using OutputRun = Run<V_HEAD_DIM>;
 using KeyBlock = Tile<TILE_KV, QK_COLUMNS>;
@@ -182,7 +184,7 @@ struct Shared {
   WorkQueue queue;
   Blocks seen[WorkQueue::SLOTS][WARPGROUPS];  // the blocks of each posted tile that each consumer's rows see
   int notice_block[WorkQueue::SLOTS];         // the block at which the K loader signals work_wanted, or -1
-  Partner partner;
+  Partner<2> partner;
   Dealer dealer;
 
   // A gate's two counts are the arrivals that make it full and free. A loader arrives once for each tensor that it puts
@@ -226,7 +228,7 @@ DEVICE void load_blocks(const Arguments& args, const Tensor& tensor, Shared& sha
       next = {args, work, path.column(block + 1)};  // the next block's page lookups overlap this block's copy
       load.into(args, work, buffers[cursor.stage], gates[cursor.stage].full, tensor, [&] {
         cursor.wait_free(gates);
-        if (has_partner(args)) shared.partner.meet(OF_K, cursor);
+        if (has_partner(args)) shared.partner.meet(OF_K ? 0 : 1, cursor);
       });
       if (OF_K) shared.work_wanted.arrive(speaks && block == notice_block);
     }

@@ -111,7 +111,7 @@ using Sink = NoSink;
 using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
 
 #include "forward/scoring.cuh"
-constexpr bool DEALS_HANDS = false;  // a CTA may take several short pieces at once
+[[maybe_unused]] constexpr bool DEALS_HANDS = false;  // a CTA may take several short pieces at once
 DEVICE u32 most_hand(const Arguments& /*args*/) { return 1; }
 constexpr int PARTIAL_BYTES = 66688;
 #include "work/deal_dense.cuh"
@@ -120,7 +120,7 @@ constexpr int PARTIAL_BYTES = 66688;
 #include "families/warp/atom_m16n8.cuh"
 #include "families/warp/loader_tma.cuh"
 
-using Atom = M16N8Atom<WARP_ROWS, TILE_KV, QK_COLUMNS, V_HEAD_DIM, MmaM16N8K16<Element>, /*HOLDS_QUERIES=*/false>;
+using Atom = M16N8Atom<WARP_ROWS, TILE_KV, QK_COLUMNS, V_HEAD_DIM, MmaM16N8K16<Element>, /*HOLDS_QUERIES=*/false, Element, /*IS_TIGHT=*/true>;
 using QueryTile = Tile<TILE_Q, 128>;  // the epilogue reuses it for O
 using KeyBlock = Tile<TILE_KV, QK_COLUMNS>;
 using ValueBlock = Tile<TILE_KV, V_HEAD_DIM>;
@@ -257,6 +257,8 @@ class Walker {
   }
 };
 
+DEVICE void attend(const Arguments& args, Shared& shared, const Work& work) { Walker(args, shared).attend(work); }
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS)
     fwd_fp16_d128_none_sm120_warp_q128_kv32_w4_tma(const __grid_constant__ Arguments args) {
   join_stream();
@@ -266,7 +268,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS)
     Dealer::Bookmark bookmark;
     const Work work = dealer.deal(args, index, 0, bookmark, thread_index() == 0);
     if (!work.blocks) return;
-    if (!work.is_gap()) Walker(args, shared_memory<Shared>()).attend(work);
+    if (!work.is_gap()) attend(args, shared_memory<Shared>(), work);
     if (!args.takes_several) return;
   }
 }

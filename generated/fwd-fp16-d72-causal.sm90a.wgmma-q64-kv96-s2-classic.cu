@@ -21,8 +21,8 @@
 #include "core/span.cuh"
 #include "ptx/math.cuh"
 #include "ptx/tma.cuh"
-#include "ptx/wgmma_fp16_n96.cuh"
 #include "ptx/wgmma_fp16_n72.cuh"
+#include "ptx/wgmma_fp16_n96.cuh"
 
 using Element = Fp16;
 [[maybe_unused]] constexpr int HEAD_DIM = 72;
@@ -133,7 +133,7 @@ using Sink = NoSink;
 using Side = SideOf<Mask, TILE_Q, TILE_KV, /*KEYS=*/false>;
 
 #include "forward/scoring.cuh"
-constexpr bool DEALS_HANDS = false;  // a CTA may take several short pieces at once
+[[maybe_unused]] constexpr bool DEALS_HANDS = false;  // a CTA may take several short pieces at once
 DEVICE u32 most_hand(const Arguments& /*args*/) { return 1; }
 constexpr int PARTIAL_BYTES = 19072;
 #include "work/deal_dense.cuh"
@@ -145,6 +145,8 @@ constexpr int PARTIAL_BYTES = 19072;
 #include "tma/load_tma.cuh"
 #include "tma/pipe.cuh"
 #include "tma/run.cuh"
+
+DEVICE const TensorMap& query_map(const Arguments& args, int& /*channel*/) { return args.q; }
 
 using QueryRun = Run<QK_COLUMNS>;
 using OutputRun = Run<V_HEAD_DIM>;
@@ -161,7 +163,7 @@ struct Shared {
   WorkQueue queue;
   Blocks seen[WorkQueue::SLOTS][WARPGROUPS];  // the blocks of each posted tile that each consumer's rows see
   int notice_block[WorkQueue::SLOTS];         // the block at which the K loader signals work_wanted, or -1
-  Partner partner;
+  Partner<2> partner;
   Dealer dealer;
 
   // A gate's two counts are the arrivals that make it full and free. A loader arrives once for each tensor that it puts
@@ -214,7 +216,7 @@ DEVICE void load_blocks(const Arguments& args, const Tensor& tensor, Shared& sha
       next = {args, work, path.column(block + 1)};  // the next block's page lookups overlap this block's copy
       load.into(args, work, buffers[cursor.stage], gates[cursor.stage].full, tensor, [&] {
         cursor.wait_free(gates);
-        if (has_partner(args)) shared.partner.meet(OF_K, cursor);
+        if (has_partner(args)) shared.partner.meet(OF_K ? 0 : 1, cursor);
       });
       if (OF_K) shared.work_wanted.arrive(speaks && block == notice_block);
     }
@@ -355,6 +357,9 @@ class QueryOwner {
   }
 };
 
+constexpr int WIDEST_PRODUCT = 256;  // the most channels of one P V instruction
+#include "families/wgmma/values.cuh"
+
 // The forward's main loop for a 16-bit V. Consumers ping-pong on the tensor cores (turns.cuh): in its turn, a consumer
 // issues S = Q K' of one block and O += P V of the block before. Its softmax then overlaps its own P V and the other
 // consumers' GEMMs. All consumers must take equally many turns, even for blocks that they skip.
@@ -481,17 +486,13 @@ class Consumer : QueryOwner {
 
   // Starts O += P V. `adds` is false for a tile's first P V, which overwrites the accumulator, so O is never zeroed.
   DEVICE void issue_outputs(bool adds) {
-    using Product = Wgmma<Element, V_HEAD_DIM>;
     const auto v = v_ring.operand(v_cursor.stage);
     softmax.catch_up(outputs);  // any rescaling of O overlaps the Q K' that was just issued
     v_cursor.wait_full(shared.v_gates);
     pin(outputs.value);
     pin(weights.pair);
     wgmma_fence();
-    UNROLL
-    for (int i = 0; i < TILE_KV / 16; i++) {
-      Product::from_registers(outputs.value, &weights.pair[4 * i], v.rows(i), adds || i > 0);
-    }
+    add_values<V_HEAD_DIM>(outputs.value, weights.pair, v, 0, adds);
     wgmma_commit();
   }
 

@@ -39,7 +39,7 @@ fk_status fk_default_args(const fk_plan* plan, fk_args* args) {
       .o = contiguous(q_len, fact[FK_FACT_heads], fact[FK_FACT_v_head_dim]),
       .lse = {.batch_stride = fact[FK_FACT_heads] * q_len, .token_stride = 1, .head_stride = q_len},
   };
-  filled.slopes.head_stride = 1;
+  filled.slopes.head_stride = 1, filled.indices_stride = kv_len, filled.q_v = filled.o;
   filled.d_q = filled.q, filled.d_k = filled.k, filled.d_v = filled.v, filled.d_o = filled.o, filled.d_lse = filled.lse;
   filled.new_k = contiguous(q_len, fact[FK_FACT_kv_heads], fact[FK_FACT_head_dim]);
   filled.new_v = contiguous(q_len, fact[FK_FACT_kv_heads], fact[FK_FACT_v_head_dim]);
@@ -61,9 +61,14 @@ static fk_status read_tensors(const fk_args* args, int64_t* slots) {
   const fk_shape queries = fk_query_shape(slots, 1), keys = fk_key_shape(slots, 1);
   const fk_shape floats = fk_query_shape(slots, sizeof(float));
   const bool backward = slots[FK_FACT_pass] == FK_PASS_BACKWARD;
-  TENSOR(q, queries, FK_READ);
-  TENSOR(k, keys, FK_READ);
-  TENSOR(v, keys, FK_READ);
+  if (slots[FK_FACT_latent]) {
+    FK_TRY(fk_read_latent(args, slots));
+  } else {
+    FK_TRY(fk_check_planned(slots, FK_FACT_args_q_v, args->q_v.data, FK_FACT_latent));
+    TENSOR(q, queries, FK_READ);
+    TENSOR(k, keys, FK_READ);
+    TENSOR(v, keys, FK_READ);
+  }
   TENSOR(o, queries, backward ? FK_READ : FK_WRITTEN);
   if (args->lse.data || backward) TENSOR(lse, floats, backward ? FK_READ : FK_WRITTEN);
   if (!backward) return FK_OK;

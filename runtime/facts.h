@@ -43,7 +43,10 @@
   X(k_dtype, OPTION, other_dtypes)      \
   X(v_dtype, OPTION, other_dtypes)      \
   X(precision, OPTION, other_dtypes)    \
-  X(v_precision, OPTION, other_dtypes)
+  X(v_precision, OPTION, other_dtypes)  \
+  X(latent, SWITCH, NULL)               \
+  X(indices, SWITCH, NULL)              \
+  X(scaled_rows, SWITCH, NULL)
 
 // As facts, `scale` and `soft_cap` are the bits of an FP32, and `dropout` is the probability times 2^32.
 // clang-format off
@@ -52,11 +55,12 @@
   X(d_sinks) X(kv_lengths) X(kv_added) X(left_pads) X(page_table) X(page_table_stride) X(page_size) X(pages)        \
   X(errors) X(valid_keys) X(valid_keys_stride) X(positions) X(positions_stride) X(tree) X(tree_stride) X(mask)      \
   X(mask_bytes) X(mask_batch) X(mask_heads) X(slots) X(new_positions) X(rotary_cos) X(rotary_sin) X(rotary_dtype)   \
-  X(rotary_len) X(rotary_dim) X(rotary_interleaved) X(tiled_scales) X(spare) X(spare_bytes)
+  X(rotary_len) X(rotary_dim) X(rotary_interleaved) X(tiled_scales) X(indices) X(indices_stride) X(tail_dim)        \
+  X(scale_block) X(scale_bytes) X(spare) X(spare_bytes)
 #define FK_TENSORS(X)                                                                                               \
   X(q) X(k) X(v) X(o) X(lse) X(slopes) X(d_o) X(d_lse) X(d_q) X(d_k) X(d_v) X(bias) X(d_bias) X(mask_source)        \
   X(new_k) X(new_v) X(rotated_q) X(other_o) X(other_lse) X(q_descale) X(k_descale) X(v_descale) X(q_scales)     \
-  X(k_scales) X(v_scales)
+  X(k_scales) X(v_scales) X(q_v) X(k_tail)
 
 enum {
 #define X(field, kind, names) FK_FACT_##field,

@@ -17,7 +17,7 @@ static fk_problem helper_problem(const fk_problem* p) {
   if (p->pass == FK_PASS_MERGE) kept.out_dtype = p->out_dtype;
   if (p->pass != FK_PASS_APPEND) return kept;
   kept.cached = 1, kept.kv_heads = p->kv_heads, kept.kv_len = p->kv_len;
-  kept.k_dtype = p->k_dtype, kept.v_dtype = p->v_dtype;
+  kept.k_dtype = p->k_dtype, kept.v_dtype = p->v_dtype, kept.latent = p->latent, kept.scaled_rows = p->scaled_rows;
   return kept;
 }
 
@@ -56,6 +56,8 @@ fk_status fk_problem_read(const fk_problem* given, fk_problem* problem) {
   if (fk_is_helper(problem->pass)) *problem = helper_problem(problem);
   if (problem->pass != FK_PASS_PREPARE_MASK) problem->mask_block = 0;
   settle_dtypes(problem);
+  if (problem->scaled_rows) problem->latent = 1;
+  if (problem->scaled_rows || problem->indices) problem->cached = 1;
   if (!problem->v_head_dim) problem->v_head_dim = problem->head_dim;
   if (!problem->kv_heads) problem->kv_heads = problem->heads;
 #define X(field, kind, names) FK_TRY(fk_value_check(FK_FACT_##field, &problem->field));
@@ -69,6 +71,14 @@ fk_status fk_problem_read(const fk_problem* given, fk_problem* problem) {
   }
   if (problem->accumulate && (problem->pass != FK_PASS_BACKWARD || problem->out_dtype != FK_DTYPE_FP32)) {
     return FK_FAIL(FK_INVALID, "accumulate is on; it needs the backward pass, with out_dtype fp32");
+  }
+  if (problem->latent && problem->v_head_dim > problem->head_dim) {
+    return FK_FAIL(FK_INVALID, "v_head_dim is %" PRId64 "; a latent V is part of K, which has %" PRId64 " channels",
+                   problem->v_head_dim, problem->head_dim);
+  }
+  if (problem->indices && problem->q_len > 1) {
+    return FK_FAIL(FK_INVALID, "q_len is %" PRId64 "; with indices it is 1, and batch counts the queries",
+                   problem->q_len);
   }
   return check_diagonal(problem);
 }
@@ -94,6 +104,9 @@ const char* fk_problem_text(const fk_facts* facts, char text[FK_PROBLEM_TEXT_BYT
   const char* const extras[] = {p.pass ? fk_value_name(FK_FACT_pass, p.pass) : NULL,
                                 p.packed ? "packed" : NULL,
                                 p.cached ? "cached" : NULL,
+                                p.latent ? "latent" : NULL,
+                                p.indices ? "indices" : NULL,
+                                p.scaled_rows ? "scaled rows" : NULL,
                                 p.holes ? "holes" : NULL,
                                 p.positions ? "positions" : NULL,
                                 p.tree ? "tree" : NULL,

@@ -16,9 +16,9 @@ fk_status fk_read_cache(const fk_args* args, int64_t* slots) {
   FK_TRY(fk_read_number(slots, FK_FACT_args_kv_added, args->kv_added, INT32_MIN, INT32_MAX));
   slots[FK_FACT_args_pages] = args->batch, slots[FK_FACT_args_page_size] = args->kv_len;
   const bool slots_name_pages = slots[FK_FACT_args_slots] && args->pages && args->page_size;
-  if (!args->page_table && !slots_name_pages) return FK_OK;
+  if (!args->page_table && !slots_name_pages && !slots[FK_FACT_indices]) return FK_OK;
   FK_TRY(fk_read_number(slots, FK_FACT_args_pages, args->pages, 0, INT32_MAX));
-  FK_TRY(fk_read_number(slots, FK_FACT_args_page_size, args->page_size, 1, INT32_MAX));
+  FK_TRY(fk_read_number(slots, FK_FACT_args_page_size, args->page_size, !slots[FK_FACT_indices], INT32_MAX));
   if (!args->page_table) return FK_OK;
   const int64_t columns = args->batch > 1 ? (args->kv_len + args->page_size - 1) / args->page_size : 0;
   return fk_read_number(slots, FK_FACT_args_page_table_stride, args->page_table_stride, columns, INT32_MAX);
@@ -31,6 +31,14 @@ static fk_status read_batch(const fk_args* args, int64_t* slots) {
   }
   FK_TRY(POINTER(kv_starts, packed, slots[FK_FACT_cached]));
   return fk_read_cache(args, slots);
+}
+
+static fk_status read_indices(const fk_args* args, int64_t* slots, bool has_scores) {
+  FK_TRY(POINTER(indices, indices, !has_scores));
+  if (!slots[FK_FACT_indices]) return FK_OK;
+  if (args->page_table) return FK_FAIL(FK_INVALID, "args.page_table is set, but args.indices name their own pages");
+  if (!args->kv_lengths && !args->kv_added) slots[FK_FACT_args_kv_added] = args->kv_len;
+  return fk_read_number(slots, FK_FACT_args_indices_stride, args->indices_stride, 0, INT32_MAX);
 }
 
 static fk_status read_custom_mask(const fk_args* args, int64_t* slots, bool has_scores) {
@@ -93,6 +101,7 @@ static fk_status read_scoring(const fk_args* args, int64_t* slots) {
 fk_status fk_read_features(const fk_args* args, int64_t* slots) {
   const bool has_scores = args->batch && args->q_len && args->kv_len;
   FK_TRY(read_batch(args, slots));
+  FK_TRY(read_indices(args, slots, has_scores));
   FK_TRY(read_masks(args, slots, has_scores));
   FK_TRY(read_bias(args, slots, has_scores));
   FK_TRY(fk_read_scales(args, slots));

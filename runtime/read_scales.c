@@ -32,6 +32,8 @@ fk_status fk_read_scales(const fk_args* args, int64_t* slots) {
   }
   const fk_problem p = {
       .dtype = slots[FK_FACT_dtype], .k_dtype = slots[FK_FACT_k_dtype], .v_dtype = slots[FK_FACT_v_dtype]};
+  if (slots[FK_FACT_scaled_rows]) return fk_read_scaled_rows(args, slots);
+  FK_TRY(fk_check_planned(slots, FK_FACT_args_k_tail, args->k_tail.data, FK_FACT_scaled_rows));
   slots[FK_FACT_args_tiled_scales] = args->tiled_scales != 0;
   FK_TRY(read_operand(slots, OPERAND(q, p.dtype, fk_query_shape(slots, 1))));
   FK_TRY(read_operand(slots, OPERAND(k, fk_k_dtype(&p), fk_key_shape(slots, 1))));

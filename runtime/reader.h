@@ -41,4 +41,6 @@ static inline int64_t fk_float_bits(double value) {
 fk_status fk_read_cache(const fk_args* args, int64_t* slots);
 fk_status fk_read_features(const fk_args* args, int64_t* slots);  // all of attention's features, including the cache
 fk_status fk_read_scales(const fk_args* args, int64_t* slots);    // the scales and descales, for attention or an append
-fk_status fk_read_helper(const fk_args* args, int64_t* slots);    // all the arguments of a helper pass
+fk_status fk_read_latent(const fk_args* args, int64_t* slots);    // Q, K and V of a latent problem
+fk_status fk_read_scaled_rows(const fk_args* args, int64_t* slots);
+fk_status fk_read_helper(const fk_args* args, int64_t* slots);  // all the arguments of a helper pass

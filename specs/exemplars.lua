@@ -58,3 +58,6 @@ attention { target = "sm_80", dtype = "bf16", head_dim = 576, v_head_dim = 512 }
 hopper { dtype = "e4m3", head_dim = 128, mask = "causal" }
 hopper { pass = "decode", dtype = "bf16", k_dtype = "e4m3", head_dim = 64, cached = true, tile = { q = 16 } }
 attention { target = "sm_120", dtype = "bf16", precision = "nvfp4", head_dim = 64, mask = "causal", packed = true }
+
+-- Heads of over 256 channels: latent attention by lists of keys.
+hopper { dtype = "bf16", head_dim = 576, v_head_dim = 512, latent = true, indices = true }

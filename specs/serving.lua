@@ -12,6 +12,9 @@ attention {
   packed = true, -- varlen, so that one call can mix prefill chunks, single tokens and empty slots
 }
 
+-- An FP8 cache beside 16-bit queries.
+attention { target = "sm_90a", dtype = "bf16", k_dtype = "e4m3", head_dim = 256, mask = "causal", cached = true }
+
 -- A padded batch with invalid keys (holes), a window that counts tokens, not slots, and a speculative tree mask.
 attention {
   target = "sm_90a",
@@ -25,7 +28,7 @@ attention {
   tree = true,
 }
 
--- Multi-head latent attention (MLA), in which V is the first 512 channels of K.
+-- Decode with heads of over 256 channels. latent.lua has the kernels for MLA, which load K and V as one.
 attention { target = "sm_90a", pass = "decode", dtype = "bf16", head_dim = 576, v_head_dim = 512, cached = true }
 
 attention { target = "sm_90a", pass = "merge" }

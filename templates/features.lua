@@ -7,6 +7,7 @@
 --   name             the switch in a spec and in fk_problem, and the word in a variant's name
 --   is_on(v)         for a feature that has no switch: whether the variant has it
 --   title, field     how a refusal names a feature that has no switch: in words, or by the field that turns it on
+--   implies          the switches that it turns on as well
 --   lacked_by        the passes that refuse it
 --   refuses          "narrow" if it takes no narrow dtype, or "precision" if it only cannot quantise 16-bit inputs
 --   check(v)         why it does not go with the rest of the problem, or nothing
@@ -15,6 +16,7 @@
 --   properties       fields that the variant gains, from PROPERTIES below. Families ask for these, never for a name.
 --   headers          the files that define its types; `forward_headers` and `backward_headers` serve one direction
 --   modifier         a type that changes each score, and `filter` one that hides scores; core/score.cuh defines both
+--   key_store        a type that finds keys in place of the cache's page table
 --   may_read         a CUDA expression that is false for a key that must not be loaded
 --   dropout_type, sink_type, score_gradient_type    types that replace the prelude's empty ones
 --   arguments        its lines in the descriptor of an attention kernel, each of which becomes a field of Arguments.
@@ -35,12 +37,59 @@ local PROPERTIES = {
   "score_tensor_is_16_bit",
   "drops_weights", -- some weights are zeroed after the softmax
   "needs_plain_tiles", -- a forward tile must be the queries of one head, with all of their keys
+  "shares_keys", -- V is the start of K, and the kernel gets Q and K in two parts: those channels, and the rest
+  "has_row_scales", -- each key's FP8 codes have scales, and its last channels may have 16 bits
   "needs_lse", -- the epilogue needs each row's LSE, even if the caller does not
 }
 
 local records = {
   { name = "packed", properties = { is_ragged = true } },
   { name = "cached", lacked_by = { "backward" }, properties = { is_ragged = true, gathers = true } },
+  {
+    name = "latent",
+    lacked_by = { "backward", "decode" },
+    check = function(v)
+      if v.head_dim <= 256 or v.v_head_dim % 128 ~= 0 or v.v_head_dim > v.head_dim then
+        return "latent needs a head_dim over 256, and a v_head_dim within it that is a multiple of 128"
+      end
+    end,
+    properties = { shares_keys = true },
+  },
+  {
+    name = "scaled_rows",
+    implies = { "latent", "cached" },
+    check = function(v)
+      return (v.k_format.name ~= "e4m3" or v.head_dim % 64 ~= 0)
+        and "scaled_rows needs k_dtype 'e4m3', and a head_dim that is a multiple of 64"
+    end,
+    properties = { has_row_scales = true },
+    arguments = function(v, pointer)
+      return {
+        pointer("k_tail", "u16"),
+        ("int coded_dim = %d - args.tail_dim"):format(v.head_dim),
+        "u32 scale_reciprocal = 1024 / args.scale_block",
+        "u32 scale_bytes = args.scale_bytes",
+      }
+    end,
+  },
+  {
+    name = "indices",
+    implies = { "cached" },
+    check = function(v)
+      local other = v.mask ~= "none" and "a mask" or v.packed and "packed" or v.holes and "holes"
+      other = other or v.alibi and "alibi" or v.bias and "bias" or v.dropout and "dropout"
+      return other and ("indices is not supported with %s"):format(other)
+    end,
+    registers = 4,
+    headers = "features/indices.cuh",
+    key_store = "ListedKeys",
+    filter = "Listed<Where>",
+    arguments = {
+      "int* indices = args.indices",
+      "i64 indices_pitch = args.indices_stride",
+      ("u32 cache_slots = min(args.pages * args.page_size, %d)"):format(MOST_INT + 1),
+    },
+  },
   {
     name = "custom_mask",
     title = "a custom mask",
@@ -219,6 +268,11 @@ end
 function features.complete(p)
   for _, field in ipairs(features.SWITCHES) do
     p[field] = p[field] or false
+  end
+  for _, record in ipairs(records) do
+    for _, field in ipairs(p[record.name] and record.implies or {}) do
+      p[field] = true
+    end
   end
   p.features, p.scores_are_plain, p.scores_are_additive = {}, true, true
   for _, record in ipairs(records) do

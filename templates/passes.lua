@@ -1,7 +1,8 @@
 -- The passes and the families that serve them. This is the only list of either.
 --
 -- A pass of attention has a tag for its variants' names, its largest head sizes, and its families, with the preferred
--- one first. A helper pass has one kernel for all problems.
+-- one first. A family may have several schedules, each of which `covers` some problems. A helper
+-- pass has one kernel for all problems.
 local util = require "generator/lua/util"
 
 -- A family's module is loaded only when a problem needs it, since a cached JIT's time is mostly Lua's. With `forward`,
@@ -24,7 +25,14 @@ local passes = {
     name = "forward",
     tag = "fwd",
     widest = { head_dim = 576, v_head_dim = 512 },
-    families = { family("wgmma", "wgmma/forward"), family("warp", "warp/forward"), family("fma", "fma/forward") },
+    families = {
+      family("wgmma", "wgmma/forward"),
+      family("wgmma", "wide/forward"),
+      family("warp", "warp/forward"),
+      family("warp", "latent/forward", "warp/forward"),
+      family("fma", "fma/forward"),
+      family("fma", "latent/forward", "fma/forward"),
+    },
   },
   {
     name = "backward",

@@ -7,6 +7,10 @@
 #include "../work/work.cuh"
 #include "tile.cuh"
 
+// Returns the map of the tensor that has one of Q's channels, and makes `channel` count within it. The kernel defines
+// this.
+DEVICE const TensorMap& query_map(const Arguments& args, int& channel);
+
 template <int COLUMNS>
 struct Run : Tile<64, COLUMNS> {
   using Run::Tile::panel;
@@ -18,7 +22,9 @@ struct Run : Tile<64, COLUMNS> {
     const int rows = only_prefetches ? 1 : max(rows_inside(args, work, first_row), 1);
     if (!only_prefetches) full.arrive_expecting(((rows + args.box_rows - 1) & -args.box_rows) * PANELS * 128);
     each_box(args, work, first_row, rows, [&](const Box<true>& box, int row, int i) {
-      only_prefetches ? box.prefetch(args.q, 64 * i) : box.load(&panel[i][row * 128], full, args.q, 64 * i);
+      int channel = 64 * i;
+      const TensorMap& map = query_map(args, channel);
+      only_prefetches ? box.prefetch(map, channel) : box.load(&panel[i][row * 128], full, map, channel);
     });
   }
 

@@ -39,7 +39,7 @@ static fk_status add_cache(fk_trial* trial, const fk_problem* p) {
     const fk_sequence s = fk_sequence_of(p, i);
     pads[i] = (int32_t)s.kv_start, lengths[i] = (int32_t)(s.kv_start + s.kv_len - args->kv_added);
   }
-  if (p->batch == 1 || !p->kv_len) return FK_OK;
+  if ((p->batch == 1 && !p->indices) || !p->kv_len) return FK_OK;
   args->page_size = trial->setup.scattered ? 5 : 16;
   args->page_table_stride = (p->kv_len + args->page_size - 1) / args->page_size;
   args->pages = p->batch * args->page_table_stride;
@@ -48,6 +48,22 @@ static fk_status add_cache(fk_trial* trial, const fk_problem* p) {
   for (int64_t i = 0; i < args->pages; i++) {
     const int64_t length = lengths[i / args->page_table_stride] + args->kv_added;
     if (i % args->page_table_stride * args->page_size < length) table[i] = (int32_t)(args->pages - 1 - i);
+  }
+  return FK_OK;
+}
+
+// The lists name the slots that the page table gives, and have -1 where there would be holes.
+static fk_status add_indices(fk_trial* trial, const fk_problem* p) {
+  int32_t* indices = NULL;
+  ARRAY(indices, FK_INDICES, p->batch * p->kv_len, 0xff, indices);
+  trial->args.indices_stride = p->kv_len, trial->args.page_table = NULL;
+  for (int64_t i = 0; i < p->batch; i++) {
+    const fk_sequence s = fk_sequence_of(p, i);
+    for (int64_t key = 0; key < s.kv_len; key++) {
+      const fk_trial_slot slot = fk_trial_slot_of(trial, FK_K, &s, key);
+      if (!fk_key_is_used(p, &s, key)) continue;
+      indices[i * p->kv_len + s.kv_start + key] = (int32_t)(slot.entry * trial->args.page_size + slot.token);
+    }
   }
   return FK_OK;
 }
@@ -101,6 +117,7 @@ fk_status fk_trial_add_arrays(fk_trial* trial) {
   const fk_problem* p = &trial->setup.problem;
   if (p->packed) FK_TRY(add_starts(trial, p));
   if (p->cached) FK_TRY(add_cache(trial, p));
+  if (p->indices) FK_TRY(add_indices(trial, p));
   if (p->holes) FK_TRY(add_holes(trial, p));
   if (p->positions) FK_TRY(add_positions(trial, p));
   if (p->tree) FK_TRY(add_tree(trial, p));

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-enum { WIDEST = 256, GROUP = 16 };
+enum { WIDEST = 512, GROUP = 16 };
 
 // Each error is at most its bound, with a standard deviation under 0.6 of that, so 3 bounds are five deviations.
 static const double SPREAD = 3;

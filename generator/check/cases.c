@@ -108,6 +108,7 @@ fk_status fk_case_run(const fk_case* c, fk_runtime* runtime, const fk_device* de
   p->device = device->ordinal;
   p->batch = c->batch, p->heads = c->heads, p->kv_heads = c->kv_heads, p->q_len = c->q_len, p->kv_len = c->kv_len;
   if (fk_is_helper(p->pass)) return fk_check_helper(runtime, p, accuracy);
+  if (p->indices && p->q_len > 1) p->heads *= p->q_len < 40 ? p->q_len : 40, p->q_len = 1;  // a tile is one query
   if (p->packed) p->q_len *= p->batch, p->kv_len *= p->cached ? 1 : p->batch;
   if (fk_has_diagonal(p->mask) || p->alibi) p->diagonal = c->diagonal, p->causal_offset = c->causal_offset;
   if (p->mask == FK_MASK_WINDOW) p->window_left = c->kv_len * 2 / 3, p->window_right = c->q_len % 3;
@@ -115,7 +116,7 @@ fk_status fk_case_run(const fk_case* c, fk_runtime* runtime, const fk_device* de
   if ((c->flags & FK_CASE_TWO_SMS) && device->sm_count > 2) p->spare_sms = device->sm_count - 2;
 
   fk_problem bounds = *p;
-  if (c->flags & FK_CASE_LOOSE_PLAN) bounds.batch += 3, bounds.q_len += 1000, bounds.kv_len += 5000;
+  if (c->flags & FK_CASE_LOOSE_PLAN) bounds.batch += 3, bounds.q_len += p->indices ? 0 : 1000, bounds.kv_len += 5000;
   if (c->flags & FK_CASE_CLUSTERED) bounds.q_len = bounds.kv_len = 9216;  // an even number of tiles at any tile size
   fk_plan* plan = NULL;
   FK_TRY(fk_plan_create(runtime, &bounds, &plan));

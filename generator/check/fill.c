@@ -12,12 +12,27 @@ static size_t row_index(const fk_trial* trial, fk_trial_role role, const fk_sequ
   return fk_trial_index(&trial->tensors[role], slot.entry, slot.token, head);
 }
 
+// Returns the place of a channel in K's tail, or a negative number if it is not in one.
+static int64_t place_in_tail(const fk_trial* trial, fk_trial_role role, int64_t channel) {
+  const fk_problem* p = &trial->setup.problem;
+  return p->scaled_rows && fk_trial_holder(trial, role) == FK_K ? channel - (p->head_dim - FK_TRIAL_TAIL_DIM) : -1;
+}
+
+static size_t tail_index(const fk_trial* trial, const fk_sequence* s, int64_t token, int64_t head, int64_t place) {
+  const fk_trial_slot slot = fk_trial_slot_of(trial, FK_K, s, token);
+  return fk_trial_index(&trial->tensors[FK_K_TAIL], slot.entry, slot.token, head) + (size_t)place;
+}
+
 static void decode_rows(const fk_trial* trial, fk_trial_role role, const fk_sequence* s, int64_t head, float* to) {
-  const fk_trial_tensor* t = &trial->tensors[role];
+  const fk_trial_tensor* t = &trial->tensors[fk_trial_holder(trial, role)];
+  const int64_t channels = role == FK_V ? trial->setup.problem.v_head_dim : t->channels;
   for (int64_t token = 0; token < (role == FK_K || role == FK_V ? s->kv_len : s->q_len); token++) {
-    const size_t first = row_index(trial, role, s, token, head);
-    for (int64_t c = 0; c < t->channels; c++) {
-      *to++ = (float)(fk_trial_get(t, first + (size_t)c) * fk_trial_factor(trial, role, s, token, head, c));
+    const size_t first = row_index(trial, fk_trial_holder(trial, role), s, token, head);
+    for (int64_t c = 0; c < channels; c++) {
+      const int64_t place = place_in_tail(trial, role, c);
+      *to++ =
+          (float)(place >= 0 ? fk_trial_get(&trial->tensors[FK_K_TAIL], tail_index(trial, s, token, head, place))
+                             : fk_trial_get(t, first + (size_t)c) * fk_trial_factor(trial, role, s, token, head, c));
     }
   }
 }
@@ -82,16 +97,18 @@ void fk_head_copy_free(fk_head_copy* copy) {
 
 static void draw_rows(fk_trial* trial, fk_trial_role role, fk_inputs* inputs, const fk_sequence* s, fk_range tokens) {
   fk_trial_tensor* t = &trial->tensors[role];
-  const fk_role drawn = role == FK_Q ? FK_ROLE_Q : role == FK_K ? FK_ROLE_K : FK_ROLE_V;
+  const fk_problem* p = &trial->setup.problem;
+  const bool shows_ramp = p->latent && inputs->kind == FK_INPUT_ramp;  // in V, which is K
+  const fk_role drawn = role == FK_Q ? FK_ROLE_Q : role == FK_K && !shows_ramp ? FK_ROLE_K : FK_ROLE_V;
   // Drawing is slow, so past its first rows a long random tensor repeats runs of their values, from random places.
   enum { POOL = 1 << 14 };
   uint16_t pool[POOL];
   size_t pooled = 0;  // in 16-bit words
-  const bool may_repeat = inputs->kind == FK_INPUT_random && t->dtype != FK_DTYPE_FP32 &&
+  const bool may_repeat = inputs->kind == FK_INPUT_random && t->dtype != FK_DTYPE_FP32 && !p->scaled_rows &&
                           t->batch * t->tokens * t->heads * t->channels > 256 * POOL;
   for (int64_t row = tokens.begin * t->heads; row < tokens.end * t->heads; row++) {
     const int64_t token = row / t->heads;
-    if ((role == FK_K || role == FK_V) && !fk_key_is_used(&trial->setup.problem, s, token)) continue;
+    if ((role == FK_K || role == FK_V) && !fk_key_is_used(p, s, token)) continue;
     const size_t first = row_index(trial, role, s, token, row % t->heads);
     const size_t bits = (size_t)fk_dtype_bits(t->dtype), count = (size_t)t->channels * bits / 16;
     uint16_t* const values = (uint16_t*)t->buffer.host + first * bits / 16;
@@ -101,8 +118,13 @@ static void draw_rows(fk_trial* trial, fk_trial_role role, fk_inputs* inputs, co
       continue;
     }
     for (int64_t c = 0; c < t->channels; c++) {
-      const double factor = fk_trial_factor(trial, role, s, token, row % t->heads, c);
-      fk_trial_set(t, first + (size_t)c, fk_input_draw(inputs, drawn, token, c) / factor);
+      const double value = fk_input_draw(inputs, drawn, token, c);
+      const int64_t place = place_in_tail(trial, role, c);
+      if (place >= 0) {
+        fk_trial_set(&trial->tensors[FK_K_TAIL], tail_index(trial, s, token, row % t->heads, place), value);
+      } else {
+        fk_trial_set(t, first + (size_t)c, value / fk_trial_factor(trial, role, s, token, row % t->heads, c));
+      }
     }
     if (may_repeat) memcpy(pool + pooled, values, count * sizeof *values), pooled += count;
   }

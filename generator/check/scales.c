@@ -7,9 +7,15 @@
 // Block scales are single bytes, so their tensor is declared as E4M3 even where they are UE8M0.
 void fk_trial_shape_scales(fk_trial* trial) {
   const fk_problem* p = &trial->setup.problem;
+  if (p->scaled_rows) {
+    fk_trial_tensor* scales = &trial->tensors[FK_K_SCALES];
+    *scales = trial->tensors[FK_K], scales->name = "the scales", scales->channels /= FK_TRIAL_SCALE_BLOCK;
+    scales->dtype = trial->setup.scattered ? FK_DTYPE_E4M3 : FK_DTYPE_FP32;
+    return;
+  }
   const int64_t sequences = p->packed && !p->cached ? p->batch : 0;
   for (fk_trial_role role = FK_Q; role <= FK_V; role++) {
-    const fk_trial_tensor* codes = &trial->tensors[role];
+    const fk_trial_tensor* codes = &trial->tensors[fk_trial_holder(trial, role)];
     const int block = fk_scale_block(codes->dtype);
     if (!fk_is_narrow(codes->dtype)) continue;
     trial->tensors[FK_Q_DESCALE + role] =
@@ -44,9 +50,35 @@ static size_t descale_index(const fk_trial* trial, fk_trial_role role, const fk_
                         role == FK_Q ? head / (p->heads / p->kv_heads) : head);
 }
 
+// The scales of scaled rows are powers of 2, so that the kernels unpack them exactly, as the bounds assume.
+static int row_exponent(const fk_trial* trial, const fk_sequence* s, int64_t token, int64_t head, int64_t channel,
+                        size_t* index) {
+  const fk_trial_slot slot = fk_trial_slot_of(trial, FK_K, s, token);
+  *index = fk_trial_index(&trial->tensors[FK_K_SCALES], slot.entry, slot.token, head);
+  *index += (size_t)(channel / FK_TRIAL_SCALE_BLOCK);
+  return -(int)(fk_split_mix(0, *index) % 4);
+}
+
+static void set_row_scales(fk_trial* trial, const fk_sequence* s, int64_t token, int64_t head) {
+  fk_trial_tensor* scales = &trial->tensors[FK_K_SCALES];
+  for (int64_t channel = 0; channel < trial->setup.problem.head_dim; channel += FK_TRIAL_SCALE_BLOCK) {
+    size_t index = 0;
+    const int exponent = row_exponent(trial, s, token, head, channel, &index);
+    if (scales->dtype == FK_DTYPE_FP32) {
+      fk_trial_set(scales, index, ldexp(1, exponent));
+    } else {
+      ((uint8_t*)scales->buffer.host)[index] = (uint8_t)(127 + exponent);
+    }
+  }
+}
+
 void fk_trial_set_scales(fk_trial* trial, fk_trial_role role, const fk_sequence* s, int64_t token, int64_t head) {
   const fk_trial_tensor* codes = &trial->tensors[role];
   fk_trial_tensor* scales = &trial->tensors[FK_Q_SCALES + role];
+  if (trial->setup.problem.scaled_rows) {
+    set_row_scales(trial, s, token, head);
+    return;
+  }
   for (int64_t channel = 0; scales->name && channel < codes->channels; channel += role == FK_V ? 1 : 16) {
     const size_t index = scale_index(trial, role, s, token, head, channel);
     const uint64_t drawn = fk_split_mix(role, index);
@@ -70,7 +102,9 @@ void fk_trial_set_descales(fk_trial* trial) {
 
 double fk_trial_factor(const fk_trial* trial, fk_trial_role role, const fk_sequence* s, int64_t token, int64_t head,
                        int64_t channel) {
-  if (!fk_is_narrow(trial->tensors[role].dtype)) return 1;
+  if (!fk_is_narrow(trial->tensors[fk_trial_holder(trial, role)].dtype)) return 1;
+  size_t unused = 0;
+  if (trial->setup.problem.scaled_rows) return ldexp(1, row_exponent(trial, s, token, head, channel, &unused));
   const fk_trial_tensor* scales = &trial->tensors[FK_Q_SCALES + role];
   const double descale = fk_trial_get(&trial->tensors[FK_Q_DESCALE + role], descale_index(trial, role, s, head));
   if (!scales->name) return descale;

@@ -44,7 +44,7 @@ fk_sequence fk_sequence_of(const fk_problem* p, int64_t index) {
 
 // Holes come in runs of 7 keys, and every second block of 256 keys has none.
 bool fk_key_is_valid(const fk_problem* p, int64_t entry, int64_t key) {
-  return !p->holes || key / 256 % 2 || draw(1, entry, key / 7) % 4;
+  return !(p->holes || p->indices) || key / 256 % 2 || draw(1, entry, key / 7) % 4;
 }
 
 int64_t fk_key_position(int64_t key) { return key - key / 5; }

@@ -19,7 +19,7 @@ fk_trial_slot fk_trial_slot_of(const fk_trial* trial, fk_trial_role role, const 
   if (role != FK_K && role != FK_V) return (fk_trial_slot){s->q_entry, s->q_start + token};
   const fk_args* args = &trial->args;
   const int64_t index = s->kv_start + token;
-  if (!args->page_table) return (fk_trial_slot){s->kv_entry, index};
+  if (!trial->arrays[FK_PAGE_TABLE].bytes) return (fk_trial_slot){s->kv_entry, index};
   const int32_t* table = trial->arrays[FK_PAGE_TABLE].host;
   return (fk_trial_slot){table[s->index * args->page_table_stride + index / args->page_size], index % args->page_size};
 }
@@ -71,7 +71,9 @@ static void shape_tensors(fk_trial* trial) {
 #define SHAPE(role, name, ...) t[role] = (fk_trial_tensor){name, {0}, {0}, __VA_ARGS__}
   SHAPE(FK_Q, "Q", batch, p->q_len, p->heads, p->head_dim, (fk_dtype)p->dtype);
   SHAPE(FK_K, "K", trial->args.pages, trial->args.page_size, p->kv_heads, p->head_dim, (fk_dtype)fk_k_dtype(p));
-  SHAPE(FK_V, "V", trial->args.pages, trial->args.page_size, p->kv_heads, p->v_head_dim, (fk_dtype)fk_v_dtype(p));
+  if (!p->latent)
+    SHAPE(FK_V, "V", trial->args.pages, trial->args.page_size, p->kv_heads, p->v_head_dim, (fk_dtype)fk_v_dtype(p));
+  if (p->scaled_rows) SHAPE(FK_K_TAIL, "K's tail", t[FK_K].batch, t[FK_K].tokens, p->kv_heads, FK_TRIAL_TAIL_DIM, in);
   SHAPE(FK_O, "O", batch, p->q_len, p->heads, p->v_head_dim, backward ? in : out);
   SHAPE(FK_LSE, "the LSE", batch, p->q_len, p->heads, 1, FK_DTYPE_FP32);
   if (p->alibi) SHAPE(FK_SLOPES, "the slopes", p->batch, 1, p->heads, 1, FK_DTYPE_FP32);
@@ -87,6 +89,21 @@ static void shape_tensors(fk_trial* trial) {
   SHAPE(FK_D_V, "dV", batch, p->kv_len, p->kv_heads, p->v_head_dim, out);
   if (p->sinks) SHAPE(FK_D_SINKS, "the sinks' gradient", 1, 1, p->heads, 1, FK_DTYPE_FP32);
 #undef SHAPE
+}
+
+// A scattered trial passes latent queries and keys in two parts, which are views of the whole ones.
+static void pass_latent(fk_trial* trial) {
+  const fk_problem* p = &trial->setup.problem;
+  fk_args* args = &trial->args;
+  if (p->scaled_rows) {
+    args->k_tail = trial->tensors[FK_K_TAIL].layout, args->tail_dim = FK_TRIAL_TAIL_DIM;
+    args->scale_block = FK_TRIAL_SCALE_BLOCK;
+    args->scale_bytes = (int64_t)fk_item_bytes(trial->tensors[FK_K_SCALES].dtype);
+  }
+  if (!trial->setup.scattered) return;
+  args->q_v = args->q, args->v = args->k;
+  args->q.data = (char*)args->q.data + 2 * p->v_head_dim;
+  args->k.data = (char*)args->k.data + fk_item_bytes(fk_k_dtype(p)) * (size_t)p->v_head_dim;
 }
 
 fk_status fk_trial_create(const fk_trial_setup* setup, fk_trial* trial) {
@@ -123,6 +140,7 @@ fk_status fk_trial_create(const fk_trial_setup* setup, fk_trial* trial) {
   args->v_scales = t[FK_V_SCALES].layout;
   args->bias = t[FK_BIAS].layout, args->bias.batch_stride = 0;
   if (t[FK_BIAS].heads == 1) args->bias.head_stride = 0;
+  if (p->latent) pass_latent(trial);
   FK_TRY(fk_trial_fill(trial));
   for (fk_trial_role role = 0; role < trial->first_result; role++)
     FK_TRY(fk_mirror_upload(trial->setup.problem.device, &t[role].buffer));

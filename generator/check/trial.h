@@ -26,7 +26,7 @@ typedef struct fk_trial_tensor {
 // clang-format off
 typedef enum fk_trial_role {
   FK_Q, FK_K, FK_V, FK_SLOPES, FK_SINKS, FK_BIAS, FK_D_O, FK_D_LSE,
-  FK_Q_DESCALE, FK_K_DESCALE, FK_V_DESCALE, FK_Q_SCALES, FK_K_SCALES, FK_V_SCALES,
+  FK_Q_DESCALE, FK_K_DESCALE, FK_V_DESCALE, FK_Q_SCALES, FK_K_SCALES, FK_V_SCALES, FK_K_TAIL,
   FK_O, FK_LSE,  // the forward's results
   FK_D_Q, FK_D_K, FK_D_V, FK_D_SINKS,  // the backward's results
   FK_TRIAL_TENSORS,
@@ -34,7 +34,7 @@ typedef enum fk_trial_role {
 
 typedef enum fk_trial_array {
   FK_Q_STARTS, FK_KV_STARTS, FK_KV_LENGTHS, FK_LEFT_PADS, FK_PAGE_TABLE, FK_ERRORS,
-  FK_VALID_KEYS, FK_POSITIONS, FK_TREE, FK_MASK, FK_SEED,
+  FK_VALID_KEYS, FK_POSITIONS, FK_TREE, FK_MASK, FK_SEED, FK_INDICES,
   FK_TRIAL_ARRAYS,
 } fk_trial_array;
 // clang-format on
@@ -80,6 +80,11 @@ fk_status fk_trial_add_arrays(fk_trial* trial);
 // writes nothing.
 fk_status fk_prepare_on_host(const fk_problem* problem, fk_mirror* mask);
 
+// Returns the tensor that holds a role's elements. A latent V lies in K.
+static inline fk_trial_role fk_trial_holder(const fk_trial* trial, fk_trial_role role) {
+  return role == FK_V && trial->setup.problem.latent ? FK_K : role;
+}
+
 // Returns the index of a row's first element in the tensor's buffer.
 size_t fk_trial_index(const fk_trial_tensor* tensor, int64_t batch, int64_t token, int64_t head);
 double fk_trial_get(const fk_trial_tensor* tensor, size_t index);
@@ -92,6 +97,9 @@ void fk_trial_set_descales(fk_trial* trial);
 void fk_trial_set_scales(fk_trial* trial, fk_trial_role role, const fk_sequence* sequence, int64_t token, int64_t head);
 double fk_trial_factor(const fk_trial* trial, fk_trial_role role, const fk_sequence* sequence, int64_t token,
                        int64_t head, int64_t channel);
+
+// Scaled rows have one scale for every FK_TRIAL_SCALE_BLOCK channels, and a tail of FK_TRIAL_TAIL_DIM.
+enum { FK_TRIAL_SCALE_BLOCK = 64, FK_TRIAL_TAIL_DIM = 32 };
 
 // A slot locates a token of Q, K or V: an entry of the tensor's batch axis (a page, in a paged cache), and a token in
 // it.

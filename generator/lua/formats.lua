@@ -14,7 +14,6 @@ local formats = {
 }
 
 local PREFIXES = { k_dtype = "k_", v_dtype = "v_", precision = "qk_", v_precision = "pv_" }
-local WIDEST = 256
 
 local function record(name)
   return dtypes[name] or { name = name, is_unknown = true }
@@ -57,6 +56,16 @@ local function check_pairs(p)
   end
 end
 
+local function check_wide(p)
+  local field = p.head_dim > p.v_head_dim and "head_dim" or "v_head_dim"
+  if p.q_format.is_narrow or p.quantises or p.k_format ~= p.v_format or p.k_format.block then
+    local message = "%s is %d; in low precision it is at most 256, unless Q has 16 bits and K and V one FP8 dtype"
+    return message:format(field, p[field])
+  elseif p.slice_dim < p.v_head_dim and p.slice_dim % 64 ~= 0 then
+    return ("v_head_dim is %d; with %s it must be at most 256, or 384 or 512"):format(p.v_head_dim, p.v_format.name)
+  end
+end
+
 local function check_uses(p)
   local narrow = p.k_format.is_narrow and p.k_format or p.v_format
   local what = p.quantises and "precision" or ("dtype '%s'"):format(narrow.name)
@@ -70,12 +79,12 @@ local function check_uses(p)
   for _, side in ipairs { { "head_dim", p.k_format }, { "v_head_dim", p.v_format } } do
     local field, format = side[1], side[2]
     local multiple = format.block and 32 or format.is_narrow and 16 or 8
-    if p[field] % multiple ~= 0 or p[field] > WIDEST then
-      return ("%s is %d; with %s it must be a multiple of %d, at most %d"):format(
-        field, p[field], format.is_narrow and format.name or narrow.name, multiple, WIDEST
-      )
+    if p[field] % multiple ~= 0 then
+      local name = format.is_narrow and format.name or narrow.name
+      return ("%s is %d; with %s it must be a multiple of %d"):format(field, p[field], name, multiple)
     end
   end
+  return p.is_wide and check_wide(p) or nil
 end
 
 -- Returns why no kernel can serve the problem's dtypes, or nothing.

@@ -7,7 +7,7 @@ local util = require "generator/lua/util"
 
 local problem = { MASKS = { "none", "causal", "window", "custom", "custom_causal" } }
 
-local WIDEST_SLICE = 256 -- the most channels of V whose accumulator one warp can hold
+local WIDEST_SLICE = 256 -- the most channels of V whose accumulator one warp can hold; larger heads are "wide"
 
 function problem.name(p)
   local target = p.target.name:gsub("_", "")
@@ -54,6 +54,7 @@ function problem.complete(given)
   local p = util.merge(given)
   formats.complete(p)
   p.v_head_dim = p.v_head_dim or p.head_dim
+  p.is_wide = math.max(p.head_dim, p.v_head_dim) > WIDEST_SLICE
   p.is_custom = p.mask == "custom" or p.mask == "custom_causal"
   p.has_upper = p.mask ~= "none" and p.mask ~= "custom"
   p.has_lower = p.mask == "window" and not p.positions -- with positions, a key's index does not bound the window
@@ -82,11 +83,11 @@ end
 -- Returns the other problems whose kernels a program needs with this one: decode and append for a cache, and
 -- prepare_mask for a custom mask.
 function problem.companions(given)
-  local found = {}
-  if given.cached and given.pass == "forward" then
+  local found, cached = {}, problem.complete(given).cached
+  if cached and given.pass == "forward" then
     found[#found + 1] = util.merge(given, { pass = "decode" })
   end
-  found[#found + 1] = given.cached and { pass = "append", target = given.target } or nil
+  found[#found + 1] = cached and { pass = "append", target = given.target } or nil
   found[#found + 1] = given.mask:match "custom" and { pass = "prepare_mask", target = given.target } or nil
   return found
 end

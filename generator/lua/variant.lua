@@ -124,6 +124,7 @@ local function choose_family(base, tuning, passes_on)
   local first_refusal
   for _, entry in ipairs(passes.by_name[base.pass].families) do
     local family = (tuning.family or entry.name) == entry.name and entry.load()
+    family = family and (not family.covers or family.covers(base)) and family
     local declined = family and declines(family, base)
     if family and not tuning.family and (variant.is_tiled(tuning) or tuning.loader) and family.yields then
       declined = declined or family.yields(base)

@@ -18,6 +18,7 @@ from ._kernels import Problem, allow_jit, load_bundle, load_tuning, precompile
 from ._library import DEVICE_TYPE, VERSION
 from ._masks import PreparedMask, pack_bits, prepare_mask
 from ._merge import merge_states
+from ._rows import RowLayout
 from ._sdpa import scaled_dot_product_attention
 from ._takeover import route_sdpa
 
@@ -27,6 +28,7 @@ __all__ = [
     "PreparedMask",
     "Problem",
     "Rotary",
+    "RowLayout",
     "allow_jit",
     "append_to_cache",
     "attention",

@@ -92,13 +92,15 @@ def attend(
         watched = is_watched(q, k, v)
     else:
         refuse_derivative("out", out)
-        learns = learns or (extras is not None and wants_gradient(extras.sinks, extras.bias))
+        learns = learns or (extras is not None and wants_gradient(extras.sinks, extras.bias, extras.q_v))
         watched = is_watched(q, k, v, out, *(() if extras is None else extras.tensors()))
     if not (learns or watched):
         return forward(q, k, v, options, extras, out)
 
     if learns and (options.precision or k.itemsize == 1 or v.itemsize == 1):
         raise NotImplementedError("flashkiln: low precision has no gradient; call it under torch.no_grad()")
+    if learns and options.features & {"latent", "indices"}:
+        raise NotImplementedError("flashkiln: q_v and indices have no gradient; call it under torch.no_grad()")
     if learns and out is not None:
         raise ValueError("flashkiln: out cannot be used with inputs that require gradients")
     if learns and not (is_compiling() or is_jit_tracing() or is_transforming()):

@@ -9,15 +9,18 @@ from typing_extensions import Unpack  # which PyTorch depends on
 
 from ._attend import attend, autocast
 from ._backward import Gradients, Outputs, backward
+from ._call import check_like
 from ._dispatch import is_watched, refuse_derivative
 from ._features import as_batch, with_cache, with_features, with_masks
 from ._helpers import check_tensors
 from ._kernels import forced_variant, window_sides
+from ._latent import as_single_queries, with_indices, with_latent
 from ._library import DIAGONALS
 from ._masks import PreparedMask
 from ._narrow import Precision, with_channels_paired, with_narrow
 from ._operators import dispatched_backward
 from ._options import Cache, Extras, Options, half_dtype
+from ._rows import RowLayout
 
 
 class Features(TypedDict, total=False):
@@ -43,6 +46,9 @@ class Features(TypedDict, total=False):
     valid_keys: Tensor | None
     positions: Tensor | None
     tree: Tensor | None
+    q_v: Tensor | None
+    indices: Tensor | None
+    row_layout: RowLayout | None
     precision: Precision
     q_descale: Tensor | float | None
     k_descale: Tensor | float | None
@@ -65,8 +71,9 @@ _MASK_KEYWORDS = frozenset({"mask", "bias", "valid_keys", "positions", "tree"})
 _NARROW_KEYWORDS = frozenset(name for name in _KEYWORDS if name.endswith(("precision", "descale", "scales")))
 _TENSOR_KEYWORDS = frozenset(name for name, kind in Features.__annotations__.items() if kind == Tensor | None)
 _TENSOR_KEYWORDS -= {"bias"}  # the bias, like the mask, has a type check of its own
+_UNLISTED_KEYWORDS = _MASK_KEYWORDS | {"causal", "window", "kv_lengths", "kv_starts", "alibi_slopes"}
 _PLAIN_KEYWORDS = _KEYWORDS - _MASK_KEYWORDS - _NARROW_KEYWORDS
-_PLAIN_KEYWORDS -= {"q_starts", "kv_starts", "kv_lengths", "left_pads", "page_table"}
+_PLAIN_KEYWORDS -= {"q_starts", "kv_starts", "kv_lengths", "left_pads", "page_table", "q_v", "indices", "row_layout"}
 _PLAIN_KEYWORDS -= {"soft_cap", "alibi_slopes", "sinks", "dropout", "dropout_seed"}
 
 
@@ -79,14 +86,32 @@ def _read_cache(given: Features) -> Cache | None:
     return None if cache.lengths is None else cache
 
 
+def _check_indexed(q: Tensor, given: Features) -> None:
+    if q.dim() not in (3, 4):
+        raise ValueError(f"flashkiln: q has shape {tuple(q.shape)}; with indices it must have 3 or 4 axes")
+    for name, value in given.items():
+        if name in _UNLISTED_KEYWORDS and value is not None and value is not False:
+            raise NotImplementedError(
+                f"flashkiln: indices alone say which keys a query sees, so {name} cannot be given"
+            )
+
+
 def _read_extras(inputs: list[Tensor], given: Features, options: Options) -> tuple[list[Tensor], Options, Extras]:
     check_tensors(**{name: value for name, value in given.items() if name in _TENSOR_KEYWORDS})
     q_starts, kv_starts, cache = given.get("q_starts"), given.get("kv_starts"), _read_cache(given)
     if q_starts is None and kv_starts is not None:
         raise ValueError("flashkiln: kv_starts needs q_starts")
+    if given.get("indices") is not None:
+        q_starts = None  # each query has a list of its own, so its sequence does not matter
     if q_starts is not None:
         inputs = as_batch(*inputs) if cache is None else [*as_batch(inputs[0]), *inputs[1:]]
         kv_starts = q_starts if kv_starts is None and cache is None else kv_starts
+    indices, q_v, listers = given.get("indices"), given.get("q_v"), inputs[0]
+    if indices is not None:
+        _check_indexed(listers, given)
+        inputs, q_v = [as_single_queries(listers), *inputs[1:]], None if q_v is None else as_single_queries(q_v)
+    elif q_starts is not None and q_v is not None:
+        (q_v,) = as_batch(q_v)
     q, k, _ = inputs
     options, extras = with_features(
         q,
@@ -100,6 +125,9 @@ def _read_extras(inputs: list[Tensor], given: Features, options: Options) -> tup
     )
     if cache is not None:
         options, extras = with_cache(q, k, options, extras, cache)
+    if indices is not None:
+        options, extras = with_indices(listers, k, options, extras, indices)
+    options, extras = with_latent(inputs, options, extras, q_v, given.get("row_layout"))
     masks: dict[str, Any] = {name: value for name, value in given.items() if name in _MASK_KEYWORDS}
     narrow: dict[str, Any] = {name: value for name, value in given.items() if name in _NARROW_KEYWORDS}
     if narrow:
@@ -127,6 +155,23 @@ def _read(inputs: list[Tensor], given: Features, lse: bool) -> tuple[list[Tensor
     if given.get("deterministic"):
         options = options.with_on(deterministic=True)
     return (inputs, options, None) if given.keys() <= _PLAIN_KEYWORDS else _read_extras(inputs, given, options)
+
+
+def _attend_listed(
+    inputs: list[Tensor], options: Options, extras: Extras, rows: torch.Size, out: Tensor | None
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attend with each query as an entry of the batch, and give the results the caller's shape of `rows`."""
+    q, k, v = inputs
+    if out is not None and out.shape[:-1] != rows:
+        raise ValueError(f"flashkiln: out has shape {tuple(out.shape)}; it must begin with {tuple(rows)}")
+    is_direct = out is not None and (out.dim() == 3 or out.is_contiguous())
+    result, lse = attend(q, k, v, options, extras, as_single_queries(out) if out is not None and is_direct else None)
+    result = result.reshape(*rows, result.size(3))
+    if out is not None and not is_direct:
+        check_like("out", out, result.shape, result.dtype, result.device)
+        out.copy_(result)
+    result = result if out is None else out
+    return (result, lse.reshape(rows).transpose(-1, -2).contiguous()) if options.lse else result
 
 
 @overload
@@ -196,6 +241,11 @@ def attention(
         tree: a tree mask for speculative decoding, as booleans [batch, query, query] or `pack_bits` of them as int64
             [batch, query]. Among the keys of the query tokens, each query sees only those marked true. Sequences of
             over 64 queries ignore it.
+        q_v: more channels of each query, which meet v: the scores are q k^T + q_v v^T, as in MLA. The default scale
+            then counts the channels of both.
+        indices: integers [batch, query, count], or [query, count] for a q of 3 axes. Each query sees only the keys of
+            its list, where an entry is page * page_size + token of a cache k and v, or -1 for no key.
+        row_layout: a `RowLayout`. k and v are then both a cache of bytes, whose FP8 rows hold their own scales.
         precision: quantise 16-bit inputs to "int8", "e4m3", "e5m2", "mxfp8" or "nvfp4". A pair names the precision of
             the q k^T GEMM and then that of the P v GEMM.
         q_descale, k_descale, v_descale: the dequantisation factors of quantised inputs. They broadcast to [batch, KV
@@ -210,7 +260,10 @@ def attention(
         variant: the kernel to use, by its name or by tags such as "warp" or "s3-classic".
         tile, warps: force a kernel with this tile of (queries, keys), or this many warps.
     """
-    (q, k, v), options, extras = _read(autocast(q, k, v), features, return_lse)
+    inputs, options, extras = _read(autocast(q, k, v), features, return_lse)
+    if extras is not None and extras.indices is not None:
+        return _attend_listed(inputs, options, extras, q.shape[:-1], out)
+    q, k, v = inputs
     packed = options.sequences is not None
     result, lse = attend(q, k, v, options, extras, as_batch(out)[0] if packed and out is not None else out)
     if packed:
@@ -242,6 +295,9 @@ def attention_backward(
         add_to: FP32 tensors for q, k, v and optionally the sinks and the bias. The gradients are added to them, and
             they are returned.
     """
+    for name in ("q_v", "indices", "row_layout"):
+        if features.get(name) is not None:
+            raise NotImplementedError(f"flashkiln: {name} is not supported in the backward pass")
     if features.get("dropout") and features.get("dropout_seed") is None:
         raise ValueError("flashkiln: the backward of dropout needs the forward's dropout_seed")
     if add_to is not None and len(add_to) not in (3, 4, 5):

@@ -14,6 +14,7 @@ from ._kernels import ordinal_of
 from ._narrow import read_descale
 from ._options import DTYPES, Cache, Extras, Scales, stored_dtype
 from ._routing import report_once
+from ._rows import RowLayout, check_rows, code_strides, row_fields
 from ._state import take_errors
 
 _ERRORS = ("length", "page", "position")  # the bits of fk_range_error
@@ -54,6 +55,15 @@ def _check_tokens(caches: tuple[Tensor, Tensor], new: tuple[Tensor, Tensor] | No
             raise ValueError(f"flashkiln: {name} is {given}; for this cache it must be {shape}, {dtype}")
 
 
+def _check_whole_keys(caches: tuple[Tensor, Tensor], k: Tensor, layout: RowLayout) -> None:
+    check_rows(caches[0], layout)
+    if caches[0].data_ptr() != caches[1].data_ptr():
+        raise ValueError("flashkiln: with a row_layout, k_cache and v_cache must both be the cache")
+    if k.shape[2:] != (caches[0].size(2), layout.head_dim) or k.itemsize != 2:
+        wanted = f"{caches[0].size(2)} heads of {layout.head_dim} channels, in 16 bits"
+        raise ValueError(f"flashkiln: k is {tuple(k.shape)}, {k.dtype}; for these rows it must have {wanted}")
+
+
 def _rotary_fields(rotary: Rotary) -> dict[str, int]:
     cos, sin, interleaved = rotary
     if cos.dim() != 2 or (cos.shape, cos.dtype) != (sin.shape, sin.dtype) or cos.dtype not in DTYPES or not cos.numel():
@@ -73,6 +83,7 @@ def _run(
     q_starts: Tensor | None,
     slots: Tensor | None,
     positions: Tensor | None,
+    layout: RowLayout | None,
 ) -> Tensor | None:
     k_cache, v_cache = caches
     k, v = map(adjacent, new) if new else (None, None)
@@ -84,7 +95,10 @@ def _run(
     q_starts = None if q_starts is None else read_starts("q_starts", q_starts, q_starts, lead)
     batch = len(lead) if q_starts is None else len(q_starts) - 1
     cache, capacity = read_cache(cache, batch, k_cache)
-    _check_tokens(caches, new, q)
+    if layout:
+        _check_whole_keys(caches, lead, layout)
+    else:
+        _check_tokens(caches, new, q)
     per_token = lead.shape[:2] if q_starts is None else lead.shape[1:2]
     slots, positions = integers("slots", slots, per_token, lead), integers("positions", positions, per_token, lead)
     turned = None if q is None or rotary is None else adjacent(q)
@@ -96,10 +110,11 @@ def _run(
         device,
         pass_=c.APPEND,
         dtype=stored_dtype(lead.dtype),
-        k_dtype=stored_dtype(k_cache.dtype),
-        v_dtype=stored_dtype(v_cache.dtype),
-        head_dim=k_cache.size(3),
-        v_head_dim=v_cache.size(3),
+        k_dtype=c.E4M3 if layout else stored_dtype(k_cache.dtype),
+        v_dtype=c.E4M3 if layout else stored_dtype(v_cache.dtype),
+        head_dim=layout.head_dim if layout else k_cache.size(3),
+        v_head_dim=layout.v_head_dim if layout else v_cache.size(3),
+        scaled_rows=layout is not None,
         heads=kv_heads if turned is None else turned.size(2),
         kv_heads=kv_heads,
         packed=q_starts is not None,
@@ -108,7 +123,10 @@ def _run(
     tensors = {"k": k_cache, "v": v_cache, "new_k": k, "new_v": v, "q": turned, "rotated_q": rotated}
     fields: dict[str, object] = {name: rows_of(x) for name, x in tensors.items()}
     fields |= {"q_starts": address(q_starts), "slots": address(slots), "new_positions": address(positions)}
-    fields["scales"] = scales_fields(scales)
+    fields["scales"] = all_scales = scales_fields(scales)
+    if layout:
+        all_scales.k_scales, parts = row_fields(k_cache, layout)
+        fields |= {"k": c.CTensor(k_cache.data_ptr(), *code_strides(k_cache, layout)), "latent": c.Latent(**parts)}
     if rotary and cos is not None and sin is not None:
         fields |= _rotary_fields(Rotary(cos, sin, rotary[2]))
     serving = c.Serving(**cache_fields(cache, k_cache, batch if slots is None else 0))  # a slot names its own page
@@ -120,7 +138,9 @@ def _run(
 def _run_flat(k_cache: Tensor, v_cache: Tensor, k: Any, v: Any, q: Tensor | None, *rest: Any) -> Tensor:
     cache, rotary, scales = Cache(*rest[:4]), Rotary(*rest[4:7]), Scales(None, *rest[7:9])
     new = None if k is None else (k, v)
-    rotated = _run((k_cache, v_cache), cache, new, q, None if rest[4] is None else rotary, scales, *rest[9:])
+    q_starts, slots, positions, numbers = rest[9:]
+    places = q_starts, slots, positions, numbers and RowLayout(*numbers)
+    rotated = _run((k_cache, v_cache), cache, new, q, None if rest[4] is None else rotary, scales, *places)
     return k_cache.new_empty(0) if rotated is None else rotated
 
 
@@ -131,7 +151,7 @@ def _predict(k_cache: Tensor, _v_cache: Tensor, _k: Any, _v: Any, q: Tensor | No
 _operator = define_operator(
     "append(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k, Tensor? v, Tensor? q, Tensor? lengths, SymInt added, "
     "Tensor? left_pads, Tensor? page_table, Tensor? cos, Tensor? sin, bool interleaved, Tensor? k_descale, "
-    "Tensor? v_descale, Tensor? q_starts, Tensor? slots, Tensor? positions) -> Tensor",
+    "Tensor? v_descale, Tensor? q_starts, Tensor? slots, Tensor? positions, int[]? row_layout) -> Tensor",
     _run_flat,
     _predict,
 )
@@ -148,14 +168,17 @@ def append(
     slots: Tensor | None = None,
     positions: Tensor | None = None,
     scales: Scales | None = None,
+    layout: RowLayout | None = None,
 ) -> Tensor | None:
     """Write the new k and v, if there are any, into the caches, and return q rotated. The tensors have 4 axes."""
     scales, places = scales or Scales(), (q_starts, slots, positions)
     tokens, tables = (*(new or (None, None)), q), rotary or (None, None, False)
     if is_watched(*caches, *tokens, *tables[:2], *places, *Extras(cache=cache, scales=scales).tensors()):
-        rotated = _operator(*caches, *tokens, *cache, *tables, scales.k_descale, scales.v_descale, *places)
+        rotated = _operator(
+            *caches, *tokens, *cache, *tables, scales.k_descale, scales.v_descale, *places, layout and list(layout)
+        )
     else:
-        rotated = _run(caches, cache, new, q, rotary, scales, *places)
+        rotated = _run(caches, cache, new, q, rotary, scales, *places, layout)
     return q if q is None or rotary is None else rotated
 
 
@@ -174,6 +197,7 @@ def append_to_cache(
     q: Tensor | None = None,
     k_descale: Tensor | float | None = None,
     v_descale: Tensor | float | None = None,
+    row_layout: RowLayout | None = None,
 ) -> Tensor | None:
     """Write new tokens to the end of each sequence, in place. The cache's arguments are those of `attention`.
 
@@ -189,6 +213,8 @@ def append_to_cache(
         q: the same tokens' queries, which are returned rotated.
         k_descale, v_descale: the dequantisation factors of an FP8 cache. New tokens are divided by them, and clamped to
             FP8's range.
+        row_layout: makes both caches the same tensor of scaled rows, into which k is quantised. v is the start of k,
+            and is not read.
     """
     check_tensors(k=k, v=v, q=q, kv_lengths=kv_lengths, q_starts=q_starts, slots=slots, positions=positions)
     warn_if_detached("append_to_cache", k_cache, v_cache, k, v, q)
@@ -206,14 +232,15 @@ def append_to_cache(
     with torch.no_grad():
         descales = read_descale("k_descale", k_descale, shape, k), read_descale("v_descale", v_descale, shape, k)
         new_q, scales = queries[0] if queries else None, Scales(None, *descales)
-        rotated = append((k_cache, v_cache), cache, (k, v), new_q, rotary, **places, scales=scales)
+        rotated = append((k_cache, v_cache), cache, (k, v), new_q, rotary, **places, scales=scales, layout=row_layout)
     return rotated.squeeze(0) if packed and rotated is not None else rotated
 
 
 def cache_errors(device: torch.device | str | int | None = None) -> set[str]:
     """Wait for the device, and return what its kernels have found out of range since the last call of this function.
 
-    The set may hold "length", "page" and "position" (a rotary one). An out-of-range value never makes a kernel touch
+    The set may hold "length", "page" and "position" (a rotary one). A bad entry of `indices` counts as a page.
+    An out-of-range value never makes a kernel touch
     memory outside the cache.
     """
     errors = take_errors(ordinal_of(device))

@@ -1,13 +1,26 @@
 """Launches a forward or backward pass. Whatever depends only on shapes and options is prepared once and cached."""
 
 import math
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from . import _library as c
-from ._options import Cache, Extras, Options, Scales, axes, channel_steps, half_dtype, problem_for, stored_dtype
+from ._options import (
+    Cache,
+    Extras,
+    Options,
+    Scales,
+    axes,
+    channel_steps,
+    half_dtype,
+    may_be_latent,
+    problem_for,
+    stored_dtype,
+)
+from ._rows import check_rows, code_strides, row_fields
 from ._state import current_stream, errors_address, state_for
 
 MAX_PREPARED = 4096
@@ -75,12 +88,26 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
     if (
         k.shape[:3] != v.shape[:3]
         or (q.shape[0] != k.shape[0] and options.capacity is None)
-        or q.shape[3] * per_item(q) != k.shape[3] * per_item(k)
+        or (q.shape[3] * per_item(q) != k.shape[3] * per_item(k) and options.row_layout is None)
     ):
         shapes = f"q {tuple(q.shape)}, k {tuple(k.shape)} and v {tuple(v.shape)}"
         raise ValueError(f"flashkiln: {shapes} must agree in batch, q and k in head size, k and v in length and heads")
     if axes(q.shape, options)[2] and not axes(k.shape, options)[2]:
         raise ValueError("flashkiln: k and v have no heads")
+
+
+def v_head_dim_of(v: Tensor, options: Options) -> int:
+    return options.row_layout.v_head_dim if options.row_layout else v.size(3) * per_item(v)
+
+
+def _plan(problem: c.Problem, v_starts_k: bool) -> c.Plan:
+    """Plan a problem, with the kernels that load each key once if V is the start of K and there are such kernels."""
+    if v_starts_k and may_be_latent(problem.head_dim, problem.v_head_dim) and not problem.latent:
+        problem.latent = True
+        with suppress(NotImplementedError):  # a bundle or a forced variant may have only the others
+            return c.Plan(problem)
+        problem.latent = False
+    return c.Plan(problem)
 
 
 class Call:
@@ -89,8 +116,15 @@ class Call:
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
         _check_inputs(q, k, v, options)
         batch, q_len, heads, head_dim = axes(q.shape, options)
-        _, kv_len, kv_heads, v_head_dim = axes(v.shape, options)
-        head_dim, v_head_dim, dtypes = head_dim * per_item(q), v_head_dim * per_item(v), (q.dtype, k.dtype, v.dtype)
+        _, kv_len, kv_heads, _ = axes(v.shape, options)
+        head_dim, v_head_dim, dtypes = head_dim * per_item(q), v_head_dim_of(v, options), (q.dtype, k.dtype, v.dtype)
+        head_dim += v_head_dim if "latent" in options.features else 0  # q_v has those channels
+        v_starts_k = k.data_ptr() == v.data_ptr() and (k.dtype, k.stride()) == (v.dtype, v.stride())
+        if layout := options.row_layout:
+            check_rows(k, layout)
+            if head_dim != layout.head_dim or not v_starts_k:
+                raise ValueError(f"flashkiln: with {layout}, q must have that head_dim, and k and v both be the cache")
+            dtypes = q.dtype, torch.float8_e4m3fn, torch.float8_e4m3fn
         kv_len = kv_len if options.capacity is None else options.capacity
         self.options = options
         self.scale = 1 / math.sqrt(head_dim or 1) if options.scale is None else float(options.scale)
@@ -108,10 +142,12 @@ class Call:
         self.sequences = sequences = batch if options.sequences is None else options.sequences
         sizes = {"head_dim": head_dim, "v_head_dim": v_head_dim, "batch": sequences, "q_len": q_len, "kv_len": kv_len}
         sizes |= {"heads": heads or 1, "kv_heads": kv_heads if heads else 1}
-        self.plan = c.Plan(problem_for(dtypes, options, device=self.ordinal, **sizes))
+        self.plan = _plan(problem_for(dtypes, options, device=self.ordinal, **sizes), v_starts_k)
         lengths = (sequences, q_len, kv_len) if heads else (0, 0, 0)
         self.lengths_and_scale = c.LENGTHS_AND_SCALE.pack(*lengths, self.scale)
         self.strides = [pack_strides(tuple(n * per_item(x) for n in x.stride()), options) for x in (q, k, v)]
+        if layout:
+            self.strides[1:] = [c.STRIDES.pack(*code_strides(k, layout))] * 2
         self.strides += [pack_strides(self.out_strides, options), c.STRIDES.pack(heads * q_len, 1, q_len)]
 
     def pack_tail(self, k: Tensor, extras: Extras, gradients: bytes = b"", d_bias: Tensor | None = None) -> bytes:
@@ -125,7 +161,8 @@ class Call:
         if all(extra is None for extra in extras[5:]):
             return features + gradients
 
-        serving = c.Serving(**{} if extras.cache is None else cache_fields(extras.cache, k, self.sequences))
+        owners = self.sequences if extras.indices is None else 0  # an index names its own page
+        serving = c.Serving(**{} if extras.cache is None else cache_fields(extras.cache, k, owners))
         for name in ("valid_keys", "positions", "tree"):
             if (x := getattr(extras, name)) is not None:
                 setattr(serving, name, x.data_ptr())
@@ -137,8 +174,18 @@ class Call:
         if extras.cells is not None:
             data, serving.mask_batch, serving.mask_heads, _ = extras.cells
             serving.mask, serving.mask_bytes = data.data_ptr(), data.numel()
-        scales = b"" if extras.scales is None else _NO_HELPERS + bytes(scales_fields(extras.scales))
-        return features + (gradients or _NO_GRADIENTS) + bytes(serving) + scales
+        packed = features + (gradients or _NO_GRADIENTS) + bytes(serving)
+        if extras.scales is extras.q_v is extras.indices is self.options.row_layout is None:
+            return packed
+        scales, latent = scales_fields(extras.scales or Scales()), c.Latent()
+        if self.options.row_layout:
+            scales.k_scales, fields = row_fields(k, self.options.row_layout)
+            latent = c.Latent(**fields)
+        if extras.q_v is not None:
+            latent.q_v = c.CTensor(extras.q_v.data_ptr(), *extras.q_v.stride()[:3])
+        if extras.indices is not None:
+            latent.indices, latent.indices_stride = extras.indices.data_ptr(), extras.indices.stride(0)
+        return packed + _NO_HELPERS + bytes(scales) + bytes(latent)
 
     def launch(
         self, plan: c.Plan, q: Tensor, k: Tensor, v: Tensor, out: Tensor, o_strides: bytes, lse: int, tail: bytes
@@ -166,7 +213,7 @@ _prepared: dict[tuple[object, ...], Call] = {}
 def call_for(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Call:
     # fmt: off
     key = (q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
-           q.device, k.device, v.device, options)
+           q.device, k.device, v.device, k.data_ptr() == v.data_ptr(), options)
     # fmt: on
     call = _prepared.get(key)
     if call is None:

@@ -14,10 +14,22 @@ from ._options import Extras, Options
 def _on_copies(
     call: Call, inputs: tuple[Tensor, Tensor, Tensor], extras: Extras | None, out: Tensor | None
 ) -> tuple[Tensor, Any]:
-    q, k, v = map(plain_copy, inputs, (call.steps[0], *call.steps))
+    if call.options.row_layout:
+        q, k, v = plain_copy(inputs[0]), inputs[1], inputs[2]
+    else:
+        q, k, v = map(plain_copy, inputs, (call.steps[0], *call.steps))
+    if extras is not None and extras.q_v is not None:
+        extras = extras._replace(q_v=plain_copy(extras.q_v))
     result, lse = forward(q, k, v, call.options._replace(scale=call.scale), extras, None)
     result = cropped(result, inputs[0], call.out_shape[3], call.options)
     return (result if out is None else out.copy_(result)), lse
+
+
+def _copies_may_help(call: Call, inputs: tuple[Tensor, Tensor, Tensor], extras: Extras | None) -> bool:
+    """Return whether `_on_copies` would copy any input. It never copies scaled rows."""
+    copied = zip(inputs[:1] if call.options.row_layout else inputs, (call.steps[0], *call.steps), strict=False)
+    has_plain_q_v = extras is None or extras.q_v is None or is_plain(extras.q_v)
+    return not (has_plain_q_v and all(is_plain(x, step) for x, step in copied))
 
 
 def forward(
@@ -42,9 +54,7 @@ def forward(
     tail = b"" if extras is None else call.pack_tail(k, extras)
     status = call.launch(call.plan, q, k, v, result, o_strides, 0 if lse is None else lse.data_ptr(), tail)
     if status:
-        if status == c.UNSUPPORTED and not (
-            out is None and all(map(is_plain, (q, k, v), (call.steps[0], *call.steps)))
-        ):
+        if status == c.UNSUPPORTED and (out is not None or _copies_may_help(call, (q, k, v), extras)):
             return _on_copies(call, (q, k, v), extras, out)
         c.check(status)
     if out is not None:

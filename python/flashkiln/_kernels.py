@@ -12,6 +12,7 @@ from . import _library as c
 from ._call import forget_plans
 from ._narrow import Precision, read_precision
 from ._options import Options, channel_steps, problem_for
+from ._rows import RowLayout
 
 
 def window_sides(causal: bool, window: tuple[int | None, int | None] | None) -> tuple[int | None, int | None]:
@@ -60,6 +61,9 @@ class Problem:
     holes: bool = False
     positions: bool = False
     tree: bool = False
+    latent: bool = False  # v is a view of the start of k, or the call has q_v; head_dim counts q_v's channels too
+    indices: bool = False
+    scaled_rows: bool = False  # the call has a row_layout
     k_dtype: torch.dtype | None = None
     v_dtype: torch.dtype | None = None
     scales: str = ""  # which of "q", "k" and "v" have block scales, such as "qk"
@@ -96,18 +100,23 @@ def _to_c(problem: Problem) -> list[c.Problem]:
         backward=problem.backward,
         precision=read_precision(problem.precision),
         scaled=tuple(role in problem.scales for role in "qkv"),
+        row_layout=RowLayout() if problem.scaled_rows else None,  # one kernel serves every layout
         half=torch.float16 if problem.out_dtype == torch.float16 else None,
     ).with_on(
         custom=problem.mask,
         bias=problem.bias is not None,
         fp32_bias=problem.bias not in (None, problem.dtype),
-        **{name: getattr(problem, name) for name in ("alibi", "sinks", "holes", "positions", "tree")},
+        **{
+            name: getattr(problem, name)
+            for name in ("alibi", "sinks", "holes", "positions", "tree", "latent", "indices")
+        },
     )
-    dtypes = problem.dtype, problem.k_dtype or problem.dtype, problem.v_dtype or problem.k_dtype or problem.dtype
+    k_dtype = torch.float8_e4m3fn if problem.scaled_rows else problem.k_dtype or problem.dtype
+    dtypes = problem.dtype, k_dtype, problem.v_dtype or k_dtype
     sizes = zip((problem.head_dim, problem.v_head_dim or problem.head_dim), channel_steps(dtypes, options), strict=True)
     head_dim, v_head_dim = (size + -size % step for size, step in sizes)
     fields = {"size": ctypes.sizeof(c.Problem), "device": ordinal_of(problem.device), "heads": 1}
-    helpers = {c.APPEND: problem.cached, c.MERGE: problem.merges, c.PREPARE_MASK: problem.mask}
+    helpers = {c.APPEND: problem.cached or problem.indices, c.MERGE: problem.merges, c.PREPARE_MASK: problem.mask}
     return [
         problem_for(dtypes, options, head_dim=head_dim, v_head_dim=v_head_dim, **fields),
         *(c.Problem(pass_=pass_, dtype=c.FP16, head_dim=1, **fields) for pass_, needed in helpers.items() if needed),

@@ -18,7 +18,8 @@ DIAGONALS = {"top_left": 0, "bottom_right": 1}
 _PROBLEM_NUMBERS = """device pass_ dtype out_dtype head_dim v_head_dim heads kv_heads batch q_len kv_len
     mask diagonal causal_offset deterministic batch_invariant spare_sms workspace_limit
     window_left window_right packed soft_cap alibi sinks dropout accumulate
-    cached holes positions tree bias fp32_bias mask_block k_dtype v_dtype precision v_precision"""
+    cached holes positions tree bias fp32_bias mask_block k_dtype v_dtype precision v_precision
+    latent indices scaled_rows"""
 
 
 class Problem(ctypes.Structure):
@@ -63,9 +64,19 @@ class Serving(ctypes.Structure):
 
 
 class Scales(ctypes.Structure):
-    """The end of fk_args."""
+    """What follows the helper passes' fields."""
 
     _fields_ = (*_fields("", "q_descale k_descale v_descale q_scales k_scales v_scales"), *_fields("tiled_scales"))
+
+
+class Latent(ctypes.Structure):
+    """The end of fk_args."""
+
+    _fields_ = (
+        *_fields("", "q_v"),
+        *_fields("indices indices_stride", "k_tail"),
+        *_fields("tail_dim scale_block scale_bytes"),
+    )
 
 
 class HelperArgs(ctypes.Structure):
@@ -80,6 +91,7 @@ class HelperArgs(ctypes.Structure):
         *_fields("slots new_positions rotary_cos rotary_sin rotary_dtype rotary_len rotary_dim rotary_interleaved"),
         *_fields("", "other_o other_lse"),
         ("scales", Scales),
+        ("latent", Latent),
     )
 
 

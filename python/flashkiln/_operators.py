@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from ._backward import Gradients, Outputs, add_gradients, backward
-from ._call import check_like, per_item, strides_like
+from ._call import check_like, strides_like, v_head_dim_of
 from ._dispatch import define_operator, refuse_second_derivative, with_derivative
 from ._features import capacity_of
 from ._forward import forward
 from ._masks import packed_cells
 from ._options import TENSOR_EXTRAS, Cache, Cells, Extras, Options, Scales, axes, half_dtype
+from ._rows import RowLayout
 
 _FIELDS = ", ".join(
     (
@@ -26,7 +27,7 @@ _FIELDS = ", ".join(
         "bool tiled, bool heads_first, str diagonal, SymInt? left, SymInt? right, float? scale, bool returns_lse",
         "SymInt causal_offset, str? variant, bool wide, bool batch_invariant, SymInt spare_sms, float soft_cap",
         "float dropout, SymInt? sequences, SymInt? capacity, str features, bool backward, bool accumulate",
-        "int[]? precision, int[] scaled, ScalarType? half",
+        "int[]? precision, int[] scaled, ScalarType? half, int[]? row_layout",
     )
 )
 _CELLS = TENSOR_EXTRAS + len(Cache._fields)
@@ -37,19 +38,27 @@ _OPTIONS = _SCALES + len(Scales._fields)
 def flatten(options: Options, extras: Extras) -> tuple[Any, ...]:
     features: Any = " ".join(sorted(options.features))
     scaled: Any = tuple(map(int, options.scaled))  # torch.jit.trace takes no list of booleans
+    layout: Any = options.row_layout and list(options.row_layout)
     scale: Any = options.scale
     if isinstance(scale, torch.SymFloat):  # float() does not take a SymFloat in PyTorch 2.4
         scale = scale.node.guard_float(__file__, 0)
     scale = None if scale is None else float(scale)
     parts = *(extras.cache or Cache()), *(extras.cells or (None, 0, 0, 0)), *(extras.scales or Scales())
-    return *extras[:TENSOR_EXTRAS], *parts, *options._replace(features=features, scale=scale, scaled=scaled)
+    return (
+        *extras[:TENSOR_EXTRAS],
+        *parts,
+        *options._replace(features=features, scale=scale, scaled=scaled, row_layout=layout),
+    )
 
 
 def gather(fields: Sequence[Any]) -> tuple[Options, Extras]:
     flat: Any = Options(*fields[_OPTIONS:])
     precision = flat.precision and tuple(flat.precision)
     options = flat._replace(
-        features=frozenset(flat.features.split()), precision=precision, scaled=tuple(map(bool, flat.scaled))
+        features=frozenset(flat.features.split()),
+        precision=precision,
+        scaled=tuple(map(bool, flat.scaled)),
+        row_layout=flat.row_layout and RowLayout(*flat.row_layout),
     )
     cache = None if options.capacity is None else Cache(*fields[TENSOR_EXTRAS:_CELLS])
     cells = None if fields[_CELLS] is None else Cells(*fields[_CELLS:_SCALES])
@@ -63,7 +72,9 @@ def _gather_to_run(q: Tensor, k: Tensor, fields: Sequence[Any]) -> tuple[Options
     options, extras = gather(fields)
     if extras.q_starts is not None:
         options = options._replace(sequences=extras.q_starts.numel() - 1)
-    if extras.cache is not None:
+    if extras.indices is not None:
+        options = options._replace(capacity=extras.indices.size(1))
+    elif extras.cache is not None:
         options = options._replace(capacity=capacity_of(extras.cache, k))
     kv_len = axes(k.shape, options)[1] if options.capacity is None else options.capacity
     cells = extras.cells and packed_cells(extras.cells, axes(q.shape, options)[1], kv_len)
@@ -84,7 +95,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor, Ten
 def _predict_forward(q: Tensor, _k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
     options, _ = gather(fields)
     batch, q_len, heads, _ = axes(q.shape, options)
-    out = _empty_result(q, v.size(3) * per_item(v), half_dtype(q.dtype, v.dtype, options), options)
+    out = _empty_result(q, v_head_dim_of(v, options), half_dtype(q.dtype, v.dtype, options), options)
     return out, q.new_empty((batch, heads, q_len) if options.lse else (0,), dtype=torch.float32)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _library as c
+from ._rows import RowLayout
 
 _FAR = 2**61  # an offset beyond every sequence length
 DTYPES = {torch.float16: c.FP16, torch.bfloat16: c.BF16, torch.float32: c.FP32}
@@ -40,6 +41,7 @@ class Options(NamedTuple):
     precision: tuple[int, int] | None = None  # the fk_dtypes to quantise Q and K to, and V to; 0 for none
     scaled: tuple[bool, ...] = (False, False, False)  # whether q, k and v have block scales
     half: torch.dtype | None = None  # the result's 16-bit dtype, where neither q nor v has 16 bits
+    row_layout: RowLayout | None = None  # k and v are the bytes of scaled rows
 
     def with_on(self, **switches: bool) -> "Options":
         return self._replace(features=self.features | {name for name, is_on in switches.items() if is_on})
@@ -95,6 +97,8 @@ class Extras(NamedTuple):
     positions: Tensor | None = None  # [batch, key]
     tree: Tensor | None = None  # [batch, query]
     bias: Tensor | None = None  # [batch, head, query, key], of which the first three may be 1
+    q_v: Tensor | None = None  # the channels of each query that meet v
+    indices: Tensor | None = None  # [batch, entry], where each query is an entry of the batch
     cache: Cache | None = None
     cells: Cells | None = None
     scales: Scales | None = None
@@ -103,7 +107,7 @@ class Extras(NamedTuple):
         """Return every tensor here, including those of the cache, the prepared mask and the scales."""
         cache = () if self.cache is None else (self.cache.lengths, self.cache.left_pads, self.cache.page_table)
         cells = () if self.cells is None else (self.cells.data,)
-        return *self[:9], *cache, *cells, *(() if self.scales is None else self.scales[:6])
+        return *self[:TENSOR_EXTRAS], *cache, *cells, *(() if self.scales is None else self.scales[:6])
 
 
 TENSOR_EXTRAS = Extras._fields.index("cache")
@@ -135,6 +139,11 @@ def axes(values: tuple[int, ...], options: Options) -> tuple[int, int, int, int]
     """Reorder a tensor's sizes or strides to (batch, token, head, channel)."""
     batch, second, third, channel = values
     return (batch, third, second, channel) if options.heads_first else (batch, second, third, channel)
+
+
+def may_be_latent(head_dim: int, v_head_dim: int) -> bool:
+    """Return whether there are kernels for a V that is the start of K, at these head sizes."""
+    return head_dim > 256 and 0 < v_head_dim <= head_dim and v_head_dim % 128 == 0
 
 
 def _bounded(offset: int | None) -> int:
@@ -177,6 +186,7 @@ def problem_for(dtypes: tuple[torch.dtype, ...], options: Options, **fields: int
         spare_sms=options.spare_sms,
         packed=options.sequences is not None,
         cached=options.capacity is not None,
+        scaled_rows=options.row_layout is not None,
         soft_cap=bool(options.soft_cap),
         dropout=bool(options.dropout),
         accumulate=options.accumulate,

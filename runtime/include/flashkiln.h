@@ -124,6 +124,10 @@ typedef struct fk_problem {
   int64_t v_dtype;     /* V's dtype; 0 means K's, or BF16 if K is INT8 */
   int64_t precision;   /* what 16-bit Q and K are quantised to, in the workspace; 0 means no quantising */
   int64_t v_precision; /* what V is quantised to; dtype means none. 0 means precision, or none if that is INT8 */
+  /* These features are for multi-head latent attention (MLA) and token-sparse attention; see docs/latent.md. */
+  int64_t latent;      /* V is the first v_head_dim channels of K, so each key is loaded once */
+  int64_t indices;     /* each query has a list of kv_len keys of a cache. batch counts the queries, and q_len is 1 */
+  int64_t scaled_rows; /* a latent cache has FP8 rows with scales of their own, and may end them in 16 bits */
 } fk_problem;
 
 /* ---- The runtime holds the loaded variants. Threads may share it. */
@@ -178,7 +182,7 @@ typedef struct fk_tensor {
 
 /* A kernel sets these bits in *args.errors when it reads a length, page or position that is out of range. It never
  * touches the memory in question: a bad length is clamped, the keys of a bad page read as zeros, and a new token is
- * not appended, or for a bad position not rotated. */
+ * not appended, or for a bad position not rotated. A bad entry of args.indices is no key, and sets FK_BAD_PAGE. */
 typedef enum fk_range_error { FK_BAD_LENGTH = 1, FK_BAD_PAGE = 2, FK_BAD_POSITION = 4 } fk_range_error;
 
 /* The arguments of one run. Start from fk_default_args. */
@@ -224,7 +228,7 @@ typedef struct fk_args {
   const int32_t* page_table; /* [batch, kv_len / page_size]; with NULL, page b holds all of sequence b */
   int64_t page_table_stride;
   int64_t page_size; /* tokens in a page: any number from 1 */
-  int64_t pages;     /* pages in the cache; this and page_size are read only with page_table or slots */
+  int64_t pages;     /* pages in the cache; this and page_size are read with page_table, slots or indices */
   uint32_t* errors;  /* optional; kernels OR the bits of fk_range_error into it */
 
   /* In these arrays, keys are numbered from the start of their batch entry, or of their sequence's first page. Each
@@ -275,6 +279,22 @@ typedef struct fk_args {
   /* If tiled_scales is nonzero, each head's scale bytes are stored in tiles of 128 rows by 4 blocks, and
    * token_stride is the distance from one row of tiles to the next. */
   int64_t tiled_scales;
+
+  /* A latent problem does not read v, unless its queries and keys come in two parts. Then q_v and v have the first
+   * v_head_dim channels of each query and key, and q and k have the rest. */
+  fk_tensor q_v;
+
+  /* [batch, kv_len]: each entry is page * page_size + token, or -1 for no key. It needs `pages` and `page_size`, and no
+   * page table. Without kv_lengths, each list has kv_len entries. */
+  const int32_t* indices;
+  int64_t indices_stride;
+
+  /* Under scaled_rows, k has the codes of all but a key's last tail_dim channels, and k_tail has those in the queries'
+   * dtype. k_scales has a scale for every scale_block codes. The three may be views of one buffer. */
+  fk_tensor k_tail;
+  int64_t tail_dim;    /* 0, 16, 32, 48 or 64 */
+  int64_t scale_block; /* a power of 2, from 16 */
+  int64_t scale_bytes; /* 4 for FP32 scales, or 1 for UE8M0 */
 } fk_args;
 
 /* Fills args, whose `size` must already be set, with the plan's lengths, the scale 1 / sqrt(head_dim), and the

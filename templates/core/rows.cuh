@@ -25,14 +25,18 @@ DEVICE void each_pair(RowAt row_at, Visit visit) {
   }
 }
 
-// This form takes the rows of one head of a sequence, from `first_row` on.
-template <class Values, int CHANNELS, class Item, class Visit>
-DEVICE void each_pair(const Strided<Item>& tensor, const Span& span, int head, int first_row, Visit visit) {
-  const auto row_at = [&](int r) {
+// Returns a row_at for the rows of one head of a sequence, from `first_row` on.
+template <class Values, class Item>
+DEVICE auto rows_from(const Strided<Item>& tensor, const Span& span, int head, int first_row) {
+  return [&tensor, &span, head, first_row](int r) {
     const int row = first_row + Values::row(r);
     return span.has(row) ? tensor.first_row(span, head) + row * tensor.token_stride : nullptr;
   };
-  each_pair<Values, CHANNELS>(row_at, visit);
+}
+
+template <class Values, int CHANNELS, class Item, class Visit>
+DEVICE void each_pair(const Strided<Item>& tensor, const Span& span, int head, int first_row, Visit visit) {
+  each_pair<Values, CHANNELS>(rows_from<Values>(tensor, span, head, first_row), visit);
 }
 
 // Transposes 4 x 4 words within each four lanes: lane i's word j trades places with lane j's word i.
@@ -52,26 +56,31 @@ DEVICE void transpose_among_four(u32 (&words)[4]) {
 
 // Stores a fragment as 16-bit elements; pair(i) packs values i and i + 1. Where four lanes share each 8 columns, they
 // first trade pairs, so that each stores 16 bytes at a time.
-template <class Values, int CHANNELS, class Pair>
-DEVICE void store_pairs(const Strided<u16>& tensor, const Span& span, int head, int first_row, Pair pair) {
+template <class Values, int CHANNELS, class RowAt, class Pair>
+DEVICE void store_pairs(RowAt row_at, Pair pair) {
   if constexpr (!Values::IS_IN_QUADS) {
-    each_pair<Values, CHANNELS>(tensor, span, head, first_row, [&](int i, u16* at) { store_global(at, pair(i)); });
+    each_pair<Values, CHANNELS>(row_at, [&](int i, u16* at) { store_global(at, pair(i)); });
   } else {
     const int lane = lane_index() % 4;
     UNROLL
     for (int r = 0; r < Values::ROWS; r++) {
-      const int row = first_row + Values::row(r), first = r / 2 * Values::WIDTH / 2 + r % 2 * 2;
-      u16* const to = tensor.first_row(span, head) + row * tensor.token_stride + 8 * lane;
+      const int first = r / 2 * Values::WIDTH / 2 + r % 2 * 2;
+      u16* const to = row_at(r);
       UNROLL
       for (int column = 0; column < CHANNELS; column += 32) {
         Chunk chunk;
         UNROLL
         for (int j = 0; j < 4; j++) chunk.word[j] = pair(first + min(column + 8 * j, CHANNELS - 8) / 2);
         transpose_among_four(chunk.word);
-        if (span.has(row) && column + 8 * lane < CHANNELS) store_streaming(to + column, chunk);
+        if (to && column + 8 * lane < CHANNELS) store_streaming(to + 8 * lane + column, chunk);
       }
     }
   }
+}
+
+template <class Values, int CHANNELS, class Pair>
+DEVICE void store_pairs(const Strided<u16>& tensor, const Span& span, int head, int first_row, Pair pair) {
+  store_pairs<Values, CHANNELS>(rows_from<Values>(tensor, span, head, first_row), pair);
 }
 
 // The range of tokens that the main kernels write. It is empty if there is nothing to attend to. In a varlen batch

@@ -37,7 +37,14 @@ struct Strided {
   }
 
   DEVICE Item* first_row(const Span& span, int head) const { return row(span.batch, span.start, head); }
+  DEVICE Strided from_channel(int channel) const { return {data + channel, batch_stride, token_stride, head_stride}; }
 };
+
+// Returns CHANNELS of a tile in shared memory, from a multiple of 64 on, as a tile of their own.
+template <int CHANNELS, template <int, int> class AnyTile, int ROWS, int COLUMNS>
+DEVICE AnyTile<ROWS, CHANNELS>& slice_of(AnyTile<ROWS, COLUMNS>& tile, int first_channel) {
+  return *reinterpret_cast<AnyTile<ROWS, CHANNELS>*>(tile.panel[first_channel / 64]);
+}
 
 // One sequence's lengths and mask bounds. Query i sees keys i + lower to i + upper, where the mask has those bounds.
 struct Lengths {

@@ -90,13 +90,26 @@ DEVICE u32 ordinary_pair(const Outputs& outputs, const Result& result, int i) {
 
 // Stores O in FP32 straight from the registers, since four lanes already fill a 32-byte sector. row_at(r) is where the
 // thread's row r goes, or null.
-template <class Outputs, class Result, class RowAt>
+template <int CHANNELS = V_HEAD_DIM, class Outputs, class Result, class RowAt>
 DEVICE void store_means(const Outputs& outputs, const Result& result, RowAt row_at) {
-  each_pair<Outputs, V_HEAD_DIM>(row_at, [&](int i, float* at) {
+  each_pair<Outputs, CHANNELS>(row_at, [&](int i, float* at) {
     const int r = Outputs::row_of(i);
     const auto mean = [&](float sum) { return result.empty[r] ? 0.f : sum * result.gain[r]; };
     store_global(at, mean(outputs.value[i]), mean(outputs.value[i + 1]));
   });
+}
+
+// Stores a warp's rows of O straight from the registers, in CHANNELS from `first_channel` on.
+template <int CHANNELS, class AnyArguments, class Outputs, class Result>
+DEVICE void store_slice(const AnyArguments& args, const Work& work, int first_row, const Outputs& outputs,
+                        const Result& result, int first_channel) {
+  const auto o = args.o.from_channel(first_channel);
+  const auto address = [&](int r) { return row_at(args, work, o, first_row + Outputs::row(r)); };
+  if constexpr (sizeof(*o.data) == sizeof(float)) {
+    store_means<CHANNELS>(outputs, result, address);
+  } else {
+    store_pairs<Outputs, CHANNELS>(address, [&](int i) { return output_pair<Element>(outputs, result, i / 2); });
+  }
 }
 
 DEVICE void store_pair(float* to, float low, float high, float gain) { store_global(to, low * gain, high * gain); }

@@ -56,16 +56,17 @@ DEVICE void take_part(const Arguments& args, AnyWork& work, const Cut& cut, u32 
   }
 }
 
-// Stores a warp's rows of a part's result. `first_row` counts from the start of the tile.
-template <class Outputs, class Result>
+// Stores a warp's rows of a part's result, in CHANNELS from `first_channel` on. `first_row` counts from the start of
+// the tile.
+template <int CHANNELS = V_HEAD_DIM, class Outputs, class Result>
 DEVICE void store_partial(const Arguments& args, const Work& work, int first_row, const Outputs& outputs,
-                          const Result& result) {
+                          const Result& result, int first_channel = 0) {
   Partial& partial = partials_of(args)[work.slot];
   const u32 rows = packing_of(args).rows(work.sequence.queries(args).count);
-  store_means(outputs, result, [&](int r) -> float* {
+  store_means<CHANNELS>(outputs, result, [&](int r) -> float* {
     const int row = first_row + Outputs::row(r);
     if (static_cast<u32>(work.row + row) >= rows) return nullptr;
-    if (Outputs::first_column() == 0) partial.totals[row] = {result.reference[r], result.total[r]};
-    return partial.mean[row];
+    if (first_channel + Outputs::first_column() == 0) partial.totals[row] = {result.reference[r], result.total[r]};
+    return &partial.mean[row][first_channel];
   });
 }

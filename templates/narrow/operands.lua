@@ -6,7 +6,8 @@ local util = require "generator/lua/util"
 local operands = {}
 
 local function multiplies(v, format)
-  return v.pass == "forward" and format.is_narrow and util.contains(v.target.features, format.instruction) or false
+  local is_offered = format.is_narrow and util.contains(v.target.features, format.instruction)
+  return v.pass == "forward" and not v.is_wide and is_offered or false
 end
 
 -- Returns whether Q K' and whether P V take narrow operands, in a family that has such MMAs.
@@ -95,6 +96,9 @@ function operands.derive(v)
     local format = v[tensor .. "_format"]
     found.bits[tensor], found.unpacks[tensor] = format.bits, format.is_narrow and not is_multiplied or false
   end
+  -- A latent kernel's `q` and `k` have the channels that follow those of `q_v` and `v`.
+  local qk_dim = v.head_dim - (v.shares_keys and v.v_head_dim or 0)
+  found.channels = { q = qk_dim, k = qk_dim, q_v = v.head_dim - qk_dim, v = v.v_head_dim, o = v.v_head_dim }
   found.qk_columns = found.narrow_scores and v.head_dim * v.k_format.bits // 16 or v.head_dim
   -- Centring K shifts each row's scores, which the softmax ignores, but a nonlinear score modifier would not.
   found.centres_keys = v.quantises and v.k_format.is_narrow and v.scores_are_additive or false

@@ -18,23 +18,23 @@ DEVICE int first_row_of(const Arguments& args, int tile_row, int warpgroup) {
   return tile_row + 64 * ((warpgroup << cluster_log2(args)) + place_in_cluster(args));
 }
 
-// The mbarriers and the mailbox through which a CTA's partner signals it.
+// The mbarriers and the mailbox through which a CTA's partner signals it. Both CTAs fill RINGS rings of buffers.
+template <int RINGS>
 struct Partner {
-  Barrier k_free[STAGES], v_free[STAGES];
+  Barrier free[RINGS][STAGES];
   Barrier index_full;  // signalled when `index` has arrived
   u32 index;           // the next tile's index, as the cluster's first CTA sent it
 
   DEVICE void init() {
-    for (int stage = 0; stage < STAGES; stage++) k_free[stage].init(1), v_free[stage].init(1);
+    for (int i = 0; i < RINGS * STAGES; i++) free[i % RINGS][i / RINGS].init(1);
     index_full.init(1);
   }
 
   // Tells the partner that this CTA's stage is free, and waits until the partner's is, since a multicast writes both.
   // No stage fills without both CTAs, so neither can get a lap ahead.
-  DEVICE void meet(bool of_k, Cursor<STAGES> cursor) {
-    Barrier& free = (of_k ? k_free : v_free)[cursor.stage];
-    arrive_at_partner(free);
-    free.wait(cursor.lap);
+  DEVICE void meet(int ring, Cursor<STAGES> cursor) {
+    arrive_at_partner(free[ring][cursor.stage]);
+    free[ring][cursor.stage].wait(cursor.lap);
   }
 
   // A warp calls this for the index of the tile after tile n, and its first lane gets it. The cluster's first CTA picks

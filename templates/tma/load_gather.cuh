@@ -17,7 +17,10 @@ struct KeyTensor {
   const Strided<u16>& rows;
 };
 
-template <int ROWS>
+// IS_WIDE suits heads of over 256 channels. Their buffers are freed only just before they are needed again, so a block
+// is prefetched into L2 while it waits. And eight lanes copy a row, in whole lines of 128 bytes; with shorter rows the
+// warp is bound by instruction issue, so only four share a row and its address.
+template <int ROWS, bool IS_WIDE = false>
 class KeyLoad {
  public:
   static constexpr bool TAKES_A_WARP = true;
@@ -36,17 +39,18 @@ class KeyLoad {
   // Finishes all lookups before await_buffer(), so that they overlap the wait for a free stage.
   template <class Block, class Await>
   DEVICE void into(const Arguments& args, const Work& work, Block& block, Barrier& full, const KeyTensor& tensor,
-                   Await await_buffer) const {
-    if (!has_short_pages(args) && load_boxes(args, work, block, full, tensor, await_buffer)) return;
+                   Await await_buffer, int channel = 0) const {
+    if (!has_short_pages(args) && load_boxes(args, work, block, full, tensor, channel, await_buffer)) return;
     Slot slots[RUNS];
     UNROLL
     for (int i = 0; i < RUNS; i++) slots[i] = found[i];
     if (!has_short_pages(args)) look_up_rows(args, work, slots);
-    copy_block(args, work, slots, block, full, tensor.rows, await_buffer);
+    copy_block(args, work, slots, block, full, tensor.rows.from_channel(channel), await_buffer);
   }
 
  private:
   static constexpr int RUNS = (ROWS + 31) / 32, STRIP = 16, STRIPS = ROWS / STRIP;
+  static constexpr int ROW_LANES = IS_WIDE ? 8 : 4, SLAB = 32 / ROW_LANES;
   static constexpr u32 WHOLE = (1 << STRIP) - 1;
 
   Slot found[RUNS] = {};
@@ -59,7 +63,7 @@ class KeyLoad {
   // Takes one of the two paths by TMA, or returns false if neither suits the block.
   template <class Block, class Await>
   DEVICE bool load_boxes(const Arguments& args, const Work& work, Block& block, Barrier& full, const KeyTensor& tensor,
-                         Await await_buffer) const {
+                         int channel, Await await_buffer) const {
     // Each mask has a bit for each key of this lane's strip.
     const int row = strip_row(args, work, lane_index()), head = uniform(work.kv_head);
     const u32 inside = bits_between(-row, ROWS - row), readable = inside & readable_in_strip(args, work, row);
@@ -68,9 +72,11 @@ class KeyLoad {
     const auto strip = [&](int i) { return Slot{shuffle(slot.page, i), shuffle(slot.token, i)}; };
     if (!any_lane(readable != inside || (lane_index() == 0 && !KeyStore::begins_run(args, found[0], ROWS)))) {
       const Slot first = strip(0);
+      if (IS_WIDE && elect_lane()) Block::prefetch_rows(tensor.blocks, first, head, channel);
       await_buffer();
       if (elect_lane())
-        full.arrive_expecting(sizeof(block)), block.load_rows(full, tensor.blocks, 0, first, head, is_read_once);
+        full.arrive_expecting(sizeof(block)),
+            block.load_rows(full, tensor.blocks, 0, first, head, channel, is_read_once);
       return true;
     }
 
@@ -82,11 +88,13 @@ class KeyLoad {
     Slot firsts[STRIPS];
     const int skipped = strip_row(args, work, 0) < 0;  // a strip that begins before the block is no box
     if (broken) {
-      copy_broken(args, work, block, tensor.rows, broken, await_buffer);
+      copy_broken(args, work, block, tensor.rows.from_channel(channel), broken, await_buffer);
       full.expect_copies();
     }
     UNROLL
     for (int i = 0; i < STRIPS; i++) firsts[i] = strip(i + skipped);
+    if (IS_WIDE && is_box && readable) Block::prefetch_rows(tensor.strips, slot, head, channel);
+    if (IS_WIDE) sync_warp();
     if (!broken) await_buffer();
     if (elect_lane()) {
       full.arrive_expecting(count_bits(boxes) * (sizeof(block) / STRIPS));
@@ -94,7 +102,7 @@ class KeyLoad {
       UNROLL
       for (int i = 0; i < STRIPS; i++) {
         if (boxes >> skipped & 1 << i)
-          block.load_rows(full, tensor.strips, first_row + STRIP * i, firsts[i], head, is_read_once);
+          block.load_rows(full, tensor.strips, first_row + STRIP * i, firsts[i], head, channel, is_read_once);
       }
     }
     return true;
@@ -151,7 +159,7 @@ class KeyLoad {
     const u64 address = address_of(rows, KeyStore::checked(args, look_up_row(args, work, row)), work.kv_head);
     await_buffer();
     NO_UNROLL
-    for (int slab = 0; slab < STRIP * count_bits(broken); slab += 8) {
+    for (int slab = 0; slab < STRIP * count_bits(broken); slab += SLAB) {
       const u32 lane_row = shuffle(row, slab + slab_row());
       const u64 lane_address = shuffle_wide(address, slab + slab_row());
       if (lane_row < ROWS) copy_row(block, 0, place_of(lane_row), lane_address);
@@ -168,12 +176,17 @@ class KeyLoad {
     for (int i = 0; i < RUNS; i++)
       addresses[i] = address_of(rows, KeyStore::checked(args, slots[i], is_bad), work.kv_head);
     KeyStore::report_page(args, is_bad);
+    UNROLL
+    for (int i = 0; IS_WIDE && i < RUNS * Block::PANELS; i++) {
+      if (addresses[i % RUNS]) prefetch_to_l2(reinterpret_cast<const char*>(addresses[i % RUNS]) + i / RUNS * 128);
+    }
     await_buffer();
     const u32 place = opaque(place_of(slab_row()));
     UNROLL
     for (int run = 0; run < RUNS; run++) {
-      UNROLL_BY(ROWS > 64 ? 4 : 1)  // short blocks go with three consumers, which leave this warp few registers
-      for (int slab = 0; slab < min(32, ROWS - 32 * run); slab += 8) {
+      UNROLL_BY(ROWS > 64 || IS_WIDE ? 4
+                                     : 1)  // short blocks go with three consumers, which leave this warp few registers
+      for (int slab = 0; slab < min(32, ROWS - 32 * run); slab += SLAB) {
         copy_row(block, 32 * run + slab, place, shuffle_wide(addresses[run], slab + slab_row()));
       }
     }
@@ -182,22 +195,22 @@ class KeyLoad {
     full.arrive(lane_index() == 0);
   }
 
-  // The warp copies a "slab" of 8 rows at a time. It is bound by instruction issue, so only four lanes share a row and
-  // its address. Each eight lanes write two rows that lie in different banks.
-  DEVICE static u32 slab_row() { return static_cast<u32>(lane_index()) / 8 + (lane_index() & 4); }
-  DEVICE static u32 lane_chunk() { return static_cast<u32>(lane_index()) % 4; }
+  // The warp copies a "slab" of SLAB rows at a time. Each eight lanes write to different banks.
+  DEVICE static u32 slab_row() { return static_cast<u32>(lane_index()) / 8 + (ROW_LANES == 4 ? lane_index() & 4 : 0); }
+  DEVICE static u32 lane_chunk() { return static_cast<u32>(lane_index()) % ROW_LANES; }
   DEVICE static u32 place_of(u32 row) { return row * 128 + (lane_chunk() ^ row % 8) * 16; }
 
   // Copies this lane's chunks of one row. Channels are zero-padded to a multiple of 16.
   template <int COLUMNS>
   DEVICE static void copy_row(Tile<ROWS, COLUMNS>& block, int slab, u32 place, u64 address) {
+    constexpr bool IS_WHOLE = COLUMNS % (8 * ROW_LANES) == 0;
     const u16* const from = reinterpret_cast<const u16*>(address + 16 * lane_chunk());
     UNROLL
-    for (u32 first = 0; first < COLUMNS; first += 32) {
+    for (u32 first = 0; first < COLUMNS; first += 8 * ROW_LANES) {
       const u32 channel = first + 8 * lane_chunk();
-      char* const to = &block.panel[first / 64][slab * 128] + (place ^ first % 64 * 2);
-      if (COLUMNS % 32 == 0 || channel < (COLUMNS + 15) / 16 * 16) {
-        copy_async(to, from + first, address && (COLUMNS % 32 == 0 || channel < COLUMNS));
+      char* const to = &block.panel[first / 64][slab * 128] + (place ^ first % 64 * 2 ^ (SLAB < 8 ? slab % 8 * 16 : 0));
+      if (IS_WHOLE || channel < (COLUMNS + 15) / 16 * 16) {
+        copy_async(to, from + first, address && (IS_WHOLE || channel < COLUMNS));
       }
     }
   }

@@ -7,7 +7,7 @@
 using KeyTensor = const TensorMap&;
 
 // The constructor locates a block. into() calls await_buffer(), which returns once `block` is free, and starts the
-// copy, whose completion signals `full`.
+// copy, whose completion signals `full`. The block holds the tensor's channels from `channel` on.
 template <int ROWS>
 class KeyLoad {
  public:
@@ -18,10 +18,10 @@ class KeyLoad {
 
   template <class Block, class Await>
   DEVICE void into(const Arguments& args, const Work& /*work*/, Block& block, Barrier& full, KeyTensor tensor,
-                   Await await_buffer) const {
+                   Await await_buffer, int channel = 0) const {
     await_buffer();
-    if (cluster_log2(args) == 0) return block.load(full, tensor, first_key, head, keys);
-    block.load_half(full, tensor, first_key, head, keys.batch);
+    if (cluster_log2(args) == 0) return block.load(full, tensor, first_key, head, keys, channel);
+    block.load_half(full, tensor, first_key, head, keys.batch, channel);
   }
 
  private:

@@ -23,18 +23,25 @@ struct Tile {
 
   // Multicasts this CTA's half of the rows to both CTAs of a cluster. The map's box has ROWS / 2 rows. `full` expects
   // the whole tile, since the partner sends the other half.
-  DEVICE void load_half(Barrier& full, const TensorMap& map, int token, int head, int batch) {
+  DEVICE void load_half(Barrier& full, const TensorMap& map, int token, int head, int batch, int channel) {
     const int row = cta_index() % 2 * (ROWS / 2);
     full.arrive_expecting(sizeof(panel));
     UNROLL
-    for (int i = 0; i < PANELS; i++) tma_multicast(&panel[i][row * 128], full, map, 64 * i, token + row, head, batch);
+    for (int i = 0; i < PANELS; i++)
+      tma_multicast(&panel[i][row * 128], full, map, channel + 64 * i, token + row, head, batch);
   }
 
   // Loads as many rows as the map's box has, into `row` onwards. The caller must have told `full` to expect the bytes.
-  DEVICE void load_rows(Barrier& full, const TensorMap& map, int row, const Slot& first, int head, bool is_read_once) {
+  DEVICE void load_rows(Barrier& full, const TensorMap& map, int row, const Slot& first, int head, int channel,
+                        bool is_read_once) {
     UNROLL
     for (int i = 0; i < PANELS; i++)
-      tma_load(&panel[i][row * 128], full, map, 64 * i, first.token, head, first.page, is_read_once);
+      tma_load(&panel[i][row * 128], full, map, channel + 64 * i, first.token, head, first.page, is_read_once);
+  }
+
+  DEVICE static void prefetch_rows(const TensorMap& map, const Slot& first, int head, int channel) {
+    UNROLL
+    for (int i = 0; i < PANELS; i++) tma_prefetch(map, channel + 64 * i, first.token, head, first.page);
   }
 
   DEVICE static void prefetch(const TensorMap& map, int token, int head, const Span& span) {

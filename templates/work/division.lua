@@ -11,12 +11,12 @@ function division.is_possible(v)
   return not (v.needs_plain_tiles or v.quantises or v.family.has_narrow_products and (of_scores or of_values))
 end
 
--- Returns the values that the templates take.
-function division.derive(v)
+-- Returns the values that the templates take, for a launch that computes this many channels of O.
+function division.derive(v, channels)
   return {
     packs_heads = division.is_possible(v),
     splits_keys = division.is_possible(v),
-    partial_bytes = util.rounder(128)(v.tile_q * (4 * v.slice_dim + 8) + 48), -- sizeof(Partial) in forward/partial.cuh
+    partial_bytes = util.rounder(128)(v.tile_q * (4 * channels + 8) + 48), -- sizeof(Partial) in forward/partial.cuh
   }
 end
 

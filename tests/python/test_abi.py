@@ -43,7 +43,7 @@ def layout(structure, start=0):
     found = {}
     for name, kind in structure._fields_:
         offset = start + getattr(structure, name).offset
-        found |= layout(kind, offset) if kind in (c.Serving, c.Scales) else {name.rstrip("_"): offset}
+        found |= layout(kind, offset) if kind in (c.Serving, c.Scales, c.Latent) else {name.rstrip("_"): offset}
     return found | {"end": start + ctypes.sizeof(structure)}
 
 
@@ -97,7 +97,9 @@ def test_every_switch_has_a_record_and_every_record_a_switch(tmp_path):
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_a_problems_text_names_each_feature(feature):
-    problem = "--target", "sm_90a", "--dtype", "fp16", "--head-dim", 16, "--mask", "window"
-    flags = f"--{feature.replace('_', '-')}", *["--bias"] * (feature == "fp32_bias")
+    head_dim, mask = 512 if feature in ("latent", "scaled_rows") else 16, "none" if feature == "indices" else "window"
+    problem = "--target", "sm_90a", "--dtype", "fp16", "--head-dim", head_dim, "--mask", mask, "--q-len", 1
+    needs = {"fp32_bias": ["--bias"], "scaled_rows": ["--k-dtype", "e4m3"]}
+    flags = f"--{feature.replace('_', '-')}", *needs.get(feature, [])
     text = re.search(r"head size .*", command("explain", *problem, *flags, env=NO_EMULATOR))[0]
     assert feature.replace("_", " ") in text.lower()

@@ -71,6 +71,10 @@ def given_to(page):
         given |= dict(zip(("k_cache", "v_cache"), randn(2, 8, 16, 1, 64), strict=True))
         given |= dict(zip(("cos", "sin"), randn(2, 128, 32), strict=True))
         given |= {"lengths": integers([64]), "table": integers([range(8)]), "starts": integers([0, 64])}
+    if page == "latent.md":
+        given |= {"q": randn(1, 2, 4, 576), "cache": randn(8, 16, 1, 576), "new_k": randn(3, 1, 576)}
+        given |= {"lengths": integers([64]), "table": integers([range(8)]), "slots": integers([0, 1, 2])}
+        given["indices"] = integers([[[0, 2], [1, -1]]])
     return given
 
 

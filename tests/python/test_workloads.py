@@ -28,7 +28,7 @@ LISTED, DRAWN = read_workloads(BENCHMARKS / "workloads.csv"), draw_workloads(1, 
 
 def test_the_recorded_times_are_for_the_listed_cases_and_those_of_seed_1():
     record = json.loads((BENCHMARKS / "workloads.peers.json").read_text())
-    has_peer = [case for case in LISTED + DRAWN if case.cached or case.dim <= 256]
+    has_peer = [case for case in LISTED + DRAWN if (case.cached or case.dim <= 256) and not case.has("rows")]
     assert record.keys() == {case.shape for case in has_peer}
     assert all(case.roof_micros() < min(record[case.shape].values()) for case in has_peer)
 
@@ -93,7 +93,9 @@ def test_the_kinds_compiled_ahead_are_those_that_the_calls_plan(monkeypatch):
     monkeypatch.setattr(c, "Plan", plan)
     monkeypatch.setattr(_call, "_run", lambda *_: 0)
     for full_size in LISTED + DRAWN:
-        case = dataclasses.replace(full_size, sequences="2*3x3", heads=2, kv_heads=1)
+        case = dataclasses.replace(
+            full_size, sequences="2*1x3" if full_size.is_sparse else "2*3x3", heads=2, kv_heads=1
+        )
         monkeypatch.setattr(_call, "_prepared", {})
         planned.clear()
         with torch.device(DEVICE):

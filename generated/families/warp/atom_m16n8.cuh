@@ -17,9 +17,10 @@ struct MmaM16N8K8 {
   }
 };
 
+// With HOLDS_QUERIES, Q's fragments stay in registers for the whole tile; otherwise each block loads them again. With
+// IS_TIGHT each block also computes the addresses of K and V again, which the compiler would otherwise keep, and spill.
 template <int WARP_ROWS, int TILE_KV, int HEAD_DIM, int V_HEAD_DIM, class Mma, bool HOLDS_QUERIES,
-          class Weight = Element>
-// With HOLDS_QUERIES, Q's fragments stay in registers for the whole tile; otherwise each block loads them again.
+          class Weight = Element, bool IS_TIGHT = false>
 class M16N8Atom {
   static constexpr int SLABS = WARP_ROWS / 16;
   static constexpr int STEPS = (HEAD_DIM + 15) / 16;
@@ -44,7 +45,7 @@ class M16N8Atom {
   // Computes S = Q K', and calls add(d, a, b, step, slab, key) to issue each MMA.
   template <class Q, class K, class Add>
   DEVICE void multiply_by(Scores& scores, Q& q, int first_row, K& k, Add add) {
-    const int lane = lane_index();
+    const int lane = own_lane();
     UNROLL
     for (float& score : scores.value) score = 0.f;
     UNROLL
@@ -65,7 +66,7 @@ class M16N8Atom {
 
   template <class V>
   DEVICE static void add_outputs(Outputs& outputs, const Weights& weights, V& v) {
-    const int lane = lane_index();
+    const int lane = own_lane();
     UNROLL
     for (int key = 0; key < TILE_KV; key += 16) {
       UNROLL
@@ -84,6 +85,8 @@ class M16N8Atom {
 
  private:
   u32 queries[STEPS][SLABS][4];
+
+  DEVICE static int own_lane() { return IS_TIGHT ? static_cast<int>(opaque(lane_index())) : lane_index(); }
 
   template <class Q>
   DEVICE void load_queries(Q& q, int first_row, int step) {

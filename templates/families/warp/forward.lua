@@ -5,6 +5,8 @@ local util = require "generator/lua/util"
 
 local family = { has_narrow_products = true }
 
+local TIGHT_REGISTERS = 235 -- a thread that would be comfortable only with more is close to spilling
+
 local function has(v, feature)
   return util.contains(v.target.features, feature)
 end
@@ -52,8 +54,9 @@ local function m16n8(mma, needs)
     end,
     type = function(sizes, v, other_registers)
       local holds_queries = v and other_registers + query_registers(v) <= 240 or false
+      local tightness = v and other_registers > TIGHT_REGISTERS and ", Element, /*IS_TIGHT=*/true" or ""
       local function plain(instruction)
-        return ("M16N8Atom<%s, %s, /*HOLDS_QUERIES=*/%s>"):format(sizes, instruction, holds_queries)
+        return ("M16N8Atom<%s, %s, /*HOLDS_QUERIES=*/%s%s>"):format(sizes, instruction, holds_queries, tightness)
       end
       return v and with_narrow_products(v, plain, mma) or plain(mma)
     end,

@@ -65,6 +65,11 @@ return function(family)
     return math.max(family.atom(v).kv_step, select(2, narrow_products(v)) and operands.value_step(v) or 0)
   end
 
+  -- families/latent has the family's schedule for the other problems.
+  function family.covers(v)
+    return not v.shares_keys
+  end
+
   function family.needs(v)
     local needs, loader = { table.unpack(family.atom(v).needs) }, v.loader or default_loader(v)
     needs[#needs + 1] = loader ~= "registers" and loader or nil
@@ -197,7 +202,7 @@ return function(family)
     local atom, threads = family.atom(v), 32 * v.warps
     local roomy_registers = registers(v) + 2 * COMFORT_REGISTERS + v.feature_registers
     local by_registers = 65536 // (threads * math.min(roomy_registers, 255))
-    return util.merge(division.derive(v), {
+    return util.merge(division.derive(v, v.slice_dim), {
       packs_heads = division.is_possible(v) and v.loader ~= "tma", -- which loads Q as the queries of one head
       atom = {
         header = atom.header,

@@ -104,6 +104,11 @@ local function buffers(v)
   end
 end
 
+-- Returns whether this schedule is the family's for the problem. families/wide has the other.
+function family.covers(v)
+  return not v.is_wide
+end
+
 -- Returns why this family leaves the problem to the next one, or nothing.
 function family.declines(v)
   local unpacks = v.q_format ~= v.k_format or v.k_format.block or v.v_format.block
@@ -111,7 +116,6 @@ function family.declines(v)
     return "family 'wgmma' takes narrow dtypes as it multiplies them, with no cache, holes or custom mask;"
       .. " or with those, as an FP8 K and V beside a 16-bit Q"
   end
-  return math.max(v.head_dim, v.v_head_dim) > 256 and "family 'wgmma' has head sizes of at most 256" or nil
 end
 
 -- Returns whether a tiling that names no family is meant for the next one. Existing specs give `warp` tilings for an
@@ -150,6 +154,10 @@ function family.check(given)
   local limit = shape.registers(v, v.tile_q // 64).consumer or 255
   if registers > limit then
     return ("%s needs %d registers a thread; %d warps can have %d each"):format(tile, registers, v.warps, limit)
+  end
+  local widest = shape.widest_product(shape.threads(v, v.tile_q // 64).threads)
+  if v.tile_kv > widest then
+    return ("tile.kv is %d; with this many warps it must be at most %d"):format(v.tile_kv, widest)
   end
   return cells.check(v, v.tile_q, v.tile_kv)
 end
@@ -299,9 +307,13 @@ function family.derive(given)
   local two_fit = 2 * (shared_bytes(v, q_stages, o_stages) + 1024) <= v.target.sm_shared_bytes
   local resident = two_fit and has_pairing_registers(v) and 2 or 1
   local paired_lookup = resident > 1 and v.gathers and costs.paired_lookup_per_block or 0
-  return util.merge(shape.threads(v, consumers, not v.v_format.is_narrow and wanted), division.derive(given), {
+  local roles = shape.threads(v, consumers, not v.v_format.is_narrow and wanted)
+  local shapes = scores.dtype ~= values.dtype and { scores, values }
+    or shape.products(roles.threads, scores.dtype, { scores.n, values.n })
+  return util.merge(roles, division.derive(given, v.v_head_dim), {
     packs_heads = division.is_possible(given) and not may_bring_bias(v),
     brings_bias = brings_bias(v),
+    by_pointer = { o = v.out_dtype == "fp32" }, -- the tensors that TMA does not move
     clusters = clusters(v) and resident == 1,
     deals_hands = v.is_ragged or resident > 1, -- otherwise a tile is quick to find, or takes long enough to hide that
     peels_mixed = peels_mixed(v),
@@ -309,7 +321,8 @@ function family.derive(given)
     q_stages = q_stages,
     o_stages = o_stages,
     shared_bytes = shared_bytes(v, q_stages, o_stages),
-    shapes = { scores, (scores.dtype ~= values.dtype or scores.n ~= values.n) and values or nil },
+    shapes = shapes,
+    widest_product = shape.widest_product(roles.threads),
     product_dim = values.n,
     consumer = consumer_schedule(v),
     roomy_step = roomy_step(v),

@@ -1,5 +1,7 @@
 -- The wgmma forward and backward share these rules: the shared memory for mbarriers, and how a CTA's registers are
 -- divided between the producer and the consumers.
+local util = require "generator/lua/util"
+
 local shape = {}
 
 -- Returns whether the features take so few registers that the largest tilings still fit.
@@ -33,6 +35,24 @@ function shape.barrier_bytes(v)
     return 3072
   end
   return v.is_ragged and 1536 or 1024
+end
+
+-- Returns the largest N of a wgmma whose accumulator fits the registers that each of a CTA's threads starts with.
+function shape.widest_product(threads)
+  return threads > 384 and 192 or 256
+end
+
+-- Returns the distinct wgmma shapes for products of these widths, where values.cuh divides those that are too wide.
+function shape.products(threads, dtype, widths)
+  local is_used, shapes = {}, {}
+  for _, n in ipairs(widths) do
+    local divides = n > shape.widest_product(threads)
+    is_used[divides and 128 or n], is_used[divides and n - 128 or n] = true, true
+  end
+  for i, n in ipairs(util.sorted_keys(is_used)) do
+    shapes[i] = { dtype = dtype, n = n }
+  end
+  return shapes
 end
 
 function shape.threads(v, consumers, wanted)

@@ -1,0 +1,57 @@
+// The Scaling (see slice_codes.cuh) of a cache with scaled rows. A key's first args.coded_dim channels are E4M3 codes,
+// in blocks that each have a scale. The others, which all lie in its last panel, are a tail of 16-bit elements.
+#pragma once
+
+#include "row_scales.cuh"
+#include "slice_codes.cuh"
+
+template <int FIRST, int PANELS>
+class RowScaling {
+ public:
+  // In the tail, a thread's first eight elements take the place of its codes.
+  DEVICE const void* fetch(const Arguments& args, const Slot& slot, int head, int panel, const void* codes,
+                           bool reads) {
+    const u8* const scale =
+        scales_of(args, slot, head) + channel_of(panel) * args.scale_reciprocal / 1024 * args.scale_bytes;
+    const bool is_coded = reads && !is_tail(args, panel);
+    scales[panel] = is_coded && args.scale_bytes == 1 ? *scale : 0;
+    scales[panel] =
+        load_global_if(reinterpret_cast<const int*>(scale), is_coded && args.scale_bytes > 1, scales[panel]);
+    if (!ends_key(panel)) return codes;
+    const u16* const tail = args.k_tail.row(slot.page, slot.token, head) + (channel_of(panel) - args.coded_dim);
+    tail_end = load_global_if(reinterpret_cast<const Chunk*>(tail + 8), reads && !is_coded);
+    return is_tail(args, panel) ? tail : codes;
+  }
+
+  DEVICE Chunk unpack(const Arguments& args, int panel, const Chunk& codes, int half) const {
+    if (is_tail(args, panel)) return half ? tail_end : codes;
+    const float scale = args.scale_bytes == 1 ? Mxfp8::scale(scales[panel]) : float_from_bits(scales[panel]);
+    Chunk elements;
+    UNROLL
+    for (int j = 0; j < 4; j++) {
+      const u32 word = codes.word[2 * half + j / 2];
+      elements.word[j] = Element::pack(value_of(word, j % 2 * 2) * scale, value_of(word, j % 2 * 2 + 1) * scale);
+    }
+    return elements;
+  }
+
+ private:
+  int scales[PANELS];
+  Chunk tail_end;
+
+  DEVICE static u32 channel_of(int panel) { return FIRST + 64 * panel + own_channel(); }
+  DEVICE static bool ends_key(int panel) { return FIRST + 64 * panel + 64 == HEAD_DIM; }
+  DEVICE static bool is_tail(const Arguments& args, int panel) {
+    return ends_key(panel) && static_cast<int>(channel_of(panel)) >= args.coded_dim;
+  }
+
+  // Without FP8 instructions, two codes are quicker to unpack together.
+  DEVICE static float value_of(u32 codes, int i) {
+    if constexpr (HAS_FP8 || !(IS_SAME<Element, Bf16> || IS_SAME<Element, Fp16>)) {
+      return E4m3::unpack(codes, i);
+    } else {
+      const u32 pair = unpack_pair<E4m3, Bf16>(codes, i / 2);
+      return float_from_bits(i % 2 ? pair & 0xffff0000 : pair << 16);
+    }
+  }
+};
