@@ -31,9 +31,11 @@ static int compare_orders(const void* a, const void* b) {
   return compare_numbers(((const fk_listing*)a)->order, ((const fk_listing*)b)->order);
 }
 
+// A variant is known by its name and the values that it matches. Which facts it matches at 0 does not count, since each
+// feature that is added puts one more such line into every descriptor.
 static int compare_identities(const fk_listing* a, const fk_listing* b) {
-  const int by_key = compare_keys(a->key, b->key);
-  return by_key ? by_key : strcmp(a->variant->descriptor.name, b->variant->descriptor.name);
+  const int by_values = compare_numbers(a->key.hash, b->key.hash);
+  return by_values ? by_values : strcmp(a->variant->descriptor.name, b->variant->descriptor.name);
 }
 
 static int compare_identities_then_orders(const void* a, const void* b) {
@@ -123,10 +125,13 @@ static size_t find_key(const fk_catalog* catalog, fk_key key) {
 }
 
 bool fk_catalog_has(const fk_catalog* catalog, const fk_descriptor* descriptor) {
-  const fk_key key = key_of_descriptor(descriptor);
-  for (size_t i = find_key(catalog, key); i < catalog->variants.count; i++) {
-    if (compare_keys(catalog->listings[i].key, key)) break;
-    if (strcmp(catalog->listings[i].variant->descriptor.name, descriptor->name) == 0) return true;
+  fk_key key = key_of_descriptor(descriptor);
+  for (size_t set = 0; set < catalog->variants.count; set = find_key(catalog, (fk_key){key.facts + 1, 0})) {
+    key.facts = catalog->listings[set].key.facts;
+    for (size_t i = find_key(catalog, key); i < catalog->variants.count; i++) {
+      if (compare_keys(catalog->listings[i].key, key)) break;
+      if (strcmp(catalog->listings[i].variant->descriptor.name, descriptor->name) == 0) return true;
+    }
   }
   return false;
 }

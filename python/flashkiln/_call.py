@@ -104,7 +104,7 @@ def _plan(problem: c.Problem, v_starts_k: bool) -> c.Plan:
     """Plan a problem, with the kernels that load each key once if V is the start of K and there are such kernels."""
     if v_starts_k and may_be_latent(problem.head_dim, problem.v_head_dim) and not problem.latent:
         problem.latent = True
-        with suppress(NotImplementedError):  # a bundle or a forced variant may have only the others
+        with suppress(NotImplementedError, ValueError):  # a bundle or a forced variant may have only the others
             return c.Plan(problem)
         problem.latent = False
     return c.Plan(problem)
@@ -175,7 +175,7 @@ class Call:
             data, serving.mask_batch, serving.mask_heads, _ = extras.cells
             serving.mask, serving.mask_bytes = data.data_ptr(), data.numel()
         packed = features + (gradients or _NO_GRADIENTS) + bytes(serving)
-        if extras.scales is extras.q_v is extras.indices is self.options.row_layout is None:
+        if all(part is None for part in (extras.scales, extras.q_v, extras.indices, self.options.row_layout)):
             return packed
         scales, latent = scales_fields(extras.scales or Scales()), c.Latent()
         if self.options.row_layout:

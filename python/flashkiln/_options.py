@@ -1,6 +1,6 @@
 """The records that hold what a call asks for besides q, k and v, and their translation to an fk_problem."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -107,7 +107,8 @@ class Extras(NamedTuple):
         """Return every tensor here, including those of the cache, the prepared mask and the scales."""
         cache = () if self.cache is None else (self.cache.lengths, self.cache.left_pads, self.cache.page_table)
         cells = () if self.cells is None else (self.cells.data,)
-        return *self[:TENSOR_EXTRAS], *cache, *cells, *(() if self.scales is None else self.scales[:6])
+        own: Any = self[:TENSOR_EXTRAS]
+        return *own, *cache, *cells, *(() if self.scales is None else self.scales[:6])
 
 
 TENSOR_EXTRAS = Extras._fields.index("cache")

@@ -30,7 +30,7 @@ MUTATIONS = {
     "barrier after initialising": (r"sync_cta\(\);", "before it is initialised"),
     "barrier with the partner": (r"(?<=  if \(has_partner\(args\)\) )sync_cluster\(\)", "before it is initialised"),
     "outliving the partner's copies": (r"if \(warp == 0 && has_partner.*", "partner has ended|in flight"),
-    "meeting the partner": (r"shared\.partner\.meet\(OF_K, cursor\)", f"{WRONG}|mbarrier"),
+    "meeting the partner": (r"shared\.partner\.meet\(OF_K \? 0 : 1, cursor\)", f"{WRONG}|mbarrier"),
     "taking a turn": (r"turns\.take\(\);\n(?=    issue_scores)", "named barrier"),
     "releasing V": (r"v_cursor\.release\(shared\.v_gates, releases\);", r"deadlock\n  CTA \d, warp \d+ waits at"),
 }

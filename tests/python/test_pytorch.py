@@ -121,7 +121,7 @@ def test_opcheck():
     q, k, v = random_qkv(1, 1, 2, 2, dim=32)
     cache, rotary = (integers([7, 30]), 1, None, None), (randn(50, 8), randn(50, 8), False)
     torch.library.opcheck(
-        ops.append.default, (*random_qkv(1, 50, 2, 2, dim=32)[1:], k, v, q, *cache, *rotary, *[None] * 5)
+        ops.append.default, (*random_qkv(1, 50, 2, 2, dim=32)[1:], k, v, q, *cache, *rotary, *[None] * 6)
     )
 
 

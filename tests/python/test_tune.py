@@ -96,7 +96,7 @@ def test_a_search_survives_candidates_that_hang_fault_are_wrong_or_do_not_compil
     faults = {
         16: (start, hang + start, f"did not finish in {timeout} s"),
         32: (start, "  *reinterpret_cast<volatile int*>(64) = 0;\n" + start, "worker process ended|CUDA_ERROR"),
-        48: ("adds || i > 0", "i > 0", "O is"),
+        48: ("v, 0, adds)", "v, 0, false)", "O is"),
         64: (start, "  not C++;\n" + start, "does not compile"),
     }
     for kv, (old, new, _) in faults.items():

@@ -103,8 +103,8 @@ def test_the_kinds_compiled_ahead_are_those_that_the_calls_plan(monkeypatch):
                 flashkiln_call(EngineStep(case))()
             else:
                 learns = case.suite == "train"
-                x = torch.zeros(2, 3, 1, case.dim, dtype=torch.bfloat16, requires_grad=learns)
-                step(uncached_contenders(case)["flashkiln"], [x] * (4 if learns else 3))
+                tensors = torch.zeros(4 if learns else 3, 2, 3, 1, case.dim, dtype=torch.bfloat16)
+                step(uncached_contenders(case)["flashkiln"], [x.clone().requires_grad_(learns) for x in tensors])
         assert planned == [kind(_kernels._to_c(problem)[0]) for problem in kinds_of(full_size)], full_size
 
 
