@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import DEVICE, ROOT, plain_attention
+from support import DEVICE, ROOT, needs_full, plain_attention
 
 from flashkiln import _call, _kernels
 from flashkiln import _library as c
@@ -75,6 +75,14 @@ def test_the_check_of_a_step_passes_attention_and_fails_a_wrong_row():
     assert given.error(out) > 0.25
     out[0, 3] = math.nan
     assert given.error(out) > 1e30
+
+
+@needs_full
+@pytest.mark.parametrize("option", ["chosen", "rows"])
+def test_a_sparse_step_agrees_with_its_check(option):
+    with torch.device(DEVICE):
+        given = EngineStep(Workload("latent", "", "3*1x20", 4, 1, 576, f"page1 {option}"))
+        assert given.error(flashkiln_call(given)()) < 0.02
 
 
 def kind(problem):
