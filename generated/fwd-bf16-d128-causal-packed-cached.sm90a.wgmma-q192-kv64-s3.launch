@@ -103,15 +103,16 @@ let split_cycles = max(parted_cycles * 9 / 8, least_part * 1626) + 11680
 let gains = batch_invariant == 0 and most_blocks >= 2 * least_part and split_cycles < whole_cycles * 24 / 25
 # Only the device knows whether a sequence of a ragged batch is long enough to hold up the rest.
 let splits = batch_invariant == 0 and kv_len >= 256
-let most_slots = min(4 * takers, tile_heads * (q_len * row_heads / 192 + batch) * ceil_div(kv_len, 128))
+let most_slots = min(512 * takers / 192, tile_heads * (q_len * row_heads / 192 + batch) * ceil_div(kv_len, 128))
 spare splits * (128 + most_slots * 99968)
 let slots = max(0, args.spare_bytes - 128) / 99968
 let cycles = select(gains, split_cycles, whole_cycles)
 # A batch-invariant problem must get the same variant at every size, so its cost is that of a fixed count of scores.
 cost select(batch_invariant, 138752, max(cycles, reading_cycles) + chunk_tiles * mean_tile / takers)
 
-# The decode kernel needs no second launch, so it is quicker where each SM has about one sequence's head to read.
-leaves select(batch * kv_heads <= ctas and planned_queries * group <= 16 and q_len <= batch, q_len, 0)
+# The decode kernel needs no second launch, so it is quicker where each SM has about one sequence's head to read. It also
+# shares long sequences out more evenly.
+leaves select((batch * kv_heads <= ctas or planned_keys >= 2048) and planned_queries * group <= 16 and q_len <= batch, q_len, 0)
 
 let cluster = 1
 let tile_rows = 192 * cluster

@@ -175,7 +175,7 @@ struct Shared {
     }
     for (Gate& gate : k_gates) gate.init(1, 4 * WARPGROUPS);
     for (Gate& gate : v_gates) gate.init(1, 4 * WARPGROUPS);
-    for (Barrier& posted : queue.posted) posted.init(1);
+    for (Barrier& posted : queue.posted) posted.init(WARPGROUPS);
     work_wanted.init(1);
     if (has_partner(args)) partner.init();
   }

@@ -208,7 +208,6 @@ struct Shared {
     q_gates[0][0].init(1, 4);
     for (int i = 0; i < SLICES * STAGES; i++) gates[i / STAGES][i % STAGES].init(1, 4);
     for (Barrier& posted : queue.posted) posted.init(1);
-    relay.gate.init(4, 4);
     work_wanted.init(1);
     if (has_partner(args)) partner.init();
   }
@@ -302,7 +301,6 @@ class Leader {
   const Ring<QueryRun> q_ring{shared.q[0]};
   const Ring<Block> ring{shared.blocks};
   Cursor<STAGES> cursor;  // at the next block to be scored
-  Cursor<1> relay_cursor;
   Scores scores = {};
   Weights weights;
   Softmax<Scores> softmax;
@@ -311,44 +309,38 @@ class Leader {
   DEVICE void issue_outputs(bool adds) {
     Gains gains;
     softmax.catch_up(gains);
-    shared.relay.gate.free.wait(relay_cursor.lap ^ 1);
+    Relay::await_free();
     shared.relay.write(warp, weights, gains);
     front.issue(weights, gains, adds);
   }
 
-  DEVICE void signal_relay() {
-    sync_warp();
-    shared.relay.gate.full.arrive(elect_lane());
-    relay_cursor.advance();
-  }
-
-  // Starts one slice's share of Q K' as a group of its own.
-  template <class Slice, bool IS_FIRST>
-  DEVICE void issue_scores() {
+  // Starts one slice's share of Q K'. Issuing a wgmma blocks until the tensor cores are nearly ready for it, so the products
+  // before this slice are awaited after its first two steps, and free_previous() frees what only they read.
+  template <class Slice, bool IS_FIRST, class Free>
+  DEVICE void issue_scores(Free free_previous) {
     using Product = Wgmma<Element, TILE_KV>;
     constexpr int Q_STEP = Slice::COLUMN / 16, K_STEP = Slice::COLUMN / 16;
+    constexpr int STEPS = (Slice::CHANNELS + 15) / 16;
     // Q's stage is 0, but hidden. Otherwise ptxas makes all of Q's descriptors before the block's first product.
     const auto q = q_ring.operand(cursor.stage >> 8);
     const auto k = ring.operand(cursor.stage);
     cursor.wait_full(shared.gates[Slice::RING]);
     wgmma_fence();
     UNROLL
-    for (int i = 0; i < (Slice::CHANNELS + 15) / 16; i++) {
+    for (int i = 0; i < STEPS; i++) {
       (IS_FIRST && i == 0 ? Product::set : Product::add)(scores.value, q.columns(Q_STEP + i), k.columns(K_STEP + i));
+      if (i == min(1, STEPS - 1)) wgmma_commit(), wgmma_wait<1>(), free_previous(), wgmma_fence();
     }
     wgmma_commit();
   }
 
-  // Computes S, slice by slice. As each is issued, the group before it completes, and what only that read is freed. The
-  // first such group is the previous block's P V, with FOLLOWS_OUTPUTS.
+  // Computes S, slice by slice. With FOLLOWS_OUTPUTS, the previous block's P V has just been issued.
   template <bool FOLLOWS_OUTPUTS>
   DEVICE void multiply_scores(bool is_last_block) {
-    issue_scores<KFront, true>();
-    if (FOLLOWS_OUTPUTS) wgmma_wait<1>(), front.release();
-    issue_scores<VFront, false>();
-    wgmma_wait<1>(), cursor.release(shared.gates[KFront::RING]);
-    issue_scores<VBack, false>();
-    if (FOLLOWS_OUTPUTS) signal_relay();
+    issue_scores<KFront, true>([&] { FOLLOWS_OUTPUTS ? front.release() : void(); });
+    issue_scores<VFront, false>([&] { cursor.release(shared.gates[KFront::RING]); });
+    issue_scores<VBack, false>([] {});
+    if (FOLLOWS_OUTPUTS) Relay::signal_full();
     wgmma_wait<0>();
     pin(scores.value);
     if (FOLLOWS_OUTPUTS) front.settle(weights);
@@ -362,7 +354,7 @@ class Leader {
     if (work.slot == Work::WHOLE) finish_rows<Dropout, Sink, Scores>(args, work, first_row, result);
     issue_outputs(adds);
     shared.relay.write_result(warp, result);
-    signal_relay();
+    Relay::signal_full();
     front.await(weights);
     front.store(args, work, first_row, result);
     if (work.slot == Work::WHOLE) store_lse<Scores>(args, work, first_row, result);
@@ -372,24 +364,22 @@ class Leader {
 // The Follower's loop.
 DEVICE void follow(const Arguments& args, Shared& shared, int warp) {
   HalfOfOutput<VBack> back(shared);
-  Cursor<1> relay_cursor;
+  Relay::signal_free();
   NO_UNROLL
   for (u32 n = 0; const int blocks = uniform(shared.queue.take(n).blocks); n++) {
     NO_UNROLL
-    for (int block = 0; block < blocks; block++, relay_cursor.advance()) {
+    for (int block = 0; block < blocks; block++) {
       Weights weights;
       Gains gains;
-      shared.relay.gate.full.wait(relay_cursor.lap);
+      Relay::await_full();
       shared.relay.read(warp, weights, gains);
       back.issue(weights, gains, block > 0);
-      sync_warp();
-      shared.relay.gate.free.arrive(elect_lane() && block < blocks - 1);
+      if (block < blocks - 1) Relay::signal_free();
       back.await(weights);
     }
     RowResults<2> result;
     shared.relay.read_result(warp, result);
-    sync_warp();
-    shared.relay.gate.free.arrive(elect_lane());
+    Relay::signal_free();
     const Work& work = shared.queue.peek(n);
     back.store(args, work, first_row_of(args, work.row, 0) + 16 * warp, result);
   }

@@ -46,10 +46,11 @@ static fk_status primary_context(const fk_device* device, cu_context* context) {
   return FK_OK;
 }
 
-// cuCtxGetDevice fails if the thread has no context, which counts as not current.
+// cuCtxGetDevice fails if the thread has no context, and compute-sanitizer would report that as an error.
 static bool is_current(const fk_driver* driver, int device_handle) {
+  cu_context context = NULL;
   int current = -1;
-  return !driver->cuCtxGetDevice(&current) && current == device_handle;
+  return !driver->cuCtxGetCurrent(&context) && context && !driver->cuCtxGetDevice(&current) && current == device_handle;
 }
 
 fk_status fk_device_home(const fk_device* device, cu_context* context) {

@@ -18,8 +18,9 @@ struct KeyTensor {
 };
 
 // IS_WIDE suits heads of over 256 channels. Their buffers are freed only just before they are needed again, so a block
-// is prefetched into L2 while it waits. And eight lanes copy a row, in whole lines of 128 bytes; with shorter rows the
-// warp is bound by instruction issue, so only four share a row and its address.
+// is prefetched into L2 while it waits; but not for a sequence of one tile, which is bound by memory and would lose by
+// that. And eight lanes copy a row, in whole lines of 128 bytes. With shorter rows the warp is bound by instruction
+// issue, so only four share a row and its address.
 template <int ROWS, bool IS_WIDE = false>
 class KeyLoad {
  public:
@@ -72,7 +73,7 @@ class KeyLoad {
     const auto strip = [&](int i) { return Slot{shuffle(slot.page, i), shuffle(slot.token, i)}; };
     if (!any_lane(readable != inside || (lane_index() == 0 && !KeyStore::begins_run(args, found[0], ROWS)))) {
       const Slot first = strip(0);
-      if (IS_WIDE && elect_lane()) Block::prefetch_rows(tensor.blocks, first, head, channel);
+      if (IS_WIDE && !is_read_once && elect_lane()) Block::prefetch_rows(tensor.blocks, first, head, channel);
       await_buffer();
       if (elect_lane())
         full.arrive_expecting(sizeof(block)),
@@ -93,7 +94,7 @@ class KeyLoad {
     }
     UNROLL
     for (int i = 0; i < STRIPS; i++) firsts[i] = strip(i + skipped);
-    if (IS_WIDE && is_box && readable) Block::prefetch_rows(tensor.strips, slot, head, channel);
+    if (IS_WIDE && !is_read_once && is_box && readable) Block::prefetch_rows(tensor.strips, slot, head, channel);
     if (IS_WIDE) sync_warp();
     if (!broken) await_buffer();
     if (elect_lane()) {
@@ -176,8 +177,9 @@ class KeyLoad {
     for (int i = 0; i < RUNS; i++)
       addresses[i] = address_of(rows, KeyStore::checked(args, slots[i], is_bad), work.kv_head);
     KeyStore::report_page(args, is_bad);
+    const bool prefetches = IS_WIDE && !reads_keys_once(args, work);
     UNROLL
-    for (int i = 0; IS_WIDE && i < RUNS * Block::PANELS; i++) {
+    for (int i = 0; prefetches && i < RUNS * Block::PANELS; i++) {
       if (addresses[i % RUNS]) prefetch_to_l2(reinterpret_cast<const char*>(addresses[i % RUNS]) + i / RUNS * 128);
     }
     await_buffer();

@@ -34,7 +34,11 @@ struct Box {
   }
 
   DEVICE void prefetch(const TensorMap& map, int channel) const {
-    if constexpr (!PACKED) tma_prefetch(map, channel, second(), third(), span.batch);
+    if constexpr (PACKED) {
+      tma_prefetch(map, {channel, second(), third(), span.start + span.count, FAR});
+    } else {
+      tma_prefetch(map, channel, second(), third(), span.batch);
+    }
   }
 
  private:

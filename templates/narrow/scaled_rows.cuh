@@ -8,19 +8,18 @@
 template <int FIRST, int PANELS>
 class RowScaling {
  public:
+  DEVICE void fetch(const Arguments& args, const Slot& slot, int head) {
+    const u8* const first = scales_of(args, slot, head);
+    const bool reads = slot.page != Slot::UNREAD;
+    args.scale_bytes == 1 ? fetch_scales(args, first, reads)
+                          : fetch_scales(args, reinterpret_cast<const u32*>(first), reads);
+    if (!ends_key(PANELS - 1)) return;
+    tail_end = load_global_if(tail_of(args, slot, head) + 1, reads && is_tail(args, PANELS - 1));
+  }
+
   // In the tail, a thread's first eight elements take the place of its codes.
-  DEVICE const void* fetch(const Arguments& args, const Slot& slot, int head, int panel, const void* codes,
-                           bool reads) {
-    const u8* const scale =
-        scales_of(args, slot, head) + channel_of(panel) * args.scale_reciprocal / 1024 * args.scale_bytes;
-    const bool is_coded = reads && !is_tail(args, panel);
-    scales[panel] = is_coded && args.scale_bytes == 1 ? *scale : 0;
-    scales[panel] =
-        load_global_if(reinterpret_cast<const int*>(scale), is_coded && args.scale_bytes > 1, scales[panel]);
-    if (!ends_key(panel)) return codes;
-    const u16* const tail = args.k_tail.row(slot.page, slot.token, head) + (channel_of(panel) - args.coded_dim);
-    tail_end = load_global_if(reinterpret_cast<const Chunk*>(tail + 8), reads && !is_coded);
-    return is_tail(args, panel) ? tail : codes;
+  DEVICE static const void* source(const Arguments& args, const Slot& slot, int head, int panel, const void* codes) {
+    return is_tail(args, panel) ? tail_of(args, slot, head) : codes;
   }
 
   DEVICE Chunk unpack(const Arguments& args, int panel, const Chunk& codes, int half) const {
@@ -36,13 +35,26 @@ class RowScaling {
   }
 
  private:
-  int scales[PANELS];
+  u32 scales[PANELS];
   Chunk tail_end;
 
   DEVICE static u32 channel_of(int panel) { return FIRST + 64 * panel + own_channel(); }
   DEVICE static bool ends_key(int panel) { return FIRST + 64 * panel + 64 == HEAD_DIM; }
   DEVICE static bool is_tail(const Arguments& args, int panel) {
     return ends_key(panel) && static_cast<int>(channel_of(panel)) >= args.coded_dim;
+  }
+
+  DEVICE static const Chunk* tail_of(const Arguments& args, const Slot& slot, int head) {
+    return reinterpret_cast<const Chunk*>(args.k_tail.row(slot.page, slot.token, head) +
+                                          (channel_of(PANELS - 1) - args.coded_dim));
+  }
+
+  template <class Scale>
+  DEVICE void fetch_scales(const Arguments& args, const Scale* first, bool reads) {
+    UNROLL
+    for (int panel = 0; panel < PANELS; panel++) {
+      scales[panel] = reads && !is_tail(args, panel) ? first[channel_of(panel) * args.scale_reciprocal / 1024] : 0;
+    }
   }
 
   // Without FP8 instructions, two codes are quicker to unpack together.

@@ -55,12 +55,13 @@ class SliceCodes {
     UNROLL
     for (int i = 0; i < OwnKeys::COUNT; i++) {
       const Slot slot = keys.slots[i];
-      const u16* const row = tensor.row(slot.page, slot.token, head) + (channel + own_channel()) / 2;
+      const u16* const row = opaque(tensor.row(slot.page, slot.token, head) + (channel + own_channel()) / 2);
+      scalings[i].fetch(args, slot, head);
       UNROLL
       for (int panel = 0; panel < PANELS; panel++) {
-        const bool reads = slot.page != Slot::UNREAD && lies_inside(panel);
-        const void* const from = scalings[i].fetch(args, slot, head, panel, row + 32 * panel, reads);
-        codes[i][panel] = load_global_if(static_cast<const Chunk*>(from), reads);
+        const void* const from = scalings[i].source(args, slot, head, panel, row + 32 * panel);
+        codes[i][panel] =
+            load_global_if(static_cast<const Chunk*>(from), slot.page != Slot::UNREAD && lies_inside(panel));
       }
     }
   }
@@ -94,9 +95,12 @@ class SliceCodes {
 // The Scaling of plain FP8, whose codes are their values.
 template <int FIRST, int PANELS>
 struct Unscaled {
-  // Starts the loads of whatever one panel needs beside its codes, and returns the address of those.
-  DEVICE static const void* fetch(const Arguments& /*args*/, const Slot& /*slot*/, int /*head*/, int /*panel*/,
-                                  const void* codes, bool /*reads*/) {
+  // Starts the loads of whatever a key needs beside its codes.
+  DEVICE static void fetch(const Arguments& /*args*/, const Slot& /*slot*/, int /*head*/) {}
+
+  // Returns where this thread's 16 bytes of a panel are read from.
+  DEVICE static const void* source(const Arguments& /*args*/, const Slot& /*slot*/, int /*head*/, int /*panel*/,
+                                   const void* codes) {
     return codes;
   }
 

@@ -73,6 +73,11 @@ DEVICE void tma_prefetch(const TensorMap& map, int channel, int token, int head,
                "r"(token), "r"(head), "r"(batch));
 }
 
+DEVICE void tma_prefetch(const TensorMap& map, const int (&at)[5]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(at[0]),
+               "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+}
+
 // Elements past the tensor's end are dropped. No coordinate may be negative.
 DEVICE void tma_store(const void* from, const TensorMap& map, int channel, int token, int head, int batch) {
   asm volatile(

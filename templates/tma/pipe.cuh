@@ -65,8 +65,8 @@ struct WorkQueue {
   Work slot[SLOTS];
   Barrier posted[SLOTS];
 
-  DEVICE void post(u32 n, const Work& work) {
-    slot[n % SLOTS] = work;
+  DEVICE void post(u32 n, const Work& work, bool writes = true) {
+    if (writes) slot[n % SLOTS] = work;
     posted[n % SLOTS].arrive();
   }
 

@@ -44,9 +44,10 @@ struct Tile {
     for (int i = 0; i < PANELS; i++) tma_prefetch(map, channel + 64 * i, first.token, head, first.page);
   }
 
+  // Prefetches a tile of a dense batch into L2.
   DEVICE static void prefetch(const TensorMap& map, int token, int head, const Span& span) {
     UNROLL
-    for (int i = 0; i < PANELS; i++) Box<>{token, head, span}.prefetch(map, 64 * i);
+    for (int i = 0; !PACKED && i < PANELS; i++) Box<>{token, head, span}.prefetch(map, 64 * i);
   }
 
   // Writes a warp's 16 rows by stmatrix. pair(i) returns values 2i and 2i + 1 of its Fragment, packed.

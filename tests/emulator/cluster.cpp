@@ -17,7 +17,7 @@ int place_in_cluster() { return machine.thread->cta->partner ? cta_index() % 2 :
 void open_cluster_barrier_if_due(Cta& cta) {
   Cta* const other = cta.partner;
   if (!other || cta.cluster_waiters < cta.running_threads || other->cluster_waiters < other->running_threads) return;
-  for (Cta* each : {&cta, other}) each->cluster_waiters = 0, each->cluster_generation++;
+  for (Cta* each : {&cta, other}) each->cluster_waiters = 0, each->cluster_generation++, each->has_multicast = false;
 }
 
 void sync_cluster() {

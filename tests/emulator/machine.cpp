@@ -52,6 +52,8 @@ void thread_main() {
   }
   thread.done = true;
   if (--thread.cta->running_threads == 0 && thread.cta->pending_loads) fault("the CTA ended with TMA loads in flight");
+  if (!thread.cta->running_threads && thread.cta->has_multicast)
+    fault("the CTA ended while its multicasts may be in flight");
   open_cluster_barrier_if_due(*thread.cta);
   yield_to_next_lane();
 }
@@ -61,7 +63,7 @@ void start_cta(Cta& cta, int index) {
   const Launch& launch = machine.launch;
   cta.index = index;
   cta.running_threads = launch.threads;
-  cta.pending_loads = cta.cluster_waiters = 0;
+  cta.pending_loads = cta.cluster_waiters = 0, cta.has_multicast = false;
   cta.shared.assign(launch.shared_bytes, static_cast<char>(POISON));
   cta.named_barriers = {};
   cta.memory_barriers.clear();

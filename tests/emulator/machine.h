@@ -111,6 +111,7 @@ struct Cta {
   Cta* partner = nullptr;
   int cluster_waiters = 0;
   u32 cluster_generation = 0;
+  bool has_multicast = false;  // since the cluster's last barrier, so its copies into the partner may be in flight
 };
 
 struct Machine {

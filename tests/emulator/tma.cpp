@@ -56,6 +56,7 @@ struct Copy {
 };
 
 std::vector<Cta*> receivers(bool multicasts) {
+  machine.thread->cta->has_multicast |= multicasts;
   if (multicasts) return {machine.thread->cta, &partner()};
   return {machine.thread->cta};
 }

@@ -122,7 +122,9 @@ def test_the_record_builds_and_goes_on(release, tmp_path):
     assert generated(record, tmp_path / "out") == stored_variants(release)
     run(BUILD / "bin" / "release_program", release / "table.tsv", env={"FLASHKILN_RECORD": str(record)})
     added = record.read_text().removeprefix((release / "record.tsv").read_text())
-    rows = [line for line in added.splitlines() if not line.startswith(("#", "capability"))]  # new columns get a heading
+    rows = [
+        line for line in added.splitlines() if not line.startswith(("#", "capability"))
+    ]  # new columns get a heading
     assert [row.split("\t")[-1] for row in rows] == [winner(release)]
     assert generated(record, tmp_path / "again") == stored_variants(release)
 

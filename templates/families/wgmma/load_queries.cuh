@@ -20,15 +20,16 @@ DEVICE Blocks seen_by(const Arguments& args, const Work& work, int warpgroup) {
   return seen;
 }
 
-// Posts a hand's pieces to the queue as tiles n onwards. `pieces` has a bit for the first lane of each.
+// Posts a hand's pieces to the queue as tiles n onwards. `pieces` has a bit for the first lane of each. A tile is
+// posted once the lane of every consumer has arrived.
 DEVICE void post_hand(const Arguments& args, Shared& shared, u32 n, const Work& work, u32 pieces, bool awaits_notice) {
   const int member = DEALS_HANDS ? lane_index() % 4 : lane_index();
   const u32 own = n + count_bits(pieces & low_bits(lane_index() - member));
-  if (work.blocks > 0 && member < WARPGROUPS) shared.seen[own % WorkQueue::SLOTS][member] = seen_by(args, work, member);
-  sync_warp();
-  if (work.blocks > 0 && member == 0) {
-    shared.notice_block[own % WorkQueue::SLOTS] = awaits_notice ? max(work.blocks - NOTICE_BLOCKS, 0) : -1;
-    shared.queue.post(own, work);
+  if (work.blocks > 0 && member < WARPGROUPS) {
+    shared.seen[own % WorkQueue::SLOTS][member] = seen_by(args, work, member);
+    if (member == 0)
+      shared.notice_block[own % WorkQueue::SLOTS] = awaits_notice ? max(work.blocks - NOTICE_BLOCKS, 0) : -1;
+    shared.queue.post(own, work, member == 0);
   }
   sync_warp();
 }
@@ -72,7 +73,7 @@ DEVICE void load_queries(const Arguments& args, Shared& shared) {
     const bool awaits_notice = count == 1 && !is_last && any_lane(gives_notice(args, work));
     post_hand(args, shared, posted, work, pieces, awaits_notice);
     posted += count;
-    if (is_last && lane_index() == 0) shared.queue.post(posted, {});
+    if (is_last && lane_index() < WARPGROUPS) shared.queue.post(posted, {}, lane_index() == 0);
     const bool picks_early = !awaits_notice && (loaded > 0 || !STARTS_EARLY);  // the counter must wait for the stream
     if (!is_last && picks_early) pick_next();
     // The Q of a hand's last tiles is loaded after the next hand is dealt, so that the K loader does not run out of

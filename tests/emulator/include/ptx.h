@@ -167,6 +167,7 @@ inline bool elect_lane() { return emulator::ballot(true) && lane_index() == 5; }
 
 inline void tma_prefetch_map(const TensorMap& /*map*/) {}
 inline void tma_prefetch(const TensorMap& /*map*/, int /*channel*/, int /*token*/, int /*head*/, int /*batch*/) {}
+inline void tma_prefetch(const TensorMap& /*map*/, const int (&/*at*/)[5]) {}
 
 inline void tma_load(void* to, Barrier& full, const TensorMap& map, int channel, int token, int head, int batch,
                      bool /*is_read_once*/ = false) {
