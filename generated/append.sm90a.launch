@@ -16,8 +16,7 @@ require v_dtype, v_dtype == same or v_dtype == dtype or within(v_dtype, e4m3, e5
 let cache_dtype = select(k_dtype, k_dtype, dtype)
 require scaled_rows, scaled_rows == 0 or k_dtype == e4m3, "scaled rows have e4m3 codes"
 require args.rotary_cos, scaled_rows == 0 or args.rotary_cos == 0, "scaled rows take keys that are rotated already"
-require args.q_v.data, scaled_rows == 0 or args.q_v.data == 0, "scaled rows take whole keys"
-let in_two_parts = latent and args.q_v.data != 0
+let in_two_parts = latent and args.new_v.data != 0
 let longest = max(max(q_len, kv_len), max(batch, heads * (head_dim + v_head_dim)))
 require longest, longest < 2147483648, "each size, and a token's channels, must be below 2^31"
 

@@ -116,7 +116,7 @@ struct CellRow {
 DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
 DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
-constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
+[[maybe_unused]] constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
 #include "work/packing.cuh"
 template <class AnyArguments>
 DEVICE Packing packing_of(const AnyArguments& args) { return {args.row_heads, args.row_reciprocal}; }
@@ -389,12 +389,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) fwd_bf16_d576v512_none_
   Shared& shared = shared_memory<Shared>();
   const int warp = uniform(thread_index() / 32);
   if (warp == 0 && elect_lane()) shared.init(args);
-  // Small boxes leave out the rows past the end of a sequence, whose stray values could slow their warp's softmax.
-  NO_UNROLL
-  for (u32 i = thread_index(); args.box_rows < 64 && i < sizeof(shared.q) / sizeof(Chunk); i += THREADS) {
-    store_shared(reinterpret_cast<Chunk*>(shared.q) + i, Chunk{});
-  }
-  fence_shared_for_async();
+  clear_queries(args, shared);
   sync_cta();
   if (has_partner(args)) sync_cluster();
   join_stream();

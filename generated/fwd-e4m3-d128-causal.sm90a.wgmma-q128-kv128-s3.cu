@@ -106,7 +106,7 @@ struct CellRow {
 DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
 DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
-constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
+[[maybe_unused]] constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
 #include "work/packing.cuh"
 template <class AnyArguments>
 DEVICE Packing packing_of(const AnyArguments& /*args*/) { return {1, 0}; }
@@ -504,12 +504,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     tma_prefetch_map(warp == 0 ? args.q : warp == 1 ? args.k : warp == 2 ? args.k : args.o);
     if (warp == 0) shared.init(args);
   }
-  // Small boxes leave out the rows past the end of a sequence, whose stray values could slow their warp's softmax.
-  NO_UNROLL
-  for (u32 i = thread_index(); args.box_rows < 64 && i < sizeof(shared.q) / sizeof(Chunk); i += THREADS) {
-    store_shared(reinterpret_cast<Chunk*>(shared.q) + i, Chunk{});
-  }
-  fence_shared_for_async();
+  clear_queries(args, shared);
   sync_cta();
   if (has_partner(args)) sync_cluster();
   // The previous kernel is our own lay_out. It has waited for all earlier work, and writes only the transposed V, so

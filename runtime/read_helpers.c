@@ -37,8 +37,7 @@ static fk_status read_append(const fk_args* args, int64_t* slots) {
   rows.heads = slots[FK_FACT_kv_heads];
   FK_TRY(TENSOR(new_k, rows, FK_READ));
   FK_TRY(TENSOR(k, fk_key_shape(slots, fk_item_bytes(k_dtype)), FK_WRITTEN));
-  slots[FK_FACT_args_q_v] = (int64_t)(uintptr_t)args->q_v.data;
-  if (slots[FK_FACT_latent] && !args->q_v.data) return FK_OK;  // V is part of K
+  if (slots[FK_FACT_latent] && !fk_has_keys_in_parts(args, slots)) return FK_OK;  // V is part of K
   FK_TRY(TENSOR(new_v, rows, FK_READ));
   return TENSOR(v, fk_key_shape(slots, fk_item_bytes(fk_given_or(slots[FK_FACT_v_dtype], k_dtype))), FK_WRITTEN);
 }

@@ -14,10 +14,10 @@ fk_status fk_read_latent(const fk_args* args, int64_t* slots) {
   const fk_shape queries = fk_query_shape(slots, 1), keys = fk_key_shape(slots, 1);
   const int64_t channels = slots[FK_FACT_v_head_dim] < slots[FK_FACT_head_dim] ? slots[FK_FACT_v_head_dim] : 0;
   const int64_t key_bytes = (int64_t)fk_item_bytes(fk_given_or(slots[FK_FACT_k_dtype], slots[FK_FACT_dtype]));
-  const bool is_whole = !args->q_v.data;
-  const fk_tensor q_v = is_whole ? args->q : args->q_v, v = is_whole ? args->k : args->v;
-  const fk_tensor q = is_whole || !channels ? past_bytes(q_v, 2 * channels) : args->q;
-  const fk_tensor k = is_whole || !channels ? past_bytes(v, key_bytes * channels) : args->k;
+  const bool is_q_whole = !args->q_v.data, is_k_whole = !fk_has_keys_in_parts(args, slots);
+  const fk_tensor q_v = is_q_whole ? args->q : args->q_v, v = is_k_whole ? args->k : args->v;
+  const fk_tensor q = is_q_whole || !channels ? past_bytes(q_v, 2 * channels) : args->q;
+  const fk_tensor k = is_k_whole || !channels ? past_bytes(v, key_bytes * channels) : args->k;
   FK_TRY(fk_read_tensor(slots, FK_FACT_args_q, &q, queries, FK_READ));
   FK_TRY(fk_read_tensor(slots, FK_FACT_args_k, &k, keys, FK_READ));
   FK_TRY(fk_read_tensor(slots, FK_FACT_args_q_v, &q_v, queries, FK_READ));

@@ -36,6 +36,11 @@ static inline int64_t fk_float_bits(double value) {
   return narrow.bits;
 }
 
+// Returns whether a latent problem's keys lie in both v and k. Scaled rows are whole, however the queries come.
+static inline bool fk_has_keys_in_parts(const fk_args* args, const int64_t* slots) {
+  return args->q_v.data && !slots[FK_FACT_scaled_rows];
+}
+
 // ---- These read groups of fk_args, after the run's lengths. The shapes of K and V depend on fk_read_cache.
 
 fk_status fk_read_cache(const fk_args* args, int64_t* slots);

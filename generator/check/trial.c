@@ -103,7 +103,7 @@ static void pass_latent(fk_trial* trial) {
   if (!trial->setup.scattered) return;
   args->q_v = args->q, args->v = args->k;
   args->q.data = (char*)args->q.data + 2 * p->v_head_dim;
-  args->k.data = (char*)args->k.data + fk_item_bytes(fk_k_dtype(p)) * (size_t)p->v_head_dim;
+  if (!p->scaled_rows) args->k.data = (char*)args->k.data + fk_item_bytes(fk_k_dtype(p)) * (size_t)p->v_head_dim;
 }
 
 fk_status fk_trial_create(const fk_trial_setup* setup, fk_trial* trial) {

@@ -68,7 +68,7 @@ static const flag flags[] = {
   PROBLEM("--bias", bias, NULL, "with an additive bias"),
   PROBLEM("--fp32-bias", fp32_bias, NULL, "which is FP32"),
   PROBLEM("--latent", latent, NULL, "V is the start of K, as in MLA"),
-  PROBLEM("--indices", indices, NULL, "each query of the batch has a list of keys; needs --q-len 1"),
+  PROBLEM("--indices", indices, NULL, "each query of the batch has a list of --kv-len keys"),
   PROBLEM("--scaled-rows", scaled_rows, NULL, "a latent FP8 cache has scales in its rows"),
   PROBLEM("--batch-invariant", batch_invariant, NULL, "the same bits whatever else is in the batch"),
   PROBLEM("--batch", batch, "N", "default: 4"),
@@ -179,7 +179,7 @@ void fk_options_print(unsigned groups) {
 fk_status fk_options_problem(const fk_options* options, fk_problem* problem) {
   fk_problem given = options->problem;
   if (!given.dtype || !given.head_dim) return FK_FAIL(FK_INVALID, "--dtype and --head-dim are required");
-  if (given.q_len == UNSET) given.q_len = given.kv_len == UNSET ? 4096 : given.kv_len;
-  if (given.kv_len == UNSET) given.kv_len = given.q_len;
+  if (given.kv_len == UNSET) given.kv_len = given.q_len == UNSET || given.indices ? 4096 : given.q_len;
+  if (given.q_len == UNSET) given.q_len = given.indices ? 1 : given.kv_len;
   return fk_problem_read(&given, problem);
 }

@@ -104,7 +104,9 @@ def _plan(problem: c.Problem, v_starts_k: bool) -> c.Plan:
     """Plan a problem, with the kernels that load each key once if V is the start of K and there are such kernels."""
     if v_starts_k and may_be_latent(problem.head_dim, problem.v_head_dim) and not problem.latent:
         problem.latent = True
-        with suppress(NotImplementedError, ValueError):  # a bundle or a forced variant may have only the others
+        with suppress(
+            RuntimeError, ValueError
+        ):  # a forced variant, or a bundle with no compiler, may have only the others
             return c.Plan(problem)
         problem.latent = False
     return c.Plan(problem)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from ._call import per_item
+from ._call import per_item, v_head_dim_of
 from ._operators import gather
 from ._options import Extras, Options, axes
 
@@ -35,7 +35,8 @@ def _product_flops(q: Tensor, k: Tensor, v: Tensor, fields: Sequence[Any]) -> tu
     """Return the FLOPs of the Q K^T GEMM and of the P V GEMM."""
     options, extras = gather(fields)
     scores = axes(q.shape, options)[2] * _scores(q, k, options, extras)
-    return 2 * scores * q.size(3) * per_item(q), 2 * scores * v.size(3) * per_item(v)
+    head_dim = q.size(3) * per_item(q) + (0 if extras.q_v is None else extras.q_v.size(3))
+    return 2 * scores * head_dim, 2 * scores * v_head_dim_of(v, options)
 
 
 def _forward_flops(q: Tensor, k: Tensor, v: Tensor, *fields: Any, **_: Any) -> int:

@@ -281,7 +281,7 @@ typedef struct fk_args {
   int64_t tiled_scales;
 
   /* A latent problem does not read v, unless its queries and keys come in two parts. Then q_v and v have the first
-   * v_head_dim channels of each query and key, and q and k have the rest. */
+   * v_head_dim channels of each query and key, and q and k have the rest. Scaled rows are always whole. */
   fk_tensor q_v;
 
   /* [batch, kv_len]: each entry is page * page_size + token, or -1 for no key. It needs `pages` and `page_size`, and no

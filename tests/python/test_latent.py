@@ -2,6 +2,7 @@
 
 import math
 import random
+import struct
 import sys
 
 import pytest
@@ -9,9 +10,12 @@ import torch
 from caches import paged
 from reference import assert_sequence_accurate
 from support import DEVICE, FULL, ROOT, SEEDS, command, integers, needs_full, randn, run, starts_of, write_spec
+from torch.utils.flop_counter import FlopCounterMode
 
 import flashkiln
 from flashkiln import RowLayout, _call, append_to_cache, attention, cache_errors
+from flashkiln import _library as c
+from flashkiln._helpers import rows_of, run_helper
 
 FAMILIES = ["wgmma", "warp"]
 LONGEST = 9000 if DEVICE == "cuda" else 400
@@ -137,6 +141,44 @@ def test_rows_are_appended_and_read_in_deepseeks_layouts(layout, family):
     out, lse = attention(q, rows, rows, indices=lists, row_layout=layout, return_lse=True, variant=family)
     assert_lists_accurate(out, lse, q, stored.bfloat16(), stored.bfloat16()[..., :512], lists)
     assert not cache_errors()
+
+
+def test_rows_with_codes_past_the_value_take_queries_in_two_parts_and_can_be_traced():
+    layout = RowLayout(tail_dim=32, tail_offset=560, scale_block=64, scale_bytes=1, scales_offset=544)
+    q, k, lists = randn(2, 4, 576), randn(40, 1, 576), draw_lists((2,), 30, 47)
+
+    def step(rows):
+        append_to_cache(rows, rows, k, k[..., :512], slots=integers(range(40)), row_layout=layout)
+        return attention(q[..., 512:], rows, rows, q_v=q[..., :512], indices=lists, row_layout=layout, variant="wgmma")
+
+    rows, other_rows = (torch.zeros(3, 16, 1, 624, dtype=torch.uint8, device=DEVICE) for _ in range(2))
+    out = step(rows)
+    assert torch.equal(out, attention(q, rows, rows, indices=lists, row_layout=layout, variant="wgmma"))
+    named = k[lists[1][lists[1] >= 0].long(), 0].float()
+    expected = (q[1].float() @ named.T / 24).softmax(-1) @ named[:, :512]
+    assert (out[1] - expected).norm() < 0.06 * expected.norm()  # which is E4M3's rounding
+    assert torch.equal(torch.compile(step, backend="aot_eager", fullgraph=True)(other_rows), out)
+    with FlopCounterMode(display=False) as counter:
+        step(rows)
+    assert counter.get_total_flops() == 2 * (2 * 4 * 30) * (576 + 512)
+
+
+def test_a_c_program_appends_and_attends_with_the_same_arguments():
+    """Whole keys need no V in either pass."""
+    q, new_k, cache = randn(1, 3, 2, 576), randn(1, 3, 1, 576), torch.zeros(1, 8, 1, 576).to(randn(1))
+    out, lengths = torch.zeros(1, 3, 2, 512).to(q), integers([3])
+    sizes = {"batch": 1, "q_len": 3, "kv_len": 8}
+    kind = {"dtype": c.BF16, "head_dim": 576, "v_head_dim": 512, "heads": 2, "kv_heads": 1, "latent": 1, "cached": 1}
+    tensors = {name: rows_of(x) for name, x in {"q": q, "k": cache, "o": out, "new_k": new_k}.items()}
+    scale = struct.unpack("q", struct.pack("d", 1 / 24))[0]
+    for pass_ in (c.APPEND, c.FORWARD):
+        plan = c.Plan(c.Problem(pass_=pass_, **kind, **sizes))
+        workspace = torch.empty(plan.workspace_bytes + 16, dtype=torch.uint8, device=DEVICE)
+        memory = {"workspace": workspace.data_ptr(), "workspace_bytes": plan.workspace_bytes}
+        serving = c.Serving(kv_lengths=lengths.data_ptr())
+        run_helper(plan, q.device, scale=scale, serving=serving, **memory, **tensors, **sizes)
+    assert torch.equal(cache[:, :3], new_k)
+    assert_sequence_accurate(out[0], None, q[0], new_k[0], new_k[0, ..., :512])
 
 
 @needs_full

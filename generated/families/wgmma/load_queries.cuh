@@ -6,6 +6,16 @@
 // stops using those: so all lanes wait at every barrier, and meet again after one has acted alone.
 #pragma once
 
+// All threads call this first. Small boxes leave out the rows past the end of a sequence, whose stray values could slow
+// their warp's softmax.
+DEVICE void clear_queries(const Arguments& args, Shared& shared) {
+  NO_UNROLL
+  for (u32 i = thread_index(); args.box_rows < 64 && i < sizeof(shared.q) / sizeof(Chunk); i += THREADS) {
+    store_shared(reinterpret_cast<Chunk*>(shared.q) + i, Chunk{});
+  }
+  fence_shared_for_async();
+}
+
 DEVICE bool gives_notice(const Arguments& args, const Work& work) {
   return has_partner(args) || work.blocks >= NOTICE_BLOCKS;
 }
