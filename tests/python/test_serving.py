@@ -409,7 +409,7 @@ from flashkiln import _library as c
 fields = dict(dtype=c.BF16, head_dim=88, heads=8, kv_heads=2, cached=1, packed=1, batch=256, q_len=8192, kv_len=2**20)
 bound = ctypes.c_size_t()
 problem = c.Problem(size=ctypes.sizeof(c.Problem), **fields)
-c.check(c.library.fk_workspace_bound(c.runtime, problem, ctypes.byref(bound)))
+c.check(c.library.fk_workspace_bound(c.runtime, ctypes.byref(problem), ctypes.byref(bound)))
 assert 20 << 20 < bound.value <= 40 << 20, bound
 """
     python(script, env={} if DEVICE == "cuda" else {"FLASHKILN_EMULATE": "sm_90a:132"})

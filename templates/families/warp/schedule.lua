@@ -198,6 +198,13 @@ return function(family)
     end
   end
 
+  -- Returns whether partly masked blocks get a loop of their own. On the GPUs that overlap launches, the compiler spills
+  -- the largest 16-bit tilings if they have both loops.
+  local function peels_mixed(v)
+    local is_largest = not v.is_narrow and registers(v) + 2 * COMFORT_REGISTERS > 255
+    return not (is_largest and util.contains(v.target.features, "overlap"))
+  end
+
   function family.derive(v)
     local atom, threads = family.atom(v), 32 * v.warps
     local roomy_registers = registers(v) + 2 * COMFORT_REGISTERS + v.feature_registers
@@ -210,6 +217,7 @@ return function(family)
       },
       element = atom.element,
       headroom_log2 = v.half.precision_bits, -- this softmax checks every maximum, so more gains nothing
+      peels_mixed = peels_mixed(v),
       threads = threads,
       shared_bytes = shared_bytes(v),
       resident_ctas = math.max(1, math.min(by_registers, ctas_by_memory(v), 512 // threads)),
