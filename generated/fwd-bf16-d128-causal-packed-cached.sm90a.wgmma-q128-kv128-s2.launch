@@ -103,7 +103,7 @@ let split_cycles = max(parted_cycles * 9 / 8, least_part * 2278) + 9120
 let gains = batch_invariant == 0 and most_blocks >= 2 * least_part and split_cycles < whole_cycles * 24 / 25
 # Only the device knows whether a sequence of a ragged batch is long enough to hold up the rest.
 let splits = batch_invariant == 0 and kv_len >= 256
-let most_slots = min(512 * takers / 128, tile_heads * (q_len * row_heads / 128 + batch) * ceil_div(kv_len, 128))
+let most_slots = min(4 * takers, tile_heads * (q_len * row_heads / 128 + batch) * ceil_div(kv_len, 128))
 spare splits * (128 + most_slots * 66688)
 let slots = max(0, args.spare_bytes - 128) / 66688
 let cycles = select(gains, split_cycles, whole_cycles)

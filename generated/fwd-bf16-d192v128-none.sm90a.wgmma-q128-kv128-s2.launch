@@ -94,7 +94,7 @@ let least_part = ceil_div(max(3 * min(planned_rows, 128), 128), 128)  # in block
 let split_cycles = max(parted_cycles * 9 / 8, least_part * 2662) + 9120
 let gains = batch_invariant == 0 and most_blocks >= 2 * least_part and split_cycles < whole_cycles * 24 / 25
 let splits = gains
-let most_slots = min(512 * takers / 128, mean_tiles * ceil_div(kv_len, 128))
+let most_slots = min(4 * takers, mean_tiles * ceil_div(kv_len, 128))
 spare splits * (128 + most_slots * 66688)
 let slots = max(0, args.spare_bytes - 128) / 66688
 let cycles = select(gains, split_cycles, whole_cycles)

@@ -105,7 +105,7 @@ let split_cycles = max(parted_cycles * 9 / 8, least_part * 2463) + 14240
 let gains = batch_invariant == 0 and most_blocks >= 2 * least_part and split_cycles < whole_cycles * 24 / 25
 # Only the device knows whether a sequence of a ragged batch is long enough to hold up the rest.
 let splits = batch_invariant == 0 and kv_len >= 256
-let most_slots = min(256 * takers / 64, mean_tiles * ceil_div(kv_len, 128))
+let most_slots = min(4 * takers, mean_tiles * ceil_div(kv_len, 128))
 spare splits * (128 + most_slots * 131712)
 let slots = max(0, args.spare_bytes - 128) / 131712
 let cycles = select(gains, split_cycles, whole_cycles)

@@ -21,8 +21,9 @@ fk_layout fk_lay_out_regions(const fk_descriptor* descriptor, int64_t* slots) {
 
 size_t fk_layout_bytes(fk_layout layout, int64_t workspace_limit) {
   const size_t needed = layout.scratch_bytes + layout.zeroed_bytes, wanted = needed + layout.spare_bytes;
-  const size_t limit = (size_t)workspace_limit;
-  return !limit || wanted <= limit ? wanted : needed > limit ? needed : limit;
+  const bool is_limited = workspace_limit && workspace_limit < FK_SPARE_CEILING_BYTES;
+  const size_t limit = is_limited ? (size_t)workspace_limit : FK_SPARE_CEILING_BYTES;
+  return wanted <= limit ? wanted : needed > limit ? needed : limit;
 }
 
 static size_t larger(size_t a, size_t b) { return a > b ? a : b; }

@@ -4,7 +4,11 @@
 
 #include "catalog.h"
 
-enum { FK_REGION_ALIGNMENT = 256, FK_MOST_SPARE_BYTES = 32 << 20 };
+enum {
+  FK_REGION_ALIGNMENT = 256,
+  FK_MOST_SPARE_BYTES = 32 << 20,
+  FK_SPARE_CEILING_BYTES = 40 << 20,  // spare bytes never make a workspace larger than this
+};
 
 // Scratch regions come first in the workspace, and the zeroed ones follow unless the caller keeps them as state. The
 // spare bytes come last. They only add speed, so a run may go without them.

@@ -198,7 +198,7 @@ return function(family)
     end
   end
 
-  -- Returns whether partly masked blocks get a loop of their own. On the GPUs that overlap launches, the compiler spills
+  -- Returns whether partly masked blocks get a loop of their own. On GPUs that overlap launches, the compiler spills
   -- the largest 16-bit tilings if they have both loops.
   local function peels_mixed(v)
     local is_largest = not v.is_narrow and registers(v) + 2 * COMFORT_REGISTERS > 255
