@@ -16,6 +16,8 @@ Fields = dict[str, str]  # of a spec's block, as Lua text
 # What a problem can have beside the switches.
 OTHERS: dict[str, Fields] = {
     "custom mask": {"mask": '"custom_causal"'},
+    "mask function": {"mask": "function(b, h, q, k) return k <= q end", "within": '"causal"'},
+    "score function": {"score": "function(s) return s * s end"},
     "FP8 K and V": {"k_dtype": '"e4m3"'},
     'precision "e4m3"': {"precision": '"e4m3"'},
     'precision "int8"': {"precision": '"int8"'},

@@ -24,6 +24,7 @@ using Stored = SoftBf16;
 constexpr int HEAD_DIM = 64;
 constexpr int V_HEAD_DIM = 64;
 constexpr bool HAS_DERIVATIVES = false;  // a score modifier has a derivative other than 1
+constexpr bool HAS_WILD_SCORES = false;  // any score, or its derivative, may be infinite or NaN
 constexpr bool FUSES_DQ = false;
 constexpr int MOST_LISTED_TILES = 1024, MOST_SLOTS = 1024, SPLITS_BYTES = 57360;
 constexpr float PART_STEPS = 2;  // a tile, or a part of one, costs this many steps more than it walks
@@ -130,6 +131,7 @@ constexpr bool SPLITS_KEYS = false;  // a tile's keys may be split among CTAs, a
 #include "core/stream.cuh"
 #include "narrow/no_descales.cuh"
 #include "features/custom_mask/cell_row.cuh"
+struct Skips {};
 // The log2 of the count of CTAs that share a tile.
 DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.

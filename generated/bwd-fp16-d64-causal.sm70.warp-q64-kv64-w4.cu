@@ -18,6 +18,7 @@ using Stored = SoftFp16;
 constexpr int HEAD_DIM = 64;
 constexpr int V_HEAD_DIM = 64;
 constexpr bool HAS_DERIVATIVES = false;  // a score modifier has a derivative other than 1
+constexpr bool HAS_WILD_SCORES = false;  // any score, or its derivative, may be infinite or NaN
 constexpr bool FUSES_DQ = false;
 constexpr int MOST_LISTED_TILES = 1024, MOST_SLOTS = 1024, SPLITS_BYTES = 57360;
 constexpr float PART_STEPS = 2;  // a tile, or a part of one, costs this many steps more than it walks
@@ -109,6 +110,7 @@ constexpr bool SPLITS_KEYS = false;  // a tile's keys may be split among CTAs, a
 struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
+struct Skips {};
 // The log2 of the count of CTAs that share a tile.
 DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
@@ -121,6 +123,10 @@ DEVICE Packing packing_of(const AnyArguments& /*args*/) { return {1, 0}; }
 DEVICE u32 bias_sharers(const Arguments& /*args*/) { return 1; }
 #include "work/order.cuh"
 #include "work/path_band.cuh"
+template <class Side>
+class Path : public BandPath<Side> {
+  using BandPath<Side>::BandPath;
+};
 #include "core/score.cuh"
 
 using Mask = Band</*LOWER=*/false, /*UPPER=*/true>;

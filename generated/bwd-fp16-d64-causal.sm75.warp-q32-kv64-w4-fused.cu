@@ -20,6 +20,7 @@ using Stored = SoftFp16;
 constexpr int HEAD_DIM = 64;
 constexpr int V_HEAD_DIM = 64;
 constexpr bool HAS_DERIVATIVES = false;  // a score modifier has a derivative other than 1
+constexpr bool HAS_WILD_SCORES = false;  // any score, or its derivative, may be infinite or NaN
 constexpr bool FUSES_DQ = true;
 constexpr int SUM_RUN = 1;  // the count of floats that one atomic instruction adds
 constexpr int MOST_LISTED_TILES = 1024, MOST_SLOTS = 1024, SPLITS_BYTES = 57360;
@@ -130,6 +131,7 @@ constexpr bool SPLITS_KEYS = false;  // a tile's keys may be split among CTAs, a
 struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
+struct Skips {};
 // The log2 of the count of CTAs that share a tile.
 DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
@@ -142,6 +144,10 @@ DEVICE Packing packing_of(const AnyArguments& /*args*/) { return {1, 0}; }
 DEVICE u32 bias_sharers(const Arguments& /*args*/) { return 1; }
 #include "work/order.cuh"
 #include "work/path_band.cuh"
+template <class Side>
+class Path : public BandPath<Side> {
+  using BandPath<Side>::BandPath;
+};
 #include "core/score.cuh"
 
 using Mask = Band</*LOWER=*/false, /*UPPER=*/true>;

@@ -84,6 +84,7 @@ constexpr bool SPLITS_KEYS = false;  // a tile's keys may be split among CTAs, a
 struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
+struct Skips {};
 // The log2 of the count of CTAs that share a tile.
 DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
@@ -97,6 +98,10 @@ DEVICE Packing packing_of(const AnyArguments& args) { return {args.row_heads, 0}
 using Sequence = RaggedSequence<CachedKeys>;
 
 #include "work/path_band.cuh"
+template <class Side>
+class Path : public BandPath<Side> {
+  using BandPath<Side>::BandPath;
+};
 #include "core/score.cuh"
 
 using Mask = Band</*LOWER=*/false, /*UPPER=*/true>;

@@ -112,6 +112,7 @@ constexpr bool SPLITS_KEYS = true;  // a tile's keys may be split among CTAs, as
 struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
+struct Skips {};
 // The log2 of the count of CTAs that share a tile.
 DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
@@ -125,6 +126,10 @@ DEVICE Packing packing_of(const AnyArguments& args) { return {args.row_heads, ar
 using Sequence = RaggedSequence<CachedKeys>;
 
 #include "work/path_band.cuh"
+template <class Side>
+class Path : public BandPath<Side> {
+  using BandPath<Side>::BandPath;
+};
 #include "core/score.cuh"
 #include "features/indices.cuh"
 

@@ -106,6 +106,7 @@ constexpr bool SPLITS_KEYS = false;  // a tile's keys may be split among CTAs, a
 #include "core/stream.cuh"
 #include "narrow/no_descales.cuh"
 #include "features/custom_mask/cell_row.cuh"
+struct Skips {};
 // The log2 of the count of CTAs that share a tile.
 DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.

@@ -102,6 +102,7 @@ using ValueFormat = E4m3;
 struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
+struct Skips {};
 // The log2 of the count of CTAs that share a tile.
 DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
@@ -114,6 +115,10 @@ DEVICE Packing packing_of(const AnyArguments& /*args*/) { return {1, 0}; }
 DEVICE u32 bias_sharers(const Arguments& /*args*/) { return 1; }
 #include "work/order.cuh"
 #include "work/path_band.cuh"
+template <class Side>
+class Path : public BandPath<Side> {
+  using BandPath<Side>::BandPath;
+};
 #include "core/score.cuh"
 
 using Mask = Band</*LOWER=*/false, /*UPPER=*/true>;

@@ -101,6 +101,7 @@ constexpr bool SPLITS_KEYS = true;  // a tile's keys may be split among CTAs, as
 struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
+struct Skips {};
 // The log2 of the count of CTAs that share a tile.
 DEVICE int cluster_log2(const Arguments& args) { return args.cluster_log2; }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
@@ -113,6 +114,10 @@ DEVICE Packing packing_of(const AnyArguments& args) { return {args.row_heads, ar
 DEVICE u32 bias_sharers(const Arguments& /*args*/) { return 1; }
 #include "work/order.cuh"
 #include "work/path_band.cuh"
+template <class Side>
+class Path : public BandPath<Side> {
+  using BandPath<Side>::BandPath;
+};
 #include "core/score.cuh"
 
 using Mask = Band</*LOWER=*/false, /*UPPER=*/true>;

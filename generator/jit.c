@@ -70,6 +70,12 @@ typedef struct order {
 } order;
 
 static fk_status generate(jit* j, const order* o, fk_sources* sources) {
+  fk_facts* problems = calloc(o->count + 1, sizeof *problems);
+  if (!problems) return FK_NO_MEMORY();
+  for (size_t i = 0; i < o->count; i++) {
+    const fk_graph* graph = fk_runtime_graph(j->runtime, o->problems[i].value[FK_FACT_functions]);
+    problems[i] = o->problems[i], problems[i].graph = graph ? graph->text : NULL;
+  }
   fk_table tuning = {0};
   pthread_mutex_lock(&j->runtime->mutex);
   fk_status status = fk_table_join(&tuning, &j->runtime->catalog.tuning);
@@ -77,9 +83,10 @@ static fk_status generate(jit* j, const order* o, fk_sources* sources) {
   const fk_generator generator = {j->overrides, o->target, &tuning, false, 0};
   if (!status) {
     status = o->spec ? fk_sources_from_spec(&generator, o->spec, o->spec_name, sources)
-                     : fk_sources_from_facts(&generator, o->problems, o->count, sources);
+                     : fk_sources_from_facts(&generator, problems, o->count, sources);
   }
   fk_table_free(&tuning);
+  free(problems);
   for (size_t i = 0; i < sources->notice_count; i++) {
     fk_log(j->runtime, FK_LOG_WARNING, "skipped %s", sources->notices[i].data);
   }

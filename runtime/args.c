@@ -121,5 +121,6 @@ fk_status fk_args_read(const fk_plan* plan, const fk_args* given, fk_args* args,
   FK_TRY(
       read_length(slots, FK_FACT_args_kv_len, FK_FACT_kv_len, slots[FK_FACT_pass] == FK_PASS_MERGE ? 0 : args->kv_len));
   FK_TRY(fk_is_helper(slots[FK_FACT_pass]) ? fk_read_helper(args, slots) : read_attention(args, slots));
+  if (!fk_is_helper(slots[FK_FACT_pass])) FK_TRY(fk_read_inputs(plan->descriptor, args, slots));
   return place_regions(plan, args, slots);
 }

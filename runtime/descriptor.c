@@ -120,13 +120,45 @@ static fk_status parse_accept(parser* p) {
   return read_plan_fact(p, &fact);
 }
 
-static fk_status parse_match(parser* p) {
-  fk_descriptor* d = p->descriptor;
+static fk_status add_match(fk_descriptor* d, fk_match match) {
   if (d->match_count == FK_MAX_MATCHES) return FK_FAIL(FK_INVALID, "more than %d matches", FK_MAX_MATCHES);
-  fk_match* match = &d->matches[d->match_count++];
-  FK_TRY(read_plan_fact(p, &match->fact));
+  d->matches[d->match_count++] = match;
+  d->program.named_facts |= UINT64_C(1) << match.fact;
+  return FK_OK;
+}
+
+static fk_status parse_match(parser* p) {
+  fk_match match = {0};
+  FK_TRY(read_plan_fact(p, &match.fact));
+  if (match.fact == FK_FACT_functions) return FK_FAIL(FK_INVALID, "only a 'functions' line can match functions");
   FK_TRY(expect(p, "="));
-  return read_constant(p, &match->value);
+  FK_TRY(read_constant(p, &match.value));
+  return add_match(p->descriptor, match);
+}
+
+static fk_status parse_functions(parser* p) {
+  fk_descriptor* d = p->descriptor;
+  fk_text text;
+  if (d->graph) return FK_FAIL(FK_INVALID, "'functions' is there twice");
+  FK_TRY(read_quoted(p, &text));
+  FK_TRY(fk_graph_parse(text, &d->graph));
+  return add_match(d, (fk_match){FK_FACT_functions, d->graph->id});
+}
+
+// Names the slots of the graph's next input.
+static fk_status parse_input(parser* p) {
+  fk_descriptor* d = p->descriptor;
+  if (!d->graph || d->input_count == d->graph->input_count) return FK_FAIL(FK_INVALID, "no function reads this input");
+  const fk_graph_input* input = &d->graph->inputs[d->input_count];
+  for (int i = 0; i <= 2 * input->axes + input->is_learned; i++) {
+    fk_slot slot = 0;
+    if (i) FK_TRY(expect(p, ","));
+    FK_TRY(fk_scope_new_slot(&p->scope, FK_AT_RUN, &slot));
+    FK_TRY(fk_scope_bind(&p->scope, fk_text_word(&p->line), slot));
+    if (!i) d->input_slots[d->input_count] = slot;
+  }
+  d->input_count++;
+  return FK_OK;
 }
 
 static fk_status parse_let(parser* p) {
@@ -256,7 +288,8 @@ static const struct {
   {"let", parse_let, false},       {"region", parse_region, false},   {"cost", parse_cost, false},
   {"report", parse_report, false}, {"notice", parse_notice, false},   {"toolkits", parse_toolkits, false},
   {"tags", parse_tags, false},     {"step", parse_step, false},       {"overlaps", parse_overlaps, false},
-  {"spare", parse_spare, false},   {"leaves", parse_leaves, false},
+  {"spare", parse_spare, false},   {"leaves", parse_leaves, false},   {"input", parse_input, false},
+  {"functions", parse_functions, false},
 
   {"when", parse_when, true},      {"grid", parse_grid, true},        {"threads", parse_threads, true},
   {"shared", parse_shared, true},  {"axis", parse_axis, true},        {"TensorMap", parse_tensor_map, true},
@@ -292,6 +325,9 @@ static fk_status parse_lines(parser* p, fk_text text, const char* origin) {
     if (status) return FK_FAIL(status, "%s:%d: %s", origin, number, fk_last_error());
   }
   const fk_descriptor* d = p->descriptor;
+  if (d->graph && d->input_count < d->graph->input_count) {
+    return FK_FAIL(FK_INVALID, "%s: each input of the functions needs an 'input' line", origin);
+  }
   if (*d->name && *d->target && d->step_count) return FK_OK;
   return FK_FAIL(FK_INVALID, "%s: a descriptor needs a variant, a target and a step", origin);
 }
@@ -319,6 +355,7 @@ void fk_descriptor_free(fk_descriptor* descriptor) {
   free(descriptor->regions);
   free(descriptor->requirements);
   fk_program_free(&descriptor->program);
+  free(descriptor->graph);
   free(descriptor->text);
   *descriptor = (fk_descriptor){0};
 }

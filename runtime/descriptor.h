@@ -3,6 +3,7 @@
 #pragma once
 
 #include "expression.h"
+#include "graph.h"
 
 enum {
   FK_DESCRIPTOR_FORMAT = 1,
@@ -82,6 +83,11 @@ typedef struct fk_descriptor {
   fk_step* steps;
   size_t step_count;
   fk_report report;
+  fk_graph* graph;  // the user's functions, or NULL
+  // The first slot of each of the graph's inputs. A tensor's address is followed by the size and stride of each axis,
+  // and by the address of its gradient if it is learned.
+  fk_slot input_slots[FK_MAX_INPUTS];
+  int input_count;
 } fk_descriptor;
 
 // `origin` names the text in messages. On failure there is nothing to free.

@@ -6,7 +6,7 @@
 
 #include "problem.h"
 
-enum { FK_MAX_SLOTS = 1024 };
+enum { FK_MAX_SLOTS = 1280 };
 
 typedef uint16_t fk_slot;
 

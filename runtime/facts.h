@@ -46,7 +46,8 @@
   X(v_precision, OPTION, other_dtypes)  \
   X(latent, SWITCH, NULL)               \
   X(indices, SWITCH, NULL)              \
-  X(scaled_rows, SWITCH, NULL)
+  X(scaled_rows, SWITCH, NULL)          \
+  X(functions, OPTION, NULL)
 
 // As facts, `scale` and `soft_cap` are the bits of an FP32, and `dropout` is the probability times 2^32.
 // clang-format off
@@ -87,11 +88,17 @@ typedef struct fk_facts {
   int64_t value[FK_PLAN_FACT_COUNT];
   uint64_t options;     // the bit set of the options that are on
   const char* variant;  // a name or tags to force, or NULL
+  const char* graph;    // the text of the functions, which only the generator needs, or NULL
 } fk_facts;
 
 static inline bool fk_is_helper(int64_t pass) { return pass >= FK_PASS_APPEND; }
 static inline bool fk_is_custom(int64_t mask) { return mask == FK_MASK_CUSTOM || mask == FK_MASK_CUSTOM_CAUSAL; }
 static inline bool fk_has_diagonal(int64_t mask) { return mask != FK_MASK_NONE && mask != FK_MASK_CUSTOM; }
+
+// Returns whether anything in the problem reads the position that the diagonal gives a query.
+static inline bool fk_reads_diagonal(const fk_problem* p) {
+  return fk_has_diagonal(p->mask) || p->alibi || p->functions;
+}
 
 // Checks the value of one of a problem's fields, and normalises a switch to 0 or 1.
 fk_status fk_value_check(int fact, int64_t* value);

@@ -156,7 +156,7 @@ static fk_status plan_route(fk_runtime* runtime, const fk_device* device, const 
 // Warns of plans that are valid, but seldom what the program wants. A runtime warns of each cause once.
 static void warn_of_pitfalls(fk_runtime* runtime, const fk_device* device, const fk_facts* facts) {
   const fk_problem p = fk_problem_of(facts);
-  const bool starts_at_key_0 = (fk_has_diagonal(p.mask) || p.alibi) && !p.diagonal && !p.causal_offset;
+  const bool starts_at_key_0 = fk_reads_diagonal(&p) && !p.diagonal && !p.causal_offset;
   if (p.cached && starts_at_key_0 && !atomic_exchange(&runtime->warned_of_diagonal, true)) {
     fk_log(runtime, FK_LOG_WARNING,
            "the problem is cached and its diagonal is top-left, so a sequence's first query stands at key 0; for "

@@ -34,7 +34,7 @@ static void settle_dtypes(fk_problem* p) {
 }
 
 static fk_status check_diagonal(fk_problem* p) {
-  const bool has_diagonal = fk_has_diagonal(p->mask) || p->alibi;
+  const bool has_diagonal = fk_reads_diagonal(p);
   if (!has_diagonal && p->causal_offset) {
     return FK_FAIL(FK_INVALID, "causal_offset is %" PRId64 ", but the mask is not causal", p->causal_offset);
   }
@@ -112,6 +112,7 @@ const char* fk_problem_text(const fk_facts* facts, char text[FK_PROBLEM_TEXT_BYT
                                 p.tree ? "tree" : NULL,
                                 p.soft_cap ? "soft cap" : NULL,
                                 p.alibi ? "ALiBi" : NULL,
+                                p.functions ? "functions" : NULL,
                                 p.bias ? "bias" : NULL,
                                 p.fp32_bias ? "FP32 bias" : NULL,
                                 p.sinks ? "sinks" : NULL,

@@ -1,7 +1,7 @@
 // Checks the fields of fk_args, and stores them in `slots` as the run's facts. `slots` already holds the plan's facts.
 #pragma once
 
-#include "facts.h"
+#include "descriptor.h"
 
 typedef enum fk_access { FK_READ, FK_WRITTEN } fk_access;
 
@@ -48,4 +48,5 @@ fk_status fk_read_features(const fk_args* args, int64_t* slots);  // all of atte
 fk_status fk_read_scales(const fk_args* args, int64_t* slots);    // the scales and descales, for attention or an append
 fk_status fk_read_latent(const fk_args* args, int64_t* slots);    // Q, K and V of a latent problem
 fk_status fk_read_scaled_rows(const fk_args* args, int64_t* slots);
+fk_status fk_read_inputs(const fk_descriptor* descriptor, const fk_args* args, int64_t* slots);
 fk_status fk_read_helper(const fk_args* args, int64_t* slots);  // all the arguments of a helper pass

@@ -31,6 +31,8 @@ void fk_runtime_destroy(fk_runtime* runtime) {
   if (!runtime) return;
   if (runtime->provider) runtime->provider->destroy(runtime->provider);
   fk_catalog_free(&runtime->catalog);
+  for (size_t i = 0; i < runtime->defined_count; i++) free(runtime->defined[i]);
+  free((void*)runtime->defined);
   fk_record_close(&runtime->record);
   pthread_mutex_destroy(&runtime->mutex);
   free(runtime);

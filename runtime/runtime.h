@@ -16,8 +16,10 @@ typedef struct fk_provider {
 } fk_provider;
 
 struct fk_runtime {
-  pthread_mutex_t mutex;  // guards the catalog, the record and each variant's library
+  pthread_mutex_t mutex;  // guards the catalog, the defined graphs, the record and each variant's library
   fk_catalog catalog;
+  fk_graph** defined;  // by fk_define_functions
+  size_t defined_count;
   fk_record record;
   fk_provider* provider;
   fk_log_callback log;
@@ -27,6 +29,9 @@ struct fk_runtime {
 };
 
 void fk_log(const fk_runtime* runtime, fk_log_level level, const char* format, ...) FK_PRINTF(3);
+
+// Returns the graph of defined or loaded functions, or NULL. It lives as long as the runtime.
+const fk_graph* fk_runtime_graph(fk_runtime* runtime, int64_t id);
 
 // These call fk_catalog_add and fk_select while holding the runtime's mutex.
 fk_status fk_runtime_adopt(fk_runtime* runtime, fk_bundle* bundle);

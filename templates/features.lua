@@ -23,6 +23,7 @@
 --                    As a function, it also gets pointer(tensor, item), which returns the lines of a strided tensor.
 --   backward_step    one more launch of the backward: its name, its struct of arguments and its descriptor part
 --   determinism      descriptor lines that say when its backward can be deterministic
+local functions = require "templates/features/functions/records"
 local util = require "generator/lua/util"
 
 local MOST_INT = (1 << 31) - 1
@@ -39,6 +40,10 @@ local PROPERTIES = {
   "needs_plain_tiles", -- a forward tile must be the queries of one head, with all of their keys
   "shares_keys", -- V is the start of K, and the kernel gets Q and K in two parts: those channels, and the rest
   "has_row_scales", -- each key's FP8 codes have scales, and its last channels may have 16 bits
+  "skips_blocks", -- a tile leaves out the blocks that a mask function hides, so tiles differ in cost
+  "has_wild_scores", -- any score may be infinite or NaN, and so may its derivative
+  "learns_inputs", -- the sweep of queries adds each score's gradient to the tensors that a score function read
+  "reads_early", -- finding a tile or preparing a block may read the caller's memory, so no launch may overlap another
   "needs_lse", -- the epilogue needs each row's LSE, even if the caller does not
 }
 
@@ -77,7 +82,7 @@ local records = {
     implies = { "cached" },
     check = function(v)
       local other = v.mask ~= "none" and "a mask" or v.packed and "packed" or v.holes and "holes"
-      other = other or v.alibi and "alibi" or v.bias and "bias" or v.dropout and "dropout"
+      other = other or v.alibi and "alibi" or v.bias and "bias" or v.dropout and "dropout" or v.graph and "functions"
       return other and ("indices is not supported with %s"):format(other)
     end,
     registers = 4,
@@ -162,6 +167,7 @@ local records = {
     filter = "Tree<Where>",
     arguments = { "u64* tree = args.tree", "i64 tree_pitch = args.tree_stride" },
   },
+  functions.mask,
   {
     name = "soft_cap",
     registers = 10,
@@ -182,6 +188,7 @@ local records = {
       return pointer("slopes", "float")
     end,
   },
+  functions.score,
   {
     name = "bias",
     check = function(v)
@@ -257,7 +264,7 @@ function features.collect(chosen, field, v, ...)
     if type(value) == "function" then
       value = value(v, ...)
     end
-    for _, item in ipairs(type(value) == "table" and value[1] and value or { value or nil }) do
+    for _, item in ipairs(type(value) == "table" and (value[1] or not next(value)) and value or { value or nil }) do
       values[#values + 1] = item
     end
   end

@@ -11,7 +11,7 @@
 // Turns a product q.k into a score: the scale first, then each score modifier (`Modifiers`) in turn. `derivative` is
 // multiplied by the modifiers' derivatives, which the backward needs.
 template <class... Modifiers>
-class ScoreOf : Modifiers... {
+class ScoreOf : public Modifiers... {
  public:
   template <class Where>
   DEVICE ScoreOf(const Arguments& args, const Work& work, const Where& place)

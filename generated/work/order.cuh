@@ -39,5 +39,6 @@ DEVICE Work work_at(const Arguments& args, u32 index) {
   work.read_descales(args, work.sequence.batch, work.kv_head);
   if (!Side::OF_KEYS) work.find_cells(args, work.sequence.batch, work.head, work.row);
   work.blocks = has_rows ? Path<Side>::count(args, work) : Work::GAP;
+  if (has_rows) Path<Side>::skip_hidden(args, work);
   return work;
 }

@@ -113,6 +113,35 @@ static fk_status add_dropout(fk_trial* trial, const fk_problem* p) {
   return FK_OK;
 }
 
+static void store_item(fk_input_dtype dtype, double value, void* items, int64_t index) {
+  const fk_dtype half = dtype == FK_ITEM_fp16 ? FK_DTYPE_FP16 : FK_DTYPE_BF16;
+  const size_t bytes = fk_input_item_bytes(dtype);
+  if (bytes == 1) ((uint8_t*)items)[index] = (uint8_t)value;
+  if (bytes == 2) ((uint16_t*)items)[index] = fk_dtype_encode(half, value);
+  if (dtype == FK_ITEM_int32) ((int32_t*)items)[index] = (int32_t)value;
+  if (dtype == FK_ITEM_int64) ((int64_t*)items)[index] = (int64_t)value;
+  if (dtype == FK_ITEM_fp32) ((float*)items)[index] = (float)value;
+}
+
+static fk_status add_input(fk_trial* trial, const fk_problem* p, int index) {
+  const fk_graph_input* declared = &trial->setup.graph->inputs[index];
+  fk_input* input = &trial->inputs[index];
+  fk_mirror* buffer = &trial->input_buffers[index];
+  *input = (fk_input){declared->name, .value = fk_input_value(declared, 0)};
+  trial->args.inputs = trial->inputs, trial->args.input_count = index + 1;
+  if (declared->is_scalar) return FK_OK;
+  int64_t count = 1;
+  for (int axis = declared->axes; axis-- > 0; count *= input->sizes[axis]) {
+    input->sizes[axis] = fk_input_size(declared, axis), input->strides[axis] = count;
+  }
+  const size_t gradient_bytes = declared->is_learned ? (size_t)count * sizeof(float) : 0;  // these follow the elements
+  const size_t bytes = ((size_t)count * fk_input_item_bytes(declared->dtype) + 3) / 4 * 4;
+  FK_TRY(fk_mirror_allocate(p->device, buffer, bytes + gradient_bytes, 0));
+  for (int64_t i = 0; i < count; i++) store_item(declared->dtype, fk_input_value(declared, i), buffer->host, i);
+  input->data = buffer->device, input->gradient = (float*)((char*)buffer->device + bytes);
+  return fk_mirror_upload(p->device, buffer);
+}
+
 fk_status fk_trial_add_arrays(fk_trial* trial) {
   const fk_problem* p = &trial->setup.problem;
   if (p->packed) FK_TRY(add_starts(trial, p));
@@ -123,6 +152,7 @@ fk_status fk_trial_add_arrays(fk_trial* trial) {
   if (p->tree) FK_TRY(add_tree(trial, p));
   if (fk_is_custom(p->mask)) FK_TRY(add_mask(trial, p));
   if (p->dropout) FK_TRY(add_dropout(trial, p));
+  for (int i = 0; trial->setup.graph && i < trial->setup.graph->input_count; i++) FK_TRY(add_input(trial, p, i));
   for (int array = 0; array < FK_TRIAL_ARRAYS; array++) FK_TRY(fk_mirror_upload(p->device, &trial->arrays[array]));
   return FK_OK;
 }

@@ -74,10 +74,13 @@ bool fk_case_applies(const fk_case* c, const fk_descriptor* descriptor) {
   // Gradients of huge or extreme inputs overflow, or are lost to the rounding of the LSE. Dropout's gain lifts such
   // values past the dtype's range.
   if ((c->flags & FK_CASE_FORWARD_ONLY) && (kind.pass != FK_PASS_FORWARD || kind.dropout)) return false;
+  // A score function may take such scores anywhere, as by squaring them, and may lose a NaN in a comparison.
+  const bool changes_scores = descriptor->graph && descriptor->graph->score != FK_NO_NODE;
+  if (changes_scores && (c->kind == FK_INPUT_huge || c->kind == FK_INPUT_nan)) return false;
   // The bounds for quantising take the inputs to be standard normal, and some dtypes have no code for NaN.
   if (fk_quantises(&kind) && c->kind != FK_INPUT_random && c->kind != FK_INPUT_ramp) return false;
   if (fk_has_scales(kind.dtype) && c->kind == FK_INPUT_nan && kind.dtype != FK_DTYPE_MXFP8) return false;
-  return !(c->flags & FK_CASE_MASKED_ONLY) || fk_has_diagonal(kind.mask);
+  return !(c->flags & FK_CASE_MASKED_ONLY) || fk_has_diagonal(kind.mask) || kind.functions;
 }
 
 static bool is_deterministic(const fk_descriptor* descriptor, const fk_device* device, fk_problem problem) {
@@ -100,8 +103,8 @@ static fk_status run_twice(fk_trial* trial, const fk_plan* plan, bool repeats, f
 
 fk_status fk_case_run(const fk_case* c, fk_runtime* runtime, const fk_device* device, const fk_descriptor* descriptor,
                       fk_accuracy* accuracy) {
-  fk_trial_setup setup = {fk_variant_kind(descriptor), c->kind, c->scale_factor, c->flags & FK_CASE_SCATTERED,
-                          c->flags & FK_CASE_BRIEF};
+  fk_trial_setup setup = {fk_variant_kind(descriptor), c->kind,          c->scale_factor, c->flags & FK_CASE_SCATTERED,
+                          c->flags & FK_CASE_BRIEF,    descriptor->graph};
   fk_problem* p = &setup.problem;
   // A ramp breaks the bounds' assumptions: in NVFP4 its first values share a scale with ones 16 times their size.
   if (fk_quantises(p) && fk_v_precision(p) == FK_DTYPE_NVFP4) setup.kind = FK_INPUT_random;
@@ -110,7 +113,7 @@ fk_status fk_case_run(const fk_case* c, fk_runtime* runtime, const fk_device* de
   if (fk_is_helper(p->pass)) return fk_check_helper(runtime, p, accuracy);
   if (p->indices && p->q_len > 1) p->heads *= p->q_len < 40 ? p->q_len : 40, p->q_len = 1;  // a tile is one query
   if (p->packed) p->q_len *= p->batch, p->kv_len *= p->cached ? 1 : p->batch;
-  if (fk_has_diagonal(p->mask) || p->alibi) p->diagonal = c->diagonal, p->causal_offset = c->causal_offset;
+  if (fk_reads_diagonal(p)) p->diagonal = c->diagonal, p->causal_offset = c->causal_offset;
   if (p->mask == FK_MASK_WINDOW) p->window_left = c->kv_len * 2 / 3, p->window_right = c->q_len % 3;
   p->accumulate = p->pass == FK_PASS_BACKWARD && p->out_dtype == FK_DTYPE_FP32 && c->q_len % 2;
   if ((c->flags & FK_CASE_TWO_SMS) && device->sm_count > 2) p->spare_sms = device->sm_count - 2;

@@ -84,7 +84,10 @@ fk_status fk_trial_copy_head(const fk_trial* trial, const fk_sequence* s, int64_
                          trial->args.dropout,
                          .kv_entry = s->kv_entry,
                          .kv_start = s->kv_start,
-                         .plane = head % fk_plane_count(p)};
+                         .plane = head % fk_plane_count(p),
+                         .graph = trial->setup.graph,
+                         .sequence = s->index,
+                         .index = head};
   if (p->dropout) copy->head.salt = fk_dropout_salt(*(const uint64_t*)trial->arrays[FK_SEED].host, s->index, head);
   if (p->pass == FK_PASS_BACKWARD) add_gradient_inputs(trial, s, head, v + s->kv_len * p->v_head_dim, copy);
   return FK_OK;

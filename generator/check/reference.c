@@ -27,6 +27,12 @@ static double lead(const fk_head* head, int64_t query, int64_t key) {
   return (double)(fk_key_position(own_key) - fk_key_position(head->kv_start + key));
 }
 
+static fk_dual evaluate(const fk_head* head, int node, double score, int64_t query, int64_t key) {
+  const double at = position(head->problem, head->q_len, head->kv_len, query);
+  return fk_evaluate(head->graph, node,
+                     (double[]){score, (double)head->sequence, (double)head->index, at, (double)key});
+}
+
 // Returns whether the query sees a key that lies within fk_keys_seen.
 static bool is_visible(const fk_head* head, int64_t query, int64_t key) {
   const fk_problem* p = head->problem;
@@ -39,6 +45,9 @@ static bool is_visible(const fk_head* head, int64_t query, int64_t key) {
     if (other_query >= 0 && other_query < 64 && !fk_tree_shows(query, other_query)) return false;
   }
   if (fk_is_custom(p->mask) && !fk_custom_shows(head->plane, query, key)) return false;
+  if (head->graph && head->graph->mask != FK_NO_NODE && evaluate(head, head->graph->mask, 0, query, key).value == 0) {
+    return false;
+  }
   return fk_key_is_valid(p, head->kv_entry, head->kv_start + key);
 }
 
@@ -85,6 +94,10 @@ static double score_of(const fk_head* head, bool plain, int64_t query, int64_t k
     *derivative *= 1 - capped * capped;
   }
   if (p->alibi) score = stored(head, plain, score - head->slope * fabs(lead(head, query, key)));
+  if (head->graph && head->graph->score != FK_NO_NODE) {
+    const fk_dual changed = evaluate(head, head->graph->score, score, query, key);
+    score = stored(head, plain, changed.value), *derivative *= changed.derivative;
+  }
   return p->bias ? stored(head, plain, score + fk_bias_of(head->plane, query, head->kv_start + key)) : score;
 }
 
@@ -97,12 +110,12 @@ double fk_reference_row(const fk_head* head, bool plain, int64_t query, double* 
   }
   double sum = p->sinks ? exp(head->sink - maximum) : 0;
   for (int64_t j = keys.begin; j < keys.end; j++) {
-    if (is_visible(head, query, j)) sum += weights[j] = exp(weights[j] - maximum);
+    if (is_visible(head, query, j)) sum += weights[j] = weights[j] == -INFINITY ? 0 : exp(weights[j] - maximum);
   }
 
   for (int64_t c = 0; c < p->v_head_dim; c++) o[c] = 0;
   for (int64_t j = keys.begin; j < keys.end; j++) {
-    const bool visible = is_visible(head, query, j);
+    const bool visible = sum != 0 && is_visible(head, query, j);
     weights[j] = visible ? stored(head, plain, weights[j] / sum) * dropout_gain(head, query, j) : 0;
     if (visible) add_multiple(o, weights[j], head->v + j * p->v_head_dim, p->v_head_dim);
   }
@@ -114,7 +127,8 @@ double fk_reference_row(const fk_head* head, bool plain, int64_t query, double* 
 static double differentiate(const fk_head* head, bool plain, int64_t query, int64_t key, double* kept_weight) {
   const int64_t channels = head->problem->v_head_dim;
   double derivative = 0;
-  const double exponent = score_of(head, plain, query, key, &derivative) - head->lse[query];
+  const double score = score_of(head, plain, query, key, &derivative);
+  const double exponent = score == -INFINITY ? score : score - head->lse[query];
   const double weight = stored(head, plain, exp(exponent > 0 ? 0 : exponent)), gain = dropout_gain(head, query, key);
   const double d_weight =
       gain * stored(head, plain, dot(head->d_o + query * channels, head->v + key * channels, channels));

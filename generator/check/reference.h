@@ -19,6 +19,9 @@ typedef struct fk_head {
 
   // These locate the head's holes, positions, custom mask and bias in the functions of scene.h.
   int64_t kv_entry, kv_start, plane;
+
+  const fk_graph* graph;    // the user's functions, or NULL
+  int64_t sequence, index;  // their arguments b and h
 } fk_head;
 
 // Each function below computes in FP64 if `plain` is false. If it is true, they round to the 16-bit dtype wherever a

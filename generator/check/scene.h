@@ -5,6 +5,7 @@
 #include <stdbool.h>
 
 #include "dtype.h"
+#include "graph.h"
 
 // A sequence's queries, and likewise its keys, are a range of tokens within one entry of the batch axis.
 typedef struct fk_sequence {
@@ -32,3 +33,15 @@ bool fk_tree_shows(int64_t query, int64_t other_query);
 int64_t fk_plane_count(const fk_problem* problem);
 bool fk_custom_shows(int64_t plane, int64_t query, int64_t key);
 double fk_bias_of(int64_t plane, int64_t query, int64_t key);
+
+// The inputs of users' functions are contiguous tensors of these sizes. `index` counts all of an input's elements.
+int64_t fk_input_size(const fk_graph_input* input, int axis);
+double fk_input_value(const fk_graph_input* input, int64_t index);
+
+// A value of a function, and its derivative by the score.
+typedef struct fk_dual {
+  double value, derivative;
+} fk_dual;
+
+// Evaluates a node of a graph on those inputs, for the arguments s, b, h, q and k.
+fk_dual fk_evaluate(const fk_graph* graph, int node, const double arguments[5]);

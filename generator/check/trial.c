@@ -151,6 +151,7 @@ void fk_trial_destroy(fk_trial* trial) {
   const int64_t device = trial->setup.problem.device;
   for (int array = 0; array < FK_TRIAL_ARRAYS; array++) fk_mirror_release(device, &trial->arrays[array]);
   for (int role = 0; role < FK_TRIAL_TENSORS; role++) fk_mirror_release(device, &trial->tensors[role].buffer);
+  for (int input = 0; input < FK_MAX_INPUTS; input++) fk_mirror_release(device, &trial->input_buffers[input]);
   fk_mirror_release(device, &trial->workspace);
   fk_mirror_release(device, &trial->state);
 }

@@ -9,9 +9,10 @@
 typedef struct fk_trial_setup {
   fk_problem problem;
   fk_input_kind kind;
-  double scale_factor;  // multiplies the default softmax scale
-  bool scattered;       // lays heads outside tokens, with gaps after each row, head and sequence
-  bool is_brief;        // compares a tenth as many rows with the reference
+  double scale_factor;    // multiplies the default softmax scale
+  bool scattered;         // lays heads outside tokens, with gaps after each row, head and sequence
+  bool is_brief;          // compares a tenth as many rows with the reference
+  const fk_graph* graph;  // the problem's functions, if it has any
 } fk_trial_setup;
 
 // A [batch, token, head, channel] tensor, with guard elements before and after it.
@@ -45,6 +46,8 @@ typedef struct fk_trial {
   fk_trial_tensor tensors[FK_TRIAL_TENSORS];
   fk_trial_role first_result, end_result;
   fk_mirror arrays[FK_TRIAL_ARRAYS], workspace, state;
+  fk_input inputs[FK_MAX_INPUTS];
+  fk_mirror input_buffers[FK_MAX_INPUTS];
 } fk_trial;
 
 typedef struct fk_accuracy {

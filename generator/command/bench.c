@@ -93,7 +93,8 @@ static fk_status run_bench(bench* b, const fk_options* options) {
   fk_say("On {gpu:%s}: {problem:%s}\n", name, fk_problem_text(&facts, problem));
   FK_TRY(fk_check_emulable(&b->problem));
 
-  FK_TRY(fk_trial_create(&(fk_trial_setup){b->problem, options->inputs, .scale_factor = 1}, &b->trial));
+  const fk_graph* graph = fk_runtime_graph(b->runtime, b->problem.functions);
+  FK_TRY(fk_trial_create(&(fk_trial_setup){b->problem, options->inputs, .scale_factor = 1, .graph = graph}, &b->trial));
   for (size_t i = 0; i < b->runtime->catalog.variants.count; i++) {
     const fk_descriptor* d = &b->runtime->catalog.variants.items[i]->descriptor;
     if (!b->problem.variant || fk_descriptor_answers_to(d, b->problem.variant)) FK_TRY(enter_contender(b, d->name));

@@ -86,7 +86,7 @@ fk_status fk_input_regenerate(const fk_options* options, const fk_variants* vari
   for (size_t i = 0; i < variants->count && fk_emulating(); i++) {
     if (variants->items[i]->code_kind == FK_SECTION_EMULATOR_CODE) continue;
     const fk_descriptor* d = &variants->items[i]->descriptor;
-    fk_facts facts = {.variant = d->name};
+    fk_facts facts = {.variant = d->name, .graph = d->graph ? d->graph->text : NULL};
     for (size_t j = 0; j < d->match_count; j++) facts.value[d->matches[j].fact] = d->matches[j].value;
     FK_TRY(fk_sources_from_facts(&(fk_generator){.overrides = options->overrides}, &facts, 1, sources));
   }

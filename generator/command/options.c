@@ -70,6 +70,7 @@ static const flag flags[] = {
   PROBLEM("--latent", latent, NULL, "V is the start of K, as in MLA"),
   PROBLEM("--indices", indices, NULL, "each query of the batch has a list of --kv-len keys"),
   PROBLEM("--scaled-rows", scaled_rows, NULL, "a latent FP8 cache has scales in its rows"),
+  PROBLEM("--functions", functions, "ID", "with the input's mask and score functions of this id"),
   PROBLEM("--batch-invariant", batch_invariant, NULL, "the same bits whatever else is in the batch"),
   PROBLEM("--batch", batch, "N", "default: 4"),
   PROBLEM("--heads", heads, "N", "default: 16"),

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "device.h"
+#include "lua_graph.h"
 #include "lua_limits.h"
 #include "names.h"
 #include "resources.h"
@@ -181,6 +182,7 @@ static void open_libraries(lua_State* lua) {
                                        {"read_resource", host_read_resource},
                                        {"read_file", host_read_file},
                                        {"find_name", host_find_name},
+                                       {"read_graph", fk_lua_read_graph},
                                        {"confine", fk_lua_confine},
                                        {"check_limits", fk_lua_check_limits},
                                        {"line_of_call", host_line_of_call},

@@ -117,6 +117,7 @@ static int push_facts(lua_State* lua, const void* input) {
     const fk_facts* facts = &in->problems[i];
     lua_newtable(lua);
     fk_lua_set_text(lua, "variant", facts->variant);
+    fk_lua_set_text(lua, "graph", facts->graph);
     lua_pushboolean(lua, in->rows && in->rows[i].is_recorded);
     lua_setfield(lua, -2, "is_recorded");
     for (int fact = 0; fact < FK_PLAN_FACT_COUNT; fact++) {

@@ -65,7 +65,9 @@ return function(v, files)
   values.dtype_options = formats.OPTIONS
   values.tags, values.is_invariant = variant.tags(v)
   values.machine = v.target.machine or v.target
-  values.overlaps = targets.offer(v.target, "overlap")
+  values.overlaps = targets.offer(v.target, "overlap") and not v.reads_early
+  values.function_code = v.graph and require "templates/features/functions/code"
+  values.summarised = v.skips_blocks and values.function_code.summarised(v.graph) or {}
   function values.offers(feature)
     return targets.offer(v.target, feature)
   end

@@ -34,11 +34,16 @@ end
 local function add_facts(set, facts, target, notices)
   local capability = facts["device.capability"] ~= 0 and facts["device.capability"] or nil
   local asked = {}
+  if facts.functions ~= 0 and not facts.graph then
+    local refusal = ("the functions %d are not known here; give the spec or the bundle"):format(facts.functions)
+    notices[#notices + 1] = facts.is_recorded and refusal or nil
+    return not facts.is_recorded and refusal or nil
+  end
   if facts.variant and not set.searches then
     asked = variant.read_tags(facts.variant)
   end
   if not asked then
-    local v, refusal = variant.from_name(facts.variant, capability)
+    local v, refusal = variant.from_name(facts.variant, capability, facts.graph)
     if not v and facts.is_recorded then
       notices[#notices + 1] = ("%s; its problem gets the default variants"):format(refusal)
     elseif not v then
@@ -47,7 +52,7 @@ local function add_facts(set, facts, target, notices)
       return set:add { v }
     end
   end
-  local given, refusal = { target = target }, nil
+  local given, refusal = { target = target, graph_text = facts.graph }, nil
   if not target then
     given.target, refusal = targets.for_capability(capability or host.native_capability())
   end
@@ -68,6 +73,9 @@ function main.from_facts(request, problems)
     if refusal then
       return nil, refusal
     end
+  end
+  if #set.variants == 0 and notices[1] then
+    return nil, notices[1]
   end
   return sources(set, notices)
 end

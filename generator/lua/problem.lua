@@ -9,6 +9,13 @@ local problem = { MASKS = { "none", "causal", "window", "custom", "custom_causal
 
 local WIDEST_SLICE = 256 -- the most channels of V whose accumulator one warp can hold; larger heads are "wide"
 
+local graphs = {}
+
+local function read_graph(text)
+  graphs[text] = graphs[text] or assert(host.read_graph(text))
+  return graphs[text]
+end
+
 function problem.name(p)
   local target = p.target.name:gsub("_", "")
   if passes.by_name[p.pass].is_helper then
@@ -20,6 +27,7 @@ function problem.name(p)
     parts[#parts + 1] = p[feature] and feature or nil
   end
   formats.add_words(p, parts)
+  parts[#parts + 1] = p.graph and ("fn%015x"):format(p.graph.id) or nil
   return table.concat(parts, "-") .. "." .. target
 end
 
@@ -28,7 +36,7 @@ function problem.positive(digits)
   return number and util.count("", number, 65536) or nil
 end
 
--- Returns the fields that the part of a name before its target spells, or nil.
+-- Returns the fields that the part of a name before its target spells, or nil. Of functions it spells only the id.
 function problem.read_name(text)
   if passes.by_name[text] and passes.by_name[text].is_helper then
     return { pass = text }
@@ -41,6 +49,7 @@ function problem.read_name(text)
   for word in (extras or ""):gmatch "[^-]+" do
     p[word] = util.contains(features.SWITCHES, word) or p[word]
     formats.read_word(p, word)
+    p.has_functions = p.has_functions or word:match "^fn%x+$" ~= nil
   end
   return p.pass and p.head_dim and util.contains(problem.MASKS, mask) and p or nil
 end
@@ -49,7 +58,7 @@ end
 -- that the families and templates read.
 function problem.complete(given)
   if passes.by_name[given.pass].is_helper then
-    return { pass = given.pass, target = given.target, dtype = false }
+    return { pass = given.pass, target = given.target, dtype = false, graph = false }
   end
   local p = util.merge(given)
   formats.complete(p)
@@ -59,6 +68,7 @@ function problem.complete(given)
   p.has_upper = p.mask ~= "none" and p.mask ~= "custom"
   p.has_lower = p.mask == "window" and not p.positions -- with positions, a key's index does not bound the window
   p.slice_dim = p.v_head_dim > WIDEST_SLICE and p.v_head_dim // 2 or p.v_head_dim
+  p.graph = p.graph_text and read_graph(p.graph_text) or false
   features.complete(p)
   return p
 end
@@ -83,8 +93,9 @@ end
 -- Returns the other problems whose kernels a program needs with this one: decode and append for a cache, and
 -- prepare_mask for a custom mask.
 function problem.companions(given)
-  local found, cached = {}, problem.complete(given).cached
-  if cached and given.pass == "forward" then
+  local found, complete = {}, problem.complete(given)
+  local cached = complete.cached
+  if cached and given.pass == "forward" and not complete.skips_blocks then
     found[#found + 1] = util.merge(given, { pass = "decode" })
   end
   found[#found + 1] = cached and { pass = "append", target = given.target } or nil

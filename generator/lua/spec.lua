@@ -1,10 +1,12 @@
 -- Runs a spec in a sandbox, and expands its `attention` blocks into variants.
+local equality = require "generator/lua/equality"
 local features = require "templates/features"
 local formats = require "generator/lua/formats"
 local passes = require "templates/passes"
 local problem = require "generator/lua/problem"
 local sandbox = require "generator/lua/sandbox"
 local targets = require "generator/lua/targets"
+local trace = require "generator/lua/trace"
 local util = require "generator/lua/util"
 local variant = require "generator/lua/variant"
 
@@ -41,6 +43,24 @@ local function read_target(name)
   return { target = type(name) == "table" and "{...}" or tostring(name) }
 end
 
+local read_mask_name = one_of("mask", problem.MASKS)
+
+local function read_mask(value)
+  if type(value) == "function" then
+    return { mask = "none", mask_function = value }
+  end
+  return read_mask_name(value)
+end
+
+local function of_type(field, wanted)
+  return function(value)
+    if type(value) ~= wanted then
+      return nil, ("%s is a %s; it must be a %s"):format(field, type(value), wanted)
+    end
+    return { [field] = value }
+  end
+end
+
 local function always()
   return true
 end
@@ -57,7 +77,10 @@ local FIELDS = {
   { name = "out_dtype", read = one_of("out_dtype", { "fp16", "bf16", "fp32" }) },
   { name = "head_dim", read = count "head_dim", required = needs_kind },
   { name = "v_head_dim", read = count "v_head_dim" },
-  { name = "mask", read = one_of("mask", problem.MASKS), default = "none" },
+  { name = "mask", read = read_mask, default = "none" },
+  { name = "within", read = one_of("within", problem.MASKS) },
+  { name = "score", read = of_type("score", "function") },
+  { name = "name", read = of_type("name", "string") },
   {
     name = "tile",
     parts = { { name = "q", read = count("tile_q", "tile.q") }, { name = "kv", read = count("tile_kv", "tile.kv") } },
@@ -154,6 +177,28 @@ function Block:combinations(fields, values, what, replacements)
   return combinations
 end
 
+-- Replaces the functions of the block's combinations with the text of their graph.
+function Block:trace_functions(pool)
+  local traced = {}
+  for _, each in ipairs(self.each) do
+    local given = { mask = each.mask_function, score = each.score, name = each.name }
+    if each.within and not given.mask then
+      self:fail("within", "within needs a mask that is a function")
+    elseif given.name and not (given.mask or given.score) then
+      self:fail("name", "name needs a mask or a score that is a function")
+    elseif given.mask or given.score then
+      local key = ("%p %p %s"):format(given.mask, given.score, given.name)
+      local text, refusal, field = traced[key], nil, nil
+      if not text then
+        text, refusal, field = trace.functions(given, pool)
+      end
+      traced[key] = text or self:fail(field, refusal)
+      each.graph_text, each.mask = text, each.within or each.mask
+    end
+    each.mask_function, each.score, each.name, each.within = nil, nil, nil, nil
+  end
+end
+
 local function split_tuning(combination)
   local tuning = {}
   for _, field in ipairs(variant.TUNING_FIELDS) do
@@ -162,9 +207,19 @@ local function split_tuning(combination)
   return combination, tuning
 end
 
--- Runs the spec, and returns its blocks with their combinations.
-local function read_blocks(text, file, place, replacements)
-  local blocks, failures, total = {}, {}, 0
+function Block:has_functions()
+  for _, each in ipairs(self.each) do
+    if each.mask_function or each.score or each.name or each.within then
+      return true
+    end
+  end
+  return false
+end
+
+-- Runs the spec, and returns its blocks with their combinations. A spec that turns out to have functions runs again,
+-- rewritten for tracing, and with the `pool` of numbers that samples are drawn from.
+local function read_blocks(text, file, place, replacements, pool)
+  local blocks, failures, total, must_trace = {}, {}, 0, false
   local function attention(values)
     local block = setmetatable({ line = math.max(host.line_of_call(), 1), failures = failures }, Block)
     if type(values) ~= "table" then
@@ -173,10 +228,15 @@ local function read_blocks(text, file, place, replacements)
     block.each = block:combinations(FIELDS, values, "field", replacements)
     total = total + #block.each
     block:check_count(total)
+    if block:has_functions() and pool then
+      block:trace_functions(pool)
+    elseif block:has_functions() then
+      must_trace = true
+    end
     blocks[#blocks + 1] = block
   end
 
-  local finished, raised = pcall(sandbox.run, text, file, { attention = attention })
+  local finished, raised = pcall(sandbox.run, text, file, util.merge(trace.LIBRARY, { attention = attention }))
   if failures[1] then
     error(("%s: %s"):format(place(failures[1].block.line, failures[1].field), failures[1].message), 0)
   elseif not finished then
@@ -184,7 +244,7 @@ local function read_blocks(text, file, place, replacements)
   elseif total == 0 then
     error(("%s: the spec has no attention { ... } block"):format(file), 0)
   end
-  return blocks
+  return must_trace and read_blocks(equality.rewrite(text), file, place, replacements, trace.pool_of(text)) or blocks
 end
 
 -- Adds the spec's variants to a set, and returns a line for each combination that was skipped. `target` is a record

@@ -186,7 +186,8 @@ function variant.read_tags(text)
 end
 
 -- Returns the variant that a name spells, or nil and why not. With a capability, it is compiled for that GPU.
-function variant.from_name(name, capability)
+-- `graph_text` is that of the variant's functions, if it has any.
+function variant.from_name(name, capability, graph_text)
   local kind, target_name, tags = name:sub(1, 160):match "^([%w_-]+)%.(%w+)%.?([%w_-]*)$"
   local example = "fwd-bf16-d128-causal.sm90a.wgmma-q128-kv128-s2"
   local malformed = ("'%s' is not a variant's name, like %s, nor tags, like q128-kv64"):format(name, example)
@@ -194,6 +195,9 @@ function variant.from_name(name, capability)
   local tuning = given and (given.dtype and variant.read_tags(tags) or not given.dtype and {})
   if not tuning then
     return nil, malformed
+  end
+  if given.has_functions and not graph_text then
+    return nil, ("%s has functions, which its name does not spell; generate it from their spec"):format(name)
   end
   local target, refusal = targets.find(target_name)
   if target and capability then
@@ -203,7 +207,7 @@ function variant.from_name(name, capability)
     return nil, refusal
   end
   local variants
-  variants, refusal = variant.resolve(util.merge(given, { target = target }), tuning)
+  variants, refusal = variant.resolve(util.merge(given, { target = target, graph_text = graph_text }), tuning)
   if not variants or variants[1].name ~= name then
     return nil, refusal or malformed
   end

@@ -78,7 +78,7 @@ function VariantSet:add_kind(problem, asked)
   local refusal = self:add_problem(problem, asked, is_forced)
   if not (refusal or is_forced or self.searches) and problem.pass == "forward" then
     local forward = variant.resolve(problem, asked)[1]
-    if (problem.cached or not problem.packed) and forward.family.needs_decode(forward) then
+    if (problem.cached or not problem.packed) and not forward.skips_blocks and forward.family.needs_decode(forward) then
       self:add_problem(util.merge(problem, { pass = "decode" }), asked) -- if decode refuses, the kind does without
     end
   end

@@ -82,7 +82,8 @@ static fk_status perform(server* s, const fk_task* task, double* seconds) {
   if (task->kind == FK_TASK_PREPARE) {
     fk_trial_destroy(&s->trial);
     problem.variant = NULL;
-    return fk_trial_create(&(fk_trial_setup){problem, FK_INPUT_random, .scale_factor = 1}, &s->trial);
+    const fk_graph* graph = fk_runtime_graph(s->runtime, problem.functions);
+    return fk_trial_create(&(fk_trial_setup){problem, FK_INPUT_random, .scale_factor = 1, .graph = graph}, &s->trial);
   }
   fk_plan* plan = NULL;
   fk_accuracy accuracy;

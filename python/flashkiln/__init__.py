@@ -14,6 +14,7 @@ from ._flash_attn import (
     flash_attn_varlen_qkvpacked_func,
 )
 from ._flash_attn_cache import flash_attn_with_kvcache
+from ._flex import flex_attention
 from ._kernels import Problem, allow_jit, load_bundle, load_tuning, precompile
 from ._library import DEVICE_TYPE, VERSION
 from ._masks import PreparedMask, pack_bits, prepare_mask
@@ -41,6 +42,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flex_attention",
     "load_bundle",
     "load_tuning",
     "merge_states",
@@ -54,5 +56,5 @@ __all__ = [
 # Before 2.11, torch.compile cannot trace the code that reads the arguments, so each call enters the graph whole.
 if torch.__version__ < "2.11":
     for _name in __all__:
-        if "attention" in _name or _name.startswith(("flash_attn", "merge", "append")):
+        if _name.startswith(("attention", "scaled", "flash_attn", "merge", "append")):
             torch.compiler.allow_in_graph(globals()[_name])

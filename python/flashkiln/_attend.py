@@ -57,11 +57,12 @@ class _Attention(torch.autograd.Function):
         bias: Tensor | None,
         options: Options,
         extras: Extras,
+        *captured: Tensor,
     ) -> tuple[Tensor, Tensor]:
         if isinstance(options.scale, Tensor):
             options = options._replace(scale=float(options.scale))
         out, lse = forward_alone(q, k, v, options._replace(lse=True), extras)
-        ctx.save_for_backward(q, k, v, out, lse, *extras._replace(sinks=sinks, bias=bias)[:TENSOR_EXTRAS])
+        ctx.save_for_backward(q, k, v, out, lse, *extras._replace(sinks=sinks, bias=bias)[:TENSOR_EXTRAS], *captured)
         ctx.other_extras = extras[TENSOR_EXTRAS:]
         ctx.options = options.for_gradients()
         ctx.set_materialize_grads(False)
@@ -70,15 +71,18 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
         if d_out is None and d_lse is None:
-            return (None,) * 7
+            return (None,) * len(ctx.needs_input_grad)
         q, k, v, out, lse, *saved = ctx.saved_tensors
         outputs = Outputs(out, torch.zeros_like(out) if d_out is None else d_out, lse, d_lse)
-        extras = Extras(*saved, *ctx.other_extras)
+        extras = Extras(*saved[:TENSOR_EXTRAS], *ctx.other_extras)
+        if extras.captured is not None:
+            extras = extras._replace(captured=extras.captured._replace(tensors=tuple(saved[TENSOR_EXTRAS:])))
         # Under create_graph the backward goes through its operator, whose own derivative refuses double backward.
         is_plain = not (torch.is_grad_enabled() or is_batched(d_out) or is_batched(d_lse))
         is_plain &= extras.cells is None or not extras.cells.block  # a watched forward left the mask as booleans
         run = backward if is_plain and not is_watched(q, k, v, d_out, d_lse, *extras.tensors()) else dispatched_backward
-        return *run((q, k, v), outputs, ctx.options, extras, None, ctx.needs_input_grad[4]), None, None
+        found = run((q, k, v), outputs, ctx.options, extras, None, ctx.needs_input_grad[4])
+        return *found.own, None, None, *found.captured
 
 
 def attend(
@@ -92,7 +96,8 @@ def attend(
         watched = is_watched(q, k, v)
     else:
         refuse_derivative("out", out)
-        learns = learns or (extras is not None and wants_gradient(extras.sinks, extras.bias, extras.q_v))
+        if extras is not None:
+            learns = learns or wants_gradient(extras.sinks, extras.bias, extras.q_v, *extras.captured_tensors())
         watched = is_watched(q, k, v, out, *(() if extras is None else extras.tensors()))
     if not (learns or watched):
         return forward(q, k, v, options, extras, out)
@@ -106,7 +111,9 @@ def attend(
     if learns and not (is_compiling() or is_jit_tracing() or is_transforming()):
         extras = extras or Extras()
         refuse_tangents(q, k, v, *extras.tensors())
-        results: tuple[Tensor, Any] = _Attention.apply(q, k, v, extras.sinks, extras.bias, options, extras)
+        results: tuple[Tensor, Any] = _Attention.apply(
+            q, k, v, extras.sinks, extras.bias, options, extras, *extras.captured_tensors()
+        )
         return results
     # The backward needs the LSE, and only under torch.compile is it certain that no gradient will be asked for later.
     keeps_lse = options.lse or learns or not is_compiling()

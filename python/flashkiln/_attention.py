@@ -1,6 +1,7 @@
 """flashkiln's own interface: `attention` and `attention_backward`, and the parsing of their keywords."""
 
 import operator
+from collections.abc import Callable
 from typing import Any, Literal, TypedDict, overload
 
 import torch
@@ -12,6 +13,7 @@ from ._backward import Gradients, Outputs, backward
 from ._call import check_like
 from ._dispatch import is_watched, refuse_derivative
 from ._features import as_batch, with_cache, with_features, with_masks
+from ._functions import with_functions
 from ._helpers import check_tensors
 from ._kernels import forced_variant, window_sides
 from ._latent import as_single_queries, with_indices, with_latent
@@ -40,6 +42,8 @@ class Features(TypedDict, total=False):
     dropout_seed: Tensor | None
     mask: Tensor | PreparedMask | None
     bias: Tensor | None
+    score_mod: Callable[..., Any] | None
+    mask_mod: Callable[..., Any] | None
     kv_lengths: Tensor | None
     left_pads: Tensor | None
     page_table: Tensor | None
@@ -71,10 +75,18 @@ _MASK_KEYWORDS = frozenset({"mask", "bias", "valid_keys", "positions", "tree"})
 _NARROW_KEYWORDS = frozenset(name for name in _KEYWORDS if name.endswith(("precision", "descale", "scales")))
 _TENSOR_KEYWORDS = frozenset(name for name, kind in Features.__annotations__.items() if kind == Tensor | None)
 _TENSOR_KEYWORDS -= {"bias"}  # the bias, like the mask, has a type check of its own
-_UNLISTED_KEYWORDS = _MASK_KEYWORDS | {"causal", "window", "kv_lengths", "kv_starts", "alibi_slopes"}
+_UNLISTED_KEYWORDS = _MASK_KEYWORDS | {
+    "causal",
+    "window",
+    "kv_lengths",
+    "kv_starts",
+    "alibi_slopes",
+    "score_mod",
+    "mask_mod",
+}
 _PLAIN_KEYWORDS = _KEYWORDS - _MASK_KEYWORDS - _NARROW_KEYWORDS
 _PLAIN_KEYWORDS -= {"q_starts", "kv_starts", "kv_lengths", "left_pads", "page_table", "q_v", "indices", "row_layout"}
-_PLAIN_KEYWORDS -= {"soft_cap", "alibi_slopes", "sinks", "dropout", "dropout_seed"}
+_PLAIN_KEYWORDS -= {"soft_cap", "alibi_slopes", "sinks", "dropout", "dropout_seed", "score_mod", "mask_mod"}
 
 
 def _read_cache(given: Features) -> Cache | None:
@@ -128,6 +140,7 @@ def _read_extras(inputs: list[Tensor], given: Features, options: Options) -> tup
     if indices is not None:
         options, extras = with_indices(listers, k, options, extras, indices)
     options, extras = with_latent(inputs, options, extras, q_v, given.get("row_layout"))
+    options, extras = with_functions(q, options, extras, given.get("mask_mod"), given.get("score_mod"))
     masks: dict[str, Any] = {name: value for name, value in given.items() if name in _MASK_KEYWORDS}
     narrow: dict[str, Any] = {name: value for name, value in given.items() if name in _NARROW_KEYWORDS}
     if narrow:
@@ -229,6 +242,8 @@ def attention(
         mask: booleans that broadcast to [batch, head, query, key] and are true where the key is visible, or the result
             of `prepare_mask`.
         bias: floats that broadcast to [batch, head, query, key] and are added to the scores. It has a gradient.
+        score_mod, mask_mod: functions of (score, b, h, p, key index) and (b, h, p, key index), written as for
+            FlexAttention; see docs/functions.md. The floating-point tensors that score_mod indexes have gradients.
         kv_lengths: [batch]. It makes k and v a KV cache, and gives the number of keys in each sequence, including those
             of the query tokens.
         left_pads: [batch]. The number of keys at the start of each cached sequence that are padding and are ignored.
@@ -289,7 +304,7 @@ def attention_backward(
     `out` and `lse` may come from attention over a longer run of keys, of which k and v are a part, as in ring
     attention. The keywords are those of `attention`, but out_dtype and variant apply to the gradients, and dropout
     needs the forward's dropout_seed. The bias's gradient is always FP32, with 4 axes, and is not broadcast over the
-    keys.
+    keys. Only autograd gives the gradients of a score_mod's tensors.
 
     Args:
         add_to: FP32 tensors for q, k, v and optionally the sinks and the bias. The gradients are added to them, and
@@ -310,10 +325,10 @@ def attention_backward(
     watched = is_watched(q, k, v, *outputs, *add_to or (), *(extras or Extras()).tensors())
     run = dispatched_backward if watched else backward
     if options.sequences is None:
-        return run(inputs, outputs, options, extras or Extras(), sums, of_bias=True)
+        return run(inputs, outputs, options, extras or Extras(), sums, of_bias=True).own
 
     out, d_out = as_batch(out, d_out)
     outputs = Outputs(out, d_out, lse.unsqueeze(0), None if d_lse is None else d_lse.unsqueeze(0))
     batched = sums and sums._replace(**dict(zip("qkv", as_batch(*sums[:3]), strict=True)))
-    found = run(inputs, outputs, options, extras or Extras(), batched, of_bias=False)
+    found = run(inputs, outputs, options, extras or Extras(), batched, of_bias=False).own
     return sums or Gradients(found.q[0], found.k[0], found.v[0], found.sinks)

@@ -31,6 +31,25 @@ class Gradients(NamedTuple):
     bias: Tensor | None = None
 
 
+class Found(NamedTuple):
+    """The gradients of a backward, with those of the functions' captured tensors, or None for each that has none."""
+
+    own: Gradients
+    captured: Sequence[Tensor | None] = ()
+
+
+def is_learned(options: Options, captured: int) -> bool:
+    return f"learn t{captured}" in (options.functions or "")
+
+
+def zeros_for_learned(options: Options, extras: Extras) -> list[Tensor | None]:
+    """Return a zeroed gradient for each captured tensor that is learned, and None for the others."""
+    return [
+        x.new_zeros(x.shape, dtype=torch.float32) if is_learned(options, i) else None
+        for i, x in enumerate(extras.captured_tensors())
+    ]
+
+
 class Outputs(NamedTuple):
     """The forward's outputs, and the gradients that flow back into them."""
 
@@ -71,17 +90,17 @@ def add_gradients(found: Gradients, into: Gradients | None) -> Gradients:
 
 def _on_copies(
     call: Call, inputs: Sequence[Tensor], outputs: Outputs, extras: Extras, into: Gradients | None, of_bias: bool
-) -> Gradients:
+) -> Found:
     options = call.options._replace(scale=call.scale, accumulate=False)
     outputs = outputs._replace(out=plain_copy(outputs.out), d_out=plain_copy(outputs.d_out))
-    found = backward([plain_copy(x) for x in inputs], outputs, options, extras, None, of_bias)
+    found, d_captured = backward([plain_copy(x) for x in inputs], outputs, options, extras, None, of_bias)
     d_q, d_k, d_v = (cropped(gradient, x, x.size(3), options) for gradient, x in zip(found[:3], inputs, strict=True))
-    return add_gradients(found._replace(q=d_q, k=d_k, v=d_v), into)
+    return Found(add_gradients(found._replace(q=d_q, k=d_k, v=d_v), into), d_captured)
 
 
 def backward(
     inputs: Sequence[Tensor], outputs: Outputs, options: Options, extras: Extras, into: Gradients | None, of_bias: bool
-) -> Gradients:
+) -> Found:
     """Return the gradients, or add them to the FP32 tensors `into`. The bias gets one, in FP32, only if `of_bias`."""
     q, k, v = inputs
     options = options._replace(
@@ -110,10 +129,11 @@ def backward(
     tensors += [address(d_lse), NO_STRIDES if d_lse is None else call.strides[4]]
     for gradient in gradients[:3]:
         tensors += [gradient.data_ptr(), pack_strides(gradient.stride(), options)]
-    tail = call.pack_tail(k, extras, c.GRADIENTS.pack(*tensors, address(gradients.sinks)), gradients.bias)
+    d_captured = [] if extras.captured is None else zeros_for_learned(options, extras)
+    tail = call.pack_tail(k, extras, c.GRADIENTS.pack(*tensors, address(gradients.sinks)), gradients.bias, d_captured)
     status = call.launch(call.plan, q, k, v, out, pack_strides(out.stride(), options), lse.data_ptr(), tail)
     if status == c.UNSUPPORTED and not (into is None and all(map(is_plain, (q, k, v, out, d_out)))):
         return _on_copies(call, inputs, outputs, extras, into, of_bias)
     c.check(status)
     mark_written(*into or ())
-    return gradients
+    return Found(gradients, d_captured)

@@ -1,6 +1,8 @@
 """Launches a forward or backward pass. Whatever depends only on shapes and options is prepared once and cached."""
 
+import ctypes
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
@@ -10,6 +12,7 @@ from torch.nn.functional import pad
 from . import _library as c
 from ._options import (
     Cache,
+    Captured,
     Extras,
     Options,
     Scales,
@@ -27,6 +30,7 @@ MAX_PREPARED = 4096
 _run, _pack_args, _ARGS_BYTES = c.library.fk_run, c.ARGS.pack, c.ARGS.size
 NO_STRIDES = c.STRIDES.pack(0, 0, 0)
 _NO_GRADIENTS = bytes(c.GRADIENTS.size)
+_BEFORE_INPUTS = c.HelperArgs.inputs.offset - _ARGS_BYTES
 _NO_HELPERS = bytes(c.HelperArgs.scales.offset - c.HelperArgs.mask_source.offset)
 
 
@@ -64,6 +68,21 @@ def scales_fields(scales: Scales) -> c.Scales:
             strides = x.stride()[:3] if x.dim() > 2 else (x.stride(0), 0, x.stride(1))
             setattr(fields, name, c.CTensor(x.data_ptr(), *strides))
     return fields
+
+
+def _inputs_array(captured: Captured, gradients: Sequence[Tensor | None]) -> "ctypes.Array[c.Input]":
+    inputs = (c.Input * (len(captured.tensors) + len(captured.numbers)))()
+    for i, x in enumerate(captured.tensors):
+        inputs[i] = (b"t%d" % i, 0, x.data_ptr(), tuple(x.shape), x.stride(), address(gradients[i]) if gradients else 0)
+    for i, number in enumerate(captured.numbers):
+        inputs[len(captured.tensors) + i] = (b"n%d" % i, number)
+    return inputs
+
+
+class _TailWithInputs(bytes):
+    """Packed arguments that point to an array of fk_input, and keep it alive."""
+
+    inputs: object
 
 
 def per_item(x: Tensor) -> int:
@@ -152,8 +171,21 @@ class Call:
             self.strides[1:] = [c.STRIDES.pack(*code_strides(k, layout))] * 2
         self.strides += [pack_strides(self.out_strides, options), c.STRIDES.pack(heads * q_len, 1, q_len)]
 
-    def pack_tail(self, k: Tensor, extras: Extras, gradients: bytes = b"", d_bias: Tensor | None = None) -> bytes:
+    def pack_tail(
+        self,
+        k: Tensor,
+        extras: Extras,
+        gradients: bytes = b"",
+        d_bias: Tensor | None = None,
+        d_captured: Sequence[Tensor | None] = (),
+    ) -> bytes:
         """Pack the fields of fk_args that follow the LSE, stopping after the last group that this call needs."""
+        if extras.captured is not None:
+            inputs = _inputs_array(extras.captured, d_captured)
+            before = self.pack_tail(k, extras._replace(captured=None), gradients, d_bias).ljust(_BEFORE_INPUTS, b"\0")
+            tail = _TailWithInputs(before + c.INPUTS.pack(ctypes.addressof(inputs), len(inputs)))
+            tail.inputs = inputs
+            return tail
         q_starts, kv_starts, slopes, sinks, seed = map(address, extras[:5])
         strides = NO_STRIDES
         if extras.slopes is not None:

@@ -12,6 +12,7 @@ INVALID, UNSUPPORTED = 1, 2
 FP16, BF16, FP32, E4M3, E5M2, MXFP8, NVFP4, INT8 = range(1, 9)
 FORWARD, BACKWARD, DECODE, APPEND, MERGE, PREPARE_MASK = range(6)
 MASK_NONE, MASK_CAUSAL, MASK_WINDOW, MASK_CUSTOM, MASK_CUSTOM_CAUSAL = range(5)
+INPUT_AXES = 4
 DIAGONALS = {"top_left": 0, "bottom_right": 1}
 
 
@@ -19,7 +20,7 @@ _PROBLEM_NUMBERS = """device pass_ dtype out_dtype head_dim v_head_dim heads kv_
     mask diagonal causal_offset deterministic batch_invariant spare_sms workspace_limit
     window_left window_right packed soft_cap alibi sinks dropout accumulate
     cached holes positions tree bias fp32_bias mask_block k_dtype v_dtype precision v_precision
-    latent indices scaled_rows"""
+    latent indices scaled_rows functions"""
 
 
 class Problem(ctypes.Structure):
@@ -42,6 +43,7 @@ ARGS = struct.Struct(f"6Q{LENGTHS_AND_SCALE.size}s" + f"Q{STRIDES.size}s" * 5)
 # What may follow: the features, and then the backward's five tensors and the sinks' gradient.
 FEATURES = struct.Struct(f"2QdQ{STRIDES.size}sQdQ")
 GRADIENTS = struct.Struct(f"Q{STRIDES.size}s" * 5 + "Q")
+INPUTS = struct.Struct("2Q")  # the last two fields
 
 
 class CTensor(ctypes.Structure):
@@ -70,12 +72,19 @@ class Scales(ctypes.Structure):
 
 
 class Latent(ctypes.Structure):
-    """The end of fk_args."""
+    """What follows the scales."""
 
     _fields_ = (
         *_fields("", "q_v"),
         *_fields("indices indices_stride", "k_tail"),
         *_fields("tail_dim scale_block scale_bytes"),
+    )
+
+
+class Input(ctypes.Structure):
+    _fields_ = (
+        *(("name", c_char_p), ("value", ctypes.c_double), ("data", c_int64)),
+        *(("sizes", c_int64 * INPUT_AXES), ("strides", c_int64 * INPUT_AXES), ("gradient", c_int64)),
     )
 
 
@@ -92,6 +101,7 @@ class HelperArgs(ctypes.Structure):
         *_fields("", "other_o other_lse"),
         ("scales", Scales),
         ("latent", Latent),
+        *_fields("inputs input_count"),
     )
 
 
@@ -109,6 +119,7 @@ for _name, _result, _arguments in (
     ("fk_jit_allow", c_int, (c_void_p, c_int)),
     ("fk_load_tuning", c_int, (c_void_p, c_char_p)),
     ("fk_load_bundle", c_int, (c_void_p, c_char_p)),
+    ("fk_define_functions", c_int, (c_void_p, c_char_p, POINTER(c_int64))),
     ("fk_supports", c_int, (c_void_p, POINTER(Problem))),
     ("fk_device_alloc", c_int, (c_int64, c_size_t, POINTER(c_void_p))),
     ("fk_device_copy", c_int, (c_int64, c_void_p, c_void_p, c_size_t)),
@@ -150,6 +161,12 @@ _log_callback = LogCallback(_log)
 check(library.fk_runtime_create(byref(runtime)))
 library.fk_set_log(runtime, _log_callback, None)
 check(library.fk_jit_enable(runtime, JitOptions(ctypes.sizeof(JitOptions), nvrtc_dir=os.fsencode(nvrtc_folders()))))
+
+
+def define_functions(text: str) -> int:
+    functions = c_int64()
+    check(library.fk_define_functions(runtime, text.encode(), byref(functions)))
+    return functions.value
 
 
 class Plan:

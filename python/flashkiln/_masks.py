@@ -23,8 +23,8 @@ def check_mask_type(name: str, mask: object) -> None:
     if is_causal_bias(mask):  # a CausalBias is a tensor whose elements mean nothing
         raise NotImplementedError(f"flashkiln: {name} is a CausalBias; pass causal=True and a diagonal instead")
     if not isinstance(mask, Tensor) and (callable(mask) or hasattr(mask, "mask_mod")):
-        kind = "a function" if callable(mask) else "a BlockMask"
-        raise NotImplementedError(f"flashkiln: {name} is {kind}, which is not supported; it must be a tensor")
+        kind, taker = ("a function", "mask_mod or score_mod") if callable(mask) else ("a BlockMask", "flex_attention")
+        raise NotImplementedError(f"flashkiln: {name} is {kind}; it must be a tensor, so pass it to {taker}")
     check_tensors(**{name: mask})
 
 

@@ -1,6 +1,7 @@
 """The forward and backward passes as PyTorch operators, for calls that PyTorch traces, transforms or intercepts.
 
-An operator's arguments are flat: its own tensors, and then the fields of Extras, Cache, Cells, Scales and Options.
+An operator's arguments are flat: its own tensors, and then the fields of Extras, Cache, Cells, Scales, Captured and
+Options.
 """
 
 from collections.abc import Sequence
@@ -9,13 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._backward import Gradients, Outputs, add_gradients, backward
+from ._backward import Found, Gradients, Outputs, add_gradients, backward, is_learned, zeros_for_learned
 from ._call import check_like, strides_like, v_head_dim_of
 from ._dispatch import define_operator, refuse_second_derivative, with_derivative
 from ._features import capacity_of
 from ._forward import forward
 from ._masks import packed_cells
-from ._options import TENSOR_EXTRAS, Cache, Cells, Extras, Options, Scales, axes, half_dtype
+from ._options import (
+    MAX_CAPTURED_TENSORS,
+    TENSOR_EXTRAS,
+    Cache,
+    Captured,
+    Cells,
+    Extras,
+    Options,
+    Scales,
+    axes,
+    half_dtype,
+)
 from ._rows import RowLayout
 
 _FIELDS = ", ".join(
@@ -24,15 +36,20 @@ _FIELDS = ", ".join(
         "Tensor? lengths, SymInt added, Tensor? left_pads, Tensor? page_table",
         "Tensor? cells, SymInt cells_batch, SymInt cells_heads, SymInt cells_block",
         *(f"Tensor? {name}" for name in Scales._fields[:-1]),
-        "bool tiled, bool heads_first, str diagonal, SymInt? left, SymInt? right, float? scale, bool returns_lse",
-        "SymInt causal_offset, str? variant, bool wide, bool batch_invariant, SymInt spare_sms, float soft_cap",
-        "float dropout, SymInt? sequences, SymInt? capacity, str features, bool backward, bool accumulate",
-        "int[]? precision, int[] scaled, ScalarType? half, int[]? row_layout",
+        "bool tiled",
+        *(f"Tensor? captured{i}" for i in range(MAX_CAPTURED_TENSORS)),
+        "float[]? numbers, int[] flags, str diagonal, SymInt? left, SymInt? right, float? scale, SymInt causal_offset",
+        "str? variant, SymInt spare_sms, float soft_cap, float dropout, SymInt? sequences, SymInt? capacity",
+        "str features, int[]? precision, int[] scaled, ScalarType? half, int[]? row_layout, str? functions",
     )
 )
+# An operator takes at most 64 arguments, so these options share one.
+_FLAGS = ("heads_first", "lse", "wide", "batch_invariant", "backward", "accumulate")
+_OTHER_OPTIONS = tuple(name for name in Options._fields if name not in _FLAGS)
 _CELLS = TENSOR_EXTRAS + len(Cache._fields)
 _SCALES = _CELLS + len(Cells._fields)
-_OPTIONS = _SCALES + len(Scales._fields)
+_CAPTURED = _SCALES + len(Scales._fields)
+_OPTIONS = _CAPTURED + MAX_CAPTURED_TENSORS + 1
 
 
 def flatten(options: Options, extras: Extras) -> tuple[Any, ...]:
@@ -44,15 +61,21 @@ def flatten(options: Options, extras: Extras) -> tuple[Any, ...]:
         scale = scale.node.guard_float(__file__, 0)
     scale = None if scale is None else float(scale)
     parts = *(extras.cache or Cache()), *(extras.cells or (None, 0, 0, 0)), *(extras.scales or Scales())
+    flat = options._replace(features=features, scale=scale, scaled=scaled, row_layout=layout)
     return (
         *extras[:TENSOR_EXTRAS],
         *parts,
-        *options._replace(features=features, scale=scale, scaled=scaled, row_layout=layout),
+        *(*extras.captured_tensors(), *(None,) * MAX_CAPTURED_TENSORS)[:MAX_CAPTURED_TENSORS],
+        None if extras.captured is None else [float(number) for number in extras.captured.numbers] or None,
+        [int(bool(getattr(flat, name))) for name in _FLAGS],
+        *[getattr(flat, name) for name in _OTHER_OPTIONS],
     )
 
 
 def gather(fields: Sequence[Any]) -> tuple[Options, Extras]:
-    flat: Any = Options(*fields[_OPTIONS:])
+    flags, *others = fields[_OPTIONS:]
+    named: dict[str, Any] = dict(zip(_FLAGS + _OTHER_OPTIONS, (*map(bool, flags), *others), strict=True))
+    flat: Any = Options(**named)
     precision = flat.precision and tuple(flat.precision)
     options = flat._replace(
         features=frozenset(flat.features.split()),
@@ -62,9 +85,11 @@ def gather(fields: Sequence[Any]) -> tuple[Options, Extras]:
     )
     cache = None if options.capacity is None else Cache(*fields[TENSOR_EXTRAS:_CELLS])
     cells = None if fields[_CELLS] is None else Cells(*fields[_CELLS:_SCALES])
-    scales = Scales(*fields[_SCALES:_OPTIONS])
+    scales = Scales(*fields[_SCALES:_CAPTURED])
     has_scales = any(x is not None for x in scales[:-1])
-    return options, Extras._make((*fields[:TENSOR_EXTRAS], cache, cells, scales if has_scales else None))
+    *tensors, numbers = fields[_CAPTURED:_OPTIONS]
+    captured = Captured(tuple(x for x in tensors if x is not None), tuple(numbers or ())) if options.functions else None
+    return options, Extras._make((*fields[:TENSOR_EXTRAS], cache, cells, scales if has_scales else None, captured))
 
 
 def _gather_to_run(q: Tensor, k: Tensor, fields: Sequence[Any]) -> tuple[Options, Extras]:
@@ -99,18 +124,36 @@ def _predict_forward(q: Tensor, _k: Tensor, v: Tensor, *fields: Any) -> tuple[Te
     return out, q.new_empty((batch, heads, q_len) if options.lse else (0,), dtype=torch.float32)
 
 
+def _joined(q: Tensor, d_captured: Sequence[Tensor | None]) -> Tensor:
+    """Lay the gradients of captured tensors end to end, since an operator has a fixed count of results."""
+    return torch.cat([q.new_empty(0, dtype=torch.float32), *(x.flatten() for x in d_captured if x is not None)])
+
+
+def _parted(joined: Tensor, options: Options, extras: Extras) -> list[Tensor | None]:
+    parts: list[Tensor | None] = []
+    for i, x in enumerate(extras.captured_tensors()):
+        count = x.numel() if is_learned(options, i) else 0
+        parts.append(joined[:count].view(x.shape) if count else None)
+        joined = joined[count:]
+    return parts
+
+
 def _backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     options, extras = _gather_to_run(q, k, rest[5:])
-    found = backward((q, k, v), Outputs(*rest[:4]), options, extras, None, rest[4])
+    found, d_captured = backward((q, k, v), Outputs(*rest[:4]), options, extras, None, rest[4])
     others = (q.new_empty(0, dtype=torch.float32) if x is None else x for x in found[3:])
-    return *found[:3], *others
+    return *found[:3], *others, _joined(q, d_captured)
 
 
 def _predict_backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     options, extras = gather(rest[5:])
     learnt = extras.sinks, extras.bias if rest[4] else None
     others = (q.new_empty(0 if x is None else x.shape, dtype=torch.float32) for x in learnt)
-    return *(_empty_result(x, x.size(3), x.dtype, options) for x in (q, k, v)), *others
+    return (
+        *(_empty_result(x, x.size(3), x.dtype, options) for x in (q, k, v)),
+        *others,
+        _joined(q, zeros_for_learned(options, extras)),
+    )
 
 
 def dispatched_forward(
@@ -125,12 +168,13 @@ def dispatched_forward(
 
 def dispatched_backward(
     inputs: Sequence[Tensor], outputs: Outputs, options: Options, extras: Extras, into: Gradients | None, of_bias: bool
-) -> Gradients:
+) -> Found:
     """Run `backward` through its operator."""
     fields = flatten(options._replace(wide=options.wide or into is not None), extras)
-    d_q, d_k, d_v, d_sinks, d_bias = _backward_operator(*inputs, *outputs, of_bias, *fields)
+    d_q, d_k, d_v, d_sinks, d_bias, d_captured = _backward_operator(*inputs, *outputs, of_bias, *fields)
     has_sinks, has_bias = extras.sinks is not None, of_bias and extras.bias is not None
-    return add_gradients(Gradients(d_q, d_k, d_v, d_sinks if has_sinks else None, d_bias if has_bias else None), into)
+    own = Gradients(d_q, d_k, d_v, d_sinks if has_sinks else None, d_bias if has_bias else None)
+    return Found(add_gradients(own, into), _parted(d_captured, options, extras))
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
@@ -152,14 +196,15 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tupl
     found = dispatched_backward(
         inputs[:3], outputs, options.for_gradients(), extras, None, ctx.needs_input_grad[bias_at]
     )
-    gradients = dict(zip((0, 1, 2, sinks_at, bias_at), found, strict=True))
+    gradients = dict(zip((0, 1, 2, sinks_at, bias_at), found.own, strict=True))
+    gradients |= dict(enumerate(found.captured, 3 + _CAPTURED))
     return tuple(gradients.get(i) for i in range(len(inputs)))
 
 
 _FORWARD = f"attention(Tensor q, Tensor k, Tensor v, {_FIELDS}) -> (Tensor, Tensor)"
 _BACKWARD = (
     "attention_backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor d_out, Tensor lse, Tensor? d_lse, "
-    f"bool of_bias, {_FIELDS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    f"bool of_bias, {_FIELDS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 _forward_operator = with_derivative(
     "attention", define_operator(_FORWARD, _forward, _predict_forward), _save, _differentiate

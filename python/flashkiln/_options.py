@@ -42,6 +42,7 @@ class Options(NamedTuple):
     scaled: tuple[bool, ...] = (False, False, False)  # whether q, k and v have block scales
     half: torch.dtype | None = None  # the result's 16-bit dtype, where neither q nor v has 16 bits
     row_layout: RowLayout | None = None  # k and v are the bytes of scaled rows
+    functions: str | None = None  # the text of the graph of a mask_mod and a score_mod
 
     def with_on(self, **switches: bool) -> "Options":
         return self._replace(features=self.features | {name for name, is_on in switches.items() if is_on})
@@ -85,6 +86,16 @@ class Scales(NamedTuple):
     tiled: bool = False
 
 
+class Captured(NamedTuple):
+    """The inputs of a mask_mod and a score_mod. Their graph names them t0, t1, ... and n0, n1, ..."""
+
+    tensors: tuple[Tensor, ...] = ()
+    numbers: tuple[float, ...] = ()
+
+
+MAX_CAPTURED_TENSORS = 8
+
+
 class Extras(NamedTuple):
     """The features' tensors, as the kernels read them."""
 
@@ -102,13 +113,17 @@ class Extras(NamedTuple):
     cache: Cache | None = None
     cells: Cells | None = None
     scales: Scales | None = None
+    captured: Captured | None = None
 
     def tensors(self) -> tuple[Tensor | None, ...]:
-        """Return every tensor here, including those of the cache, the prepared mask and the scales."""
+        """Return every tensor here, including those of the cache, the prepared mask, the scales and the functions."""
         cache = () if self.cache is None else (self.cache.lengths, self.cache.left_pads, self.cache.page_table)
         cells = () if self.cells is None else (self.cells.data,)
         own: Any = self[:TENSOR_EXTRAS]
-        return *own, *cache, *cells, *(() if self.scales is None else self.scales[:6])
+        return *own, *cache, *cells, *(() if self.scales is None else self.scales[:6]), *self.captured_tensors()
+
+    def captured_tensors(self) -> tuple[Tensor, ...]:
+        return () if self.captured is None else self.captured.tensors
 
 
 TENSOR_EXTRAS = Extras._fields.index("cache")
@@ -156,7 +171,8 @@ def _mask_fields(options: Options) -> dict[str, int]:
     is_custom = "custom" in options.features
     if left is None and right is None:
         return {"mask": c.MASK_CUSTOM if is_custom else c.MASK_NONE, "causal_offset": _bounded(offset)}
-    if left is None and right is not None and not (right and options.features & {"alibi", "positions", "tree"}):
+    reads_position = options.functions is not None or options.features & {"alibi", "positions", "tree"}
+    if left is None and right is not None and not (right and reads_position):
         return {"mask": c.MASK_CUSTOM_CAUSAL if is_custom else c.MASK_CAUSAL, "causal_offset": _bounded(offset + right)}
     if is_custom:
         raise NotImplementedError("flashkiln: a window is not supported beside a mask; put the window into the mask")
@@ -191,5 +207,6 @@ def problem_for(dtypes: tuple[torch.dtype, ...], options: Options, **fields: int
         soft_cap=bool(options.soft_cap),
         dropout=bool(options.dropout),
         accumulate=options.accumulate,
+        functions=0 if options.functions is None else c.define_functions(options.functions),
         **dict.fromkeys(options.features - {"custom"}, 1) | _mask_fields(options) | fields,
     )

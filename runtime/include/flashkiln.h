@@ -128,6 +128,9 @@ typedef struct fk_problem {
   int64_t latent;      /* V is the first v_head_dim channels of K, so each key is loaded once */
   int64_t indices;     /* each query has a list of kv_len keys of a cache. batch counts the queries, and q_len is 1 */
   int64_t scaled_rows; /* a latent cache has FP8 rows with scales of their own, and may end them in 16 bits */
+  /* Your own mask and score functions, as an id from fk_find_functions or fk_define_functions; see docs/functions.md.
+   */
+  int64_t functions;
 } fk_problem;
 
 /* ---- The runtime holds the loaded variants. Threads may share it. */
@@ -152,6 +155,12 @@ fk_status fk_load_bundle_memory(fk_runtime* runtime, const void* bytes, size_t s
 
 /* Adds the rows of a tuning table, as written by `flashkiln tune`. They affect only plans that are created later. */
 fk_status fk_load_tuning(fk_runtime* runtime, const char* path);
+
+/* Each gives the id for fk_problem.functions, which is the same in every process. The first finds functions that a spec
+ * named, among the loaded variants; "" finds those without a name. The second takes the text of a graph, as
+ * docs/formats.md defines it, which the JIT can then compile. */
+fk_status fk_find_functions(fk_runtime* runtime, const char* name, int64_t* functions);
+fk_status fk_define_functions(fk_runtime* runtime, const char* text, int64_t* functions);
 
 /* Returns FK_OK if a loaded variant fits the problem, or the JIT could build one. Compiles and loads nothing. */
 fk_status fk_supports(fk_runtime* runtime, const fk_problem* problem);
@@ -179,6 +188,19 @@ typedef struct fk_tensor {
   int64_t token_stride;
   int64_t head_stride;
 } fk_tensor;
+
+enum { FK_INPUT_AXES = 4 };
+
+/* A tensor or a scalar that your functions read, with the dtype and the axes that they declare. A negative index counts
+ * from the end of its axis, and an index that is still out of range reads the nearest element. */
+typedef struct fk_input {
+  const char* name;
+  double value;     /* a scalar's value */
+  const void* data; /* a tensor's elements, in device memory */
+  int64_t sizes[FK_INPUT_AXES];
+  int64_t strides[FK_INPUT_AXES]; /* in elements */
+  float* gradient; /* of a learned tensor, in the backward: FP32 and contiguous. The backward adds to it atomically */
+} fk_input;
 
 /* A kernel sets these bits in *args.errors when it reads a length, page or position that is out of range. It never
  * touches the memory in question: a bad length is clamped, the keys of a bad page read as zeros, and a new token is
@@ -295,6 +317,10 @@ typedef struct fk_args {
   int64_t tail_dim;    /* 0, 16, 32, 48 or 64 */
   int64_t scale_block; /* a power of 2, from 16 */
   int64_t scale_bytes; /* 4 for FP32 scales, or 1 for UE8M0 */
+
+  /* An array in host memory, in any order. It must have each input that the functions read, and may have others. */
+  const fk_input* inputs;
+  int64_t input_count;
 } fk_args;
 
 /* Fills args, whose `size` must already be set, with the plan's lengths, the scale 1 / sqrt(head_dim), and the

@@ -46,13 +46,9 @@ struct alignas(16) Statistics {
   DEVICE static bool is_far(float lse) { return !(fabsf(lse) <= FAR_LSE); }  // also true of NaN
 };
 
-// Stands in for features/bias_gradient.cuh when there is no bias.
+// Stands in for features/bias_gradient.cuh when neither a bias nor a function's input has a gradient.
 struct NoBias {
   static constexpr bool IS_ON = false;
-
-  template <class Where, class Value>
-  DEVICE static void learn(const Arguments& /*args*/, const Work& /*work*/, const Where& /*place*/, Value /*d_score*/) {
-  }
 };
 
 // The statistics of a warp's own rows, in a sweep of queries.
@@ -125,7 +121,7 @@ class GradientOf {
       const float gain = bits_from_float(weighed.value[i]) >> 31 ? 0.f : Dropout::gain(args);
       return fabsf(weighed.value[i]) * fmaf(d_weights.value[i], gain, -delta);
     };
-    if constexpr (LEARNS_BIAS) BiasGradient::learn(args, work, place, d_score);
+    if constexpr (LEARNS_BIAS) BiasGradient::learn(args, work, place, score, d_score);
     const auto chained = [&](int i) { return LEARNS_BIAS ? d_score(i) * derivatives[i] : d_score(i); };
     UNROLL
     for (int i = 0; i < Scores::COUNT; i += 2) d_scores.set_pair(i / 2, chained(i), chained(i + 1));
@@ -136,6 +132,7 @@ class GradientOf {
   // `derivatives`.
   static constexpr bool LEARNS_BIAS = BiasGradient::IS_ON && !Sweep::OF_KEYS;
   static constexpr bool WEIGHED_IS_P = Sweep::GIVES_V && !HAS_DERIVATIVES && !Dropout::IS_ON;
+  static constexpr bool HIDES_BY_SCORE = BiasGradient::IS_ON || HAS_WILD_SCORES;  // all of a row's may be -inf
   // A sweep of keys loads its K and V as they are, including hidden keys, which may hold NaN.
   static constexpr bool KEYS_MAY_BE_NAN = Sieve<Sweep, Where>::IS_ON && Sweep::OF_KEYS;
 
@@ -174,9 +171,9 @@ class GradientOf {
       float derivative = 1.f, exponent = fmaf(scores.value[i], args.scale * LOG2_E, shift);
       if (CAREFUL || !PLAIN_SCORES) exponent = (score.of(args, scores.value[i], i, derivative) - lse) * LOG2_E;
       const bool is_hidden =
-          CAREFUL && (visible.hides(i) || sieve.hides(i) || (BiasGradient::IS_ON && lse == minus_infinity()));
+          CAREFUL && (visible.hides(i) || sieve.hides(i) || (HIDES_BY_SCORE && lse == minus_infinity()));
       if (CAREFUL) exponent = is_hidden ? minus_infinity() : exponent > 0.f ? 0.f : exponent;
-      if (KEYS_MAY_BE_NAN && is_hidden) derivative = 1.f;
+      if ((KEYS_MAY_BE_NAN || HAS_WILD_SCORES) && is_hidden) derivative = 1.f;
       const float weight = fast_exp2(exponent), weighed = LEARNS_BIAS ? weight : weight * derivative;
       const bool kept = dropout.keeps(args, place.query(i), place.key(i));
       derivatives[i] = derivative;

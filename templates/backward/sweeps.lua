@@ -58,7 +58,9 @@ end
 
 -- Returns why a problem's backward cannot be fused, or nothing.
 function sweeps.check_fused(v)
-  return (v.reads_score_tensor or v.is_custom) and "dq 'fused' does not suit a bias or a custom mask" or nil
+  return (v.reads_score_tensor or v.is_custom) and "dq 'fused' does not suit a bias or a custom mask"
+    or v.learns_inputs and "dq 'fused' does not suit a score function whose tensors have gradients"
+    or nil
 end
 
 -- Returns the layout of a fused dQ's FP32 accumulator: its padded channels, and the floats that one atomic adds.

@@ -6,8 +6,9 @@
 struct LearnedBias {
   static constexpr bool IS_ON = true;
 
-  template <class Where, class Value>
-  DEVICE static void learn(const Arguments& args, const Work& work, const Where& place, Value d_score) {
+  template <class Where, class AnyScore, class Value>
+  DEVICE static void learn(const Arguments& args, const Work& work, const Where& place, const AnyScore& /*score*/,
+                           Value d_score) {
     if (!args.d_bias.data) return;
     UNROLL
     for (int i = 0; i < Where::Scores::COUNT; i++) {

@@ -1,14 +1,14 @@
-// The Path (see work.cuh) without a custom mask: every block within the mask's band, from the first column that the
-// tile sees.
+// The Path (see work.cuh) of a kernel that skips nothing else: every block within the mask's band, from the first
+// column that the tile sees.
 #pragma once
 
 #include "work.cuh"
 
 template <class Side>
-class Path {
+class BandPath {
  public:
-  Path() = default;
-  DEVICE Path(const Arguments& args, const Work& work)
+  BandPath() = default;
+  DEVICE BandPath(const Arguments& args, const Work& work)
       : origin(tile_origin(args, work) + work.first_block * Side::BLOCK) {}
 
   DEVICE int column(int block) const { return origin + block * Side::BLOCK; }
@@ -22,8 +22,7 @@ class Path {
     return blocks(args, work, work.row, Side::TILE << cluster_log2(args)).end;
   }
 
- private:
-  int origin = 0;
+  DEVICE static void skip_hidden(const Arguments& /*args*/, Work& /*work*/) {}
 
   DEVICE static int tile_origin(const Arguments& args, const Work& work) {
     const u32 first = band_of<Side>(args, work).origin(packing_of(args).query(work.row));
@@ -33,4 +32,7 @@ class Path {
     const bool steps_back = work.row > 0 || band.upper - band.lower > 4 * Side::BLOCK;
     return steps_back ? first - min((work.sequence.keys(args).start + first) % ORIGIN_STEP, first) : first;
   }
+
+ private:
+  int origin = 0;
 };

@@ -17,7 +17,7 @@ struct Part<false> {
   static constexpr int WHOLE = -1, first_block = 0, slot = WHOLE;
 };
 
-struct alignas(16) Work : Descales, CellRow, Part<SPLITS_KEYS> {
+struct alignas(16) Work : Descales, CellRow, Skips, Part<SPLITS_KEYS> {
   static constexpr int GAP = -1;
 
   int blocks;  // how many blocks the tile walks; 0 when there is no more work, and GAP if this index has no tile
@@ -40,8 +40,10 @@ DEVICE auto band_of(const Arguments& args, const Work& work) {
   return Side::band(work.sequence.lengths(args));
 }
 
-// The blocks that a tile walks. path_band.cuh or features/custom_mask/path_cells.cuh defines it, with these members:
+// The blocks that a tile walks. path_band.cuh, features/custom_mask/path_cells.cuh and
+// features/functions/path_shown.cuh each give a Path, with these members:
 //   count(args, work)                     the number of the whole tile's blocks
+//   skip_hidden(args, work)               takes from a whole tile's `blocks` those that a mask function hides
 //   blocks(args, work, first_row, rows)   the Blocks of the whole tile that some of its rows see
 //   Path(args, work).column(block)        the column at which one of the Work's blocks begins
 template <class Side>

@@ -1,8 +1,8 @@
 # With FLASHKILN_SANITIZE=fuzzer-no-link these are libFuzzer's programs. Either way, ctest replays the corpus.
-foreach(subject IN ITEMS bundle table template)
+foreach(subject IN ITEMS bundle graph table template)
   add_executable(fuzz_${subject} fuzz_${subject}.c)
   set_target_properties(fuzz_${subject} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
-  target_link_libraries(fuzz_${subject} PRIVATE runtime generator)
+  target_link_libraries(fuzz_${subject} PRIVATE runtime generator check)
   if(FLASHKILN_SANITIZE MATCHES "fuzzer")
     target_link_options(fuzz_${subject} PRIVATE -fsanitize=fuzzer)
   else()

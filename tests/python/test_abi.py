@@ -20,14 +20,17 @@ FEATURES = [name for name, kind in PROBLEM_FACTS.items() if kind == "SWITCH" and
 def declared(name):
     """A struct's fields, each with its type."""
     body = re.search(rf"typedef struct {name} \{{(.*?)\}}", HEADER, re.DOTALL)[1]
-    lines = re.findall(r"\s*([^;]*?)\s(\w+(?:, \w+)*);", body)
+    lines = re.findall(r"\s*([^;]*?)\s(\w+(?:, \w+)*)(?:\[\w+\])?;", body)
     return {field: kind for kind, fields in lines for field in fields.split(", ")}
 
 
 @pytest.fixture(scope="module")
 def offsets(tmp_path_factory):
     """For each struct, the offsets that the C compiler gives its fields, and its size as "end"."""
-    folder, structs = tmp_path_factory.mktemp("abi"), ("fk_problem", "fk_args", "fk_tensor", "fk_jit_options")
+    folder, structs = (
+        tmp_path_factory.mktemp("abi"),
+        ("fk_problem", "fk_args", "fk_tensor", "fk_jit_options", "fk_input"),
+    )
     places = [(name, field, f"offsetof({name}, {field})") for name in structs for field in declared(name)]
     places += [(name, "end", f"sizeof({name})") for name in structs]
     prints = "".join(f'printf("%zu ", {expression});' for *_, expression in places)
@@ -48,7 +51,8 @@ def layout(structure, start=0):
 
 
 @pytest.mark.parametrize(
-    ("structure", "name"), [(c.Problem, "fk_problem"), (c.CTensor, "fk_tensor"), (c.JitOptions, "fk_jit_options")]
+    ("structure", "name"),
+    [(c.Problem, "fk_problem"), (c.CTensor, "fk_tensor"), (c.JitOptions, "fk_jit_options"), (c.Input, "fk_input")],
 )
 def test_pythons_structures_have_cs_layout(structure, name, offsets):
     assert layout(structure) == offsets[name]
@@ -78,7 +82,7 @@ def test_pythons_packed_arguments_have_cs_layout(offsets):
 def test_descriptors_can_name_every_field():
     assert set(PROBLEM_FACTS) == declared("fk_problem").keys() - {"size", "variant", "device"}
     of_runs = re.findall(r"X\((\w+)\)", FACTS[FACTS.index("#define FK_RUN_FACTS") : FACTS.index("\nenum {")])
-    own = {"size", "stream", "workspace", "workspace_bytes", "state", "state_bytes"}
+    own = {"size", "stream", "workspace", "workspace_bytes", "state", "state_bytes", "inputs", "input_count"}
     assert set(of_runs) - {"spare", "spare_bytes"} == declared("fk_args").keys() - own
 
 

@@ -40,6 +40,8 @@ class Path {
     return max((Side::OF_KEYS ? all.length(args) - low : low) * CELL_BLOCKS, 1);
   }
 
+  DEVICE static void skip_hidden(const Arguments& /*args*/, Work& /*work*/) {}
+
  private:
   const int* list = nullptr;  // null means every cell, for a tile of keys whose query heads have different masks
   int first = 0, last = 0;

@@ -90,7 +90,7 @@ DEVICE Piece piece_of(const Arguments& args, const Portion& portion, const Exten
   const int kv_head = (tile / extent.head_tiles << args.abreast_log2) + file, head = kv_head * args.group;
   const u32 end_round = first_round + extent.rounds;
   const int row = tile % extent.head_tiles * TILE_Q;
-  const Work work = {{}, {}, {}, 1, row, head, kv_head, extent.sequence};
+  const Work work = {{}, {}, {}, {}, 1, row, head, kv_head, extent.sequence};
   Piece piece = {work, extent.first_key, extent.end_key, 0, 1, end_round >= portion.end};
   piece.work.read_descales(args, extent.sequence.batch, kv_head);
   if (!args.splits) return piece;

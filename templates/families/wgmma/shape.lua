@@ -34,7 +34,7 @@ function shape.barrier_bytes(v)
   if v.pass == "forward" then
     return 3072
   end
-  return v.is_ragged and 1536 or 1024
+  return (v.is_ragged and 1536 or 1024) + (v.skips_blocks and 256 or 0)
 end
 
 -- Returns the largest N of a wgmma whose accumulator fits the registers that each of a CTA's threads starts with.

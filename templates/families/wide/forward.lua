@@ -105,7 +105,7 @@ function family.derive(v)
       or { leader = 232, follower = 176, producer = 96 },
     by_pointer = { o = true, k = v.is_narrow, v = v.is_narrow },
     brings_bias = false,
-    clusters = not (v.is_ragged or v.gathers or v.has_lower or v.is_narrow),
+    clusters = not (v.is_ragged or v.gathers or v.has_lower or v.is_narrow or v.skips_blocks),
     shared_bytes = shared_bytes(v),
     resident_ctas = 1,
     block_cycles = { cycles, cycles, cycles },

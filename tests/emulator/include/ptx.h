@@ -28,6 +28,12 @@ inline i64 max(i64 a, i64 b) { return a > b ? a : b; }
 inline float fminf(float a, float b) { return a < b || b != b ? a : b; }
 inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
 inline float fabsf(float x) { return __builtin_fabsf(x); }
+inline float floorf(float x) { return __builtin_floorf(x); }
+inline float sqrtf(float x) { return __builtin_sqrtf(x); }
+inline float expf(float x) { return __builtin_expf(x); }
+inline float logf(float x) { return __builtin_logf(x); }
+inline float tanhf(float x) { return __builtin_tanhf(x); }
+inline float powf(float a, float b) { return __builtin_powf(a, b); }
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
 template <class To, class From>
