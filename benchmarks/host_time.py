@@ -24,10 +24,14 @@ def microseconds(call: Callable[[], object]) -> float:
 
 def compare(causal: bool) -> None:
     q, k, v = (torch.randn(1, 8, 128, 64, device="cuda", dtype=torch.bfloat16) for _ in range(3))
+    document = torch.arange(128, device="cuda").view(1, -1) // 50
     tokens_first = [x.transpose(1, 2) for x in (q, k, v)]
     calls: dict[str, Callable[[], object]] = {
         "PyTorch's SDPA": lambda: scaled_dot_product_attention(q, k, v, is_causal=causal),
         "flashkiln's SDPA": lambda: flashkiln.scaled_dot_product_attention(q, k, v, is_causal=causal),
+        "flex_attention on documents": lambda: flashkiln.flex_attention(
+            q, k, v, mask_mod=lambda b, _h, i, j: (document[b, i] == document[b, j]) & (i >= j) & (i - j < 64)
+        ),
         "flash_attn_func": lambda: flashkiln.flash_attn_func(
             tokens_first[0], tokens_first[1], tokens_first[2], causal=causal
         ),

@@ -130,16 +130,19 @@ local function apply(op, a, b)
 end
 
 local function operator(op)
-  return entry(function(a, b)
-    if b == nil then
-      refuse "a number is needed here, not a nil"
+  return entry(function(a, b, ...)
+    if b == nil or select("#", ...) > 0 then
+      refuse("%s takes two numbers", op)
     end
     return apply(op, a, b)
   end)
 end
 
 local function unary(op)
-  return entry(function(a)
+  return entry(function(a, ...)
+    if a == nil or select("#", ...) > 0 then
+      refuse("%s takes one number", op)
+    end
     return apply(op, a)
   end)
 end

@@ -2,8 +2,10 @@
 
 import ctypes
 import math
+from array import array
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -70,13 +72,23 @@ def scales_fields(scales: Scales) -> c.Scales:
     return fields
 
 
-def _inputs_array(captured: Captured, gradients: Sequence[Tensor | None]) -> "ctypes.Array[c.Input]":
-    inputs = (c.Input * (len(captured.tensors) + len(captured.numbers)))()
+@cache
+def _input_name(letter: str, index: int) -> tuple[int, object]:
+    """Return the address of an input's name, and the buffer that holds it."""
+    name = ctypes.create_string_buffer(f"{letter}{index}".encode())
+    return ctypes.addressof(name), name
+
+
+def _pack_inputs(captured: Captured, gradients: Sequence[Tensor | None]) -> bytes:
+    packed = b""
     for i, x in enumerate(captured.tensors):
-        inputs[i] = (b"t%d" % i, 0, x.data_ptr(), tuple(x.shape), x.stride(), address(gradients[i]) if gradients else 0)
+        unused, gradient = (0,) * (c.INPUT_AXES - x.dim()), address(gradients[i]) if gradients else 0
+        packed += c.INPUT.pack(
+            _input_name("t", i)[0], 0, x.data_ptr(), *x.shape, *unused, *x.stride(), *unused, gradient
+        )
     for i, number in enumerate(captured.numbers):
-        inputs[len(captured.tensors) + i] = (b"n%d" % i, number)
-    return inputs
+        packed += c.SCALAR_INPUT.pack(_input_name("n", i)[0], number)
+    return packed
 
 
 class _TailWithInputs(bytes):
@@ -181,18 +193,22 @@ class Call:
     ) -> bytes:
         """Pack the fields of fk_args that follow the LSE, stopping after the last group that this call needs."""
         if extras.captured is not None:
-            inputs = _inputs_array(extras.captured, d_captured)
-            before = self.pack_tail(k, extras._replace(captured=None), gradients, d_bias).ljust(_BEFORE_INPUTS, b"\0")
-            tail = _TailWithInputs(before + c.INPUTS.pack(ctypes.addressof(inputs), len(inputs)))
+            inputs = array("Q", _pack_inputs(extras.captured, d_captured))
+            count = len(extras.captured.tensors) + len(extras.captured.numbers)
+            before = self._pack_features(k, extras, gradients, d_bias).ljust(_BEFORE_INPUTS, b"\0")
+            tail = _TailWithInputs(before + c.INPUTS.pack(inputs.buffer_info()[0], count))
             tail.inputs = inputs
             return tail
+        return self._pack_features(k, extras, gradients, d_bias)
+
+    def _pack_features(self, k: Tensor, extras: Extras, gradients: bytes, d_bias: Tensor | None) -> bytes:
         q_starts, kv_starts, slopes, sinks, seed = map(address, extras[:5])
         strides = NO_STRIDES
         if extras.slopes is not None:
             strides = c.STRIDES.pack(extras.slopes.stride(0), 0, extras.slopes.stride(1))
         cap, dropout = self.options.soft_cap, self.options.dropout
         features = c.FEATURES.pack(q_starts, kv_starts, cap, slopes, strides, sinks, dropout, seed)
-        if all(extra is None for extra in extras[5:]):
+        if all(extra is None for extra in extras[5:-1]):
             return features + gradients
 
         owners = self.sequences if extras.indices is None else 0  # an index names its own page

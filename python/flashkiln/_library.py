@@ -44,6 +44,9 @@ ARGS = struct.Struct(f"6Q{LENGTHS_AND_SCALE.size}s" + f"Q{STRIDES.size}s" * 5)
 FEATURES = struct.Struct(f"2QdQ{STRIDES.size}sQdQ")
 GRADIENTS = struct.Struct(f"Q{STRIDES.size}s" * 5 + "Q")
 INPUTS = struct.Struct("2Q")  # the last two fields
+# An fk_input that is a tensor, and one that is a scalar.
+INPUT = struct.Struct(f"QdQ{2 * INPUT_AXES}qQ")
+SCALAR_INPUT = struct.Struct(f"Qd{INPUT.size - 16}x")
 
 
 class CTensor(ctypes.Structure):
@@ -78,13 +81,6 @@ class Latent(ctypes.Structure):
         *_fields("", "q_v"),
         *_fields("indices indices_stride", "k_tail"),
         *_fields("tail_dim scale_block scale_bytes"),
-    )
-
-
-class Input(ctypes.Structure):
-    _fields_ = (
-        *(("name", c_char_p), ("value", ctypes.c_double), ("data", c_int64)),
-        *(("sizes", c_int64 * INPUT_AXES), ("strides", c_int64 * INPUT_AXES), ("gradient", c_int64)),
     )
 
 

@@ -78,7 +78,9 @@ class Graph:
         return self.load(x, (0,) * x.dim()).node if isinstance(x, Tensor) else self.node_of(x)
 
     def apply(self, op: str, *operands: Any) -> "Traced":
-        return self.add(" ".join([op, *[str(self.node_of(x)) for x in operands]]))
+        for x in operands:
+            op += f" {self.node_of(x)}"
+        return self.add(op)
 
     def load(self, tensor: Tensor, indices: tuple[Any, ...]) -> Any:
         if len(indices) < tensor.dim():

@@ -149,6 +149,13 @@ class CTensor(ctypes.Structure):
     _fields_ = [("data", ctypes.c_void_p), *((f"{axis}_stride", ctypes.c_int64) for axis in ("batch", "token", "head"))]
 
 
+class CInput(ctypes.Structure):
+    _fields_ = [
+        *(("name", ctypes.c_char_p), ("value", ctypes.c_double), ("data", ctypes.c_int64)),
+        *(("sizes", ctypes.c_int64 * 4), ("strides", ctypes.c_int64 * 4), ("gradient", ctypes.c_int64)),
+    ]
+
+
 class CArgs(ctypes.Structure):
     _fields_ = [
         *(

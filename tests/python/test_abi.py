@@ -5,7 +5,7 @@ import re
 import struct
 
 import pytest
-from support import NO_EMULATOR, ROOT, command, run, write_spec
+from support import NO_EMULATOR, ROOT, CInput, command, run, write_spec
 
 from flashkiln import _library as c
 
@@ -52,7 +52,7 @@ def layout(structure, start=0):
 
 @pytest.mark.parametrize(
     ("structure", "name"),
-    [(c.Problem, "fk_problem"), (c.CTensor, "fk_tensor"), (c.JitOptions, "fk_jit_options"), (c.Input, "fk_input")],
+    [(c.Problem, "fk_problem"), (c.CTensor, "fk_tensor"), (c.JitOptions, "fk_jit_options"), (CInput, "fk_input")],
 )
 def test_pythons_structures_have_cs_layout(structure, name, offsets):
     assert layout(structure) == offsets[name]
@@ -77,6 +77,12 @@ def test_pythons_packed_arguments_have_cs_layout(offsets):
     parts = (c.ARGS, "size", "q_starts"), (c.FEATURES, "q_starts", "d_o"), (c.GRADIENTS, "d_o", "kv_lengths")
     for packer, first, end in parts:
         assert words(packer) == expected[in_c[first] // 8 : in_c[end] // 8]
+
+
+def test_pythons_packed_inputs_have_cs_layout():
+    seen = CInput.from_buffer_copy(c.INPUT.pack(0, 0.5, *range(1, 11)))
+    assert (seen.value, seen.data, *seen.sizes, *seen.strides, seen.gradient) == (0.5, *range(1, 11))
+    assert c.INPUT.size == c.SCALAR_INPUT.size == ctypes.sizeof(CInput)
 
 
 def test_descriptors_can_name_every_field():

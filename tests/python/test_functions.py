@@ -8,7 +8,7 @@ import shutil
 import pytest
 import torch
 from reference import assert_sequence_accurate
-from support import DEVICE, NO_EMULATOR, ROOT, SWEEP_CASES, CRun, command, integers, needs_full, random_qkv, run
+from support import DEVICE, NO_EMULATOR, ROOT, SWEEP_CASES, CInput, CRun, command, integers, needs_full, random_qkv, run
 
 from flashkiln import _library as c
 
@@ -151,6 +151,8 @@ def test_random_masks_and_their_tiles_agree_with_brute_force(tmp_path):
         ("for i = 1, 9 do k = q % (i + 1) > 0 and k + i or k end return k > 0", "over 256 paths"),
         ("return math.sin(q) > 0", "'sin'.*traced number"),
         ("return sin(q) > 0", "'sin' is not defined"),
+        ("return min(q, k, 5) > 0", "min takes two numbers"),
+        ("return log(q, 2) > 0", "log takes one number"),
         ("return q - k", "true or false, not a number"),
         ("return q < 1 << 40", "32 bits"),
         ("return q < steps", "needs 1 indices"),
@@ -213,8 +215,8 @@ def test_a_malformed_graph_is_refused(text, message):
         *(
             pytest.param(fields, marks=needs_full)
             for fields in (
-                'pass = { "forward", "backward" }, family = { "wgmma", "warp", "fma" }, packed = true,' +
-                ' within = "window"',
+                'pass = { "forward", "backward" }, family = { "wgmma", "warp", "fma" }, packed = true,'
+                + ' within = "window"',
                 'family = { "wgmma", "warp" }, cached = true, k_dtype = "e4m3", holes = true, sinks = true',
                 'pass = { "forward", "backward" }, within = "custom_causal", dropout = true, bias = true',
                 'family = { "wgmma", "warp" }, head_dim = 320, v_head_dim = 256, latent = true',
@@ -246,7 +248,7 @@ def find_functions(name):
 
 
 def run_with_inputs(call, *inputs):
-    args, array = c.HelperArgs(), (c.Input * len(inputs))(*inputs)
+    args, array = c.HelperArgs(), (CInput * len(inputs))(*inputs)
     ctypes.memmove(ctypes.byref(args), ctypes.byref(call.args), ctypes.sizeof(call.args))
     args.size, args.inputs, args.input_count = ctypes.sizeof(args), ctypes.addressof(array), len(inputs)
     c.check(c.library.fk_run(call.plan.handle, bytes(args)))

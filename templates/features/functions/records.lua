@@ -42,7 +42,7 @@ local mask = {
   end,
   refuses = "precision",
   registers = function(v)
-    return registers_of(v.graph.mask)
+    return registers_of(v.graph.mask) + (v.skips_blocks and v.is_ragged and 8 or 0) -- the dealer takes some
   end,
   properties = function(v)
     -- A custom mask and decode have paths of their own. Wide heads in a ragged batch leave no shared memory for one.
