@@ -6,7 +6,6 @@ built_in   four built-in features written as functions, as the function's time o
 
 from __future__ import annotations
 
-import argparse
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 from cases import Case, make_inputs
 from contenders import OURS, Attention
-from timing import RESTED, measure, prepare_gpu
+from timing import RESTED, measure, run_parts
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -122,15 +121,5 @@ def beside_built_in() -> None:
 
 PARTS = {"variants": beside_flex, "built_in": beside_built_in}
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", choices=PARTS)
-    only = parser.parse_args().only
-    print(prepare_gpu())
-    for part in [PARTS[only]] if only else PARTS.values():
-        part()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, PARTS)

@@ -6,7 +6,6 @@ cache  16-bit queries on FP8 caches of about 500 MB, as a share of what a plain 
 
 from __future__ import annotations
 
-import argparse
 import json
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ import torch
 from cases import Case, make_inputs
 from contenders import dense_contenders
 from serving import HEADS, KV_HEADS, check_alike, draw, in_pages
-from timing import prepare_gpu, time_calls
+from timing import run_parts, time_calls
 
 from flashkiln import attention
 
@@ -54,17 +53,5 @@ def cache() -> None:
 
 PARTS = {part.__name__: part for part in (video, cache)}
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", choices=PARTS)
-    only = parser.parse_args().only
-    print(prepare_gpu())
-    for name in [only] if only else PARTS:
-        torch.manual_seed(0)
-        print(f"{name}:")
-        PARTS[name]()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, PARTS)

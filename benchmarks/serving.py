@@ -9,13 +9,12 @@ mixed      one call for a prefill and 63 decodes, beside two calls
 
 from __future__ import annotations
 
-import argparse
 from functools import partial
 
 import torch
 from cases import Case
 from contenders import mask_rule
-from timing import prepare_gpu, time_calls
+from timing import run_parts, time_calls
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -121,17 +120,5 @@ def mixed() -> None:
 
 PARTS = {part.__name__: part for part in (bandwidth, prepare, holes, paged, mixed)}
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", choices=PARTS)
-    only = parser.parse_args().only
-    print(prepare_gpu())
-    for name in [only] if only else PARTS:
-        torch.manual_seed(0)
-        print(f"{name}:")
-        PARTS[name]()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, PARTS)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import argparse
 import math
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -39,6 +40,18 @@ def prepare_gpu() -> str:
     torch.set_default_device("cuda")
     torch.cuda.set_stream(torch.cuda.Stream())
     return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+
+
+def run_parts(description: str | None, parts: Mapping[str, Callable[[], None]]) -> None:
+    """Run a benchmark's parts, or the one that --only names."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    print(prepare_gpu())
+    for name in [only] if only else parts:
+        torch.manual_seed(0)
+        print(f"{name}:")
+        parts[name]()
 
 
 def step(attend: Attention, tensors: list[Tensor]) -> tuple[Tensor, ...]:

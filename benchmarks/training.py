@@ -8,7 +8,6 @@ deterministic  the time with `deterministic=True`, as a multiple of the default'
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,7 @@ from pathlib import Path
 import torch
 from cases import Case, make_inputs, read_cases
 from contenders import OURS, Attention, contenders_for
-from timing import RESTED, measure, prepare_gpu, step
+from timing import RESTED, measure, run_parts, step
 from torch import Tensor
 
 import flashkiln
@@ -95,15 +94,5 @@ def deterministic() -> None:
 
 PARTS = {"eager": beside_eager, "memory": memory, "growth": growth, "deterministic": deterministic}
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", choices=PARTS)
-    only = parser.parse_args().only
-    print(prepare_gpu())
-    for part in [PARTS[only]] if only else PARTS.values():
-        part()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, PARTS)

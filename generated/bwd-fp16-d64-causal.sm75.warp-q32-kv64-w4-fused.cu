@@ -170,7 +170,7 @@ DEVICE bool may_read(const Arguments& args, const Work& work, int key) {
 #include "backward/query_sums.cuh"
 
 template <class Sweep, class Scores, class Columns = Statistics<Sweep::BLOCK>>
-using Gradient = GradientOf<Sweep, Scores, Columns, NoBias>;
+using Gradient = GradientOf<Sweep, Scores, Columns, NoScoreGradient>;
 #include "backward/join.cuh"
 #include "backward/split.cuh"
 

@@ -195,7 +195,7 @@ DEVICE bool may_read(const Arguments& args, const Work& work, int key) {
 #include "features/sink_gradient.cuh"
 
 template <class Sweep, class Scores, class Columns = Statistics<Sweep::BLOCK>>
-using Gradient = GradientOf<Sweep, Scores, Columns, NoBias>;
+using Gradient = GradientOf<Sweep, Scores, Columns, NoScoreGradient>;
 #include "backward/join.cuh"
 #include "backward/split.cuh"
 

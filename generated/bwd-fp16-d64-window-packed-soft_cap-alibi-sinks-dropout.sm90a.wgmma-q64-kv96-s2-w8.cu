@@ -174,7 +174,7 @@ using Sieve = SieveOf<>;
 #include "features/sink_gradient.cuh"
 
 template <class Sweep, class Scores, class Columns = Statistics<Sweep::BLOCK>>
-using Gradient = GradientOf<Sweep, Scores, Columns, NoBias>;
+using Gradient = GradientOf<Sweep, Scores, Columns, NoScoreGradient>;
 #include "backward/join.cuh"
 #include "backward/split.cuh"
 

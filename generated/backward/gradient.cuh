@@ -46,8 +46,9 @@ struct alignas(16) Statistics {
   DEVICE static bool is_far(float lse) { return !(fabsf(lse) <= FAR_LSE); }  // also true of NaN
 };
 
-// Stands in for features/bias_gradient.cuh when neither a bias nor a function's input has a gradient.
-struct NoBias {
+// A ScoreGradient passes dS on to a bias (features/bias_gradient.cuh), or to the tensors that a score function reads
+// (features/functions/input_gradient.cuh). This one stands in where there is neither.
+struct NoScoreGradient {
   static constexpr bool IS_ON = false;
 };
 
@@ -67,7 +68,7 @@ struct OwnStatistics {
 
 // Computes one block's P and dS: call survey, weigh and differentiate, in that order. Only a sweep of keys reads the
 // statistics in `Columns`.
-template <class Sweep, class Scores, class Columns, class BiasGradient>
+template <class Sweep, class Scores, class Columns, class ScoreGradient>
 class GradientOf {
  public:
   using Where = Place<Scores, Sweep::OF_KEYS>;
@@ -121,18 +122,19 @@ class GradientOf {
       const float gain = bits_from_float(weighed.value[i]) >> 31 ? 0.f : Dropout::gain(args);
       return fabsf(weighed.value[i]) * fmaf(d_weights.value[i], gain, -delta);
     };
-    if constexpr (LEARNS_BIAS) BiasGradient::learn(args, work, place, score, d_score);
-    const auto chained = [&](int i) { return LEARNS_BIAS ? d_score(i) * derivatives[i] : d_score(i); };
+    if constexpr (LEARNS) ScoreGradient::learn(args, work, place, score, d_score);
+    const auto chained = [&](int i) { return LEARNS ? d_score(i) * derivatives[i] : d_score(i); };
     UNROLL
     for (int i = 0; i < Scores::COUNT; i += 2) d_scores.set_pair(i / 2, chained(i), chained(i + 1));
   }
 
  private:
-  // The bias is added after the soft cap, so its gradient lacks the cap's derivative, which is then kept apart in
-  // `derivatives`.
-  static constexpr bool LEARNS_BIAS = BiasGradient::IS_ON && !Sweep::OF_KEYS;
+  // A ScoreGradient needs the gradient of the final score, which lacks the modifiers' derivative. So the sweep that
+  // serves it keeps that derivative apart, in `derivatives`.
+  static constexpr bool LEARNS = ScoreGradient::IS_ON && !Sweep::OF_KEYS;
   static constexpr bool WEIGHED_IS_P = Sweep::GIVES_V && !HAS_DERIVATIVES && !Dropout::IS_ON;
-  static constexpr bool HIDES_BY_SCORE = BiasGradient::IS_ON || HAS_WILD_SCORES;  // all of a row's may be -inf
+  // A bias or a score function can make every score of a row -inf, and so its LSE too.
+  static constexpr bool HIDES_BY_SCORE = ScoreGradient::IS_ON || HAS_WILD_SCORES;
   // A sweep of keys loads its K and V as they are, including hidden keys, which may hold NaN.
   static constexpr bool KEYS_MAY_BE_NAN = Sieve<Sweep, Where>::IS_ON && Sweep::OF_KEYS;
 
@@ -174,7 +176,7 @@ class GradientOf {
           CAREFUL && (visible.hides(i) || sieve.hides(i) || (HIDES_BY_SCORE && lse == minus_infinity()));
       if (CAREFUL) exponent = is_hidden ? minus_infinity() : exponent > 0.f ? 0.f : exponent;
       if ((KEYS_MAY_BE_NAN || HAS_WILD_SCORES) && is_hidden) derivative = 1.f;
-      const float weight = fast_exp2(exponent), weighed = LEARNS_BIAS ? weight : weight * derivative;
+      const float weight = fast_exp2(exponent), weighed = LEARNS ? weight : weight * derivative;
       const bool kept = dropout.keeps(args, place.query(i), place.key(i));
       derivatives[i] = derivative;
       scores.value[i] = kept ? weighed : -weighed;

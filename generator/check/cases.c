@@ -74,7 +74,7 @@ bool fk_case_applies(const fk_case* c, const fk_descriptor* descriptor) {
   // Gradients of huge or extreme inputs overflow, or are lost to the rounding of the LSE. Dropout's gain lifts such
   // values past the dtype's range.
   if ((c->flags & FK_CASE_FORWARD_ONLY) && (kind.pass != FK_PASS_FORWARD || kind.dropout)) return false;
-  // A score function may take such scores anywhere, as by squaring them, and may lose a NaN in a comparison.
+  // A score function may overflow on huge scores, as by squaring them, and may lose a NaN in a comparison.
   const bool changes_scores = descriptor->graph && descriptor->graph->score != FK_NO_NODE;
   if (changes_scores && (c->kind == FK_INPUT_huge || c->kind == FK_INPUT_nan)) return false;
   // The bounds for quantising take the inputs to be standard normal, and some dtypes have no code for NaN.

@@ -67,7 +67,7 @@ return function(v, files)
   values.machine = v.target.machine or v.target
   values.overlaps = targets.offer(v.target, "overlap") and not v.reads_early
   values.function_code = v.graph and require "templates/features/functions/code"
-  values.summarised = v.skips_blocks and values.function_code.summarised(v.graph) or {}
+  values.summarised = v.graph and values.function_code.summarised(v)
   function values.offers(feature)
     return targets.offer(v.target, feature)
   end

@@ -29,10 +29,10 @@ local function count(field, shown)
   end
 end
 
-local function switch(field)
+local function of_type(field, wanted, described)
   return function(value)
-    if type(value) ~= "boolean" then
-      return nil, ("%s is a %s; it must be true or false"):format(field, type(value))
+    if type(value) ~= wanted then
+      return nil, ("%s is a %s; it must be %s"):format(field, type(value), described or "a " .. wanted)
     end
     return { [field] = value }
   end
@@ -50,15 +50,6 @@ local function read_mask(value)
     return { mask = "none", mask_function = value }
   end
   return read_mask_name(value)
-end
-
-local function of_type(field, wanted)
-  return function(value)
-    if type(value) ~= wanted then
-      return nil, ("%s is a %s; it must be a %s"):format(field, type(value), wanted)
-    end
-    return { [field] = value }
-  end
 end
 
 local function always()
@@ -96,7 +87,7 @@ for _, option in ipairs(formats.OPTIONS) do
   FIELDS[#FIELDS + 1] = { name = option, read = one_of(option, formats.NAMES) }
 end
 for _, feature in ipairs(features.SWITCHES) do
-  FIELDS[#FIELDS + 1] = { name = feature, read = switch(feature) }
+  FIELDS[#FIELDS + 1] = { name = feature, read = of_type(feature, "boolean", "true or false") }
 end
 
 -- A Block is one `attention` block of the spec, with its line number.

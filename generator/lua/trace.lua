@@ -42,8 +42,8 @@ local PLAIN = {
 -- while it runs on a sample.
 local run
 
--- A symbol is an empty table, so that a spec can neither read nor forge one. It means a node, or else part of a tensor.
--- A node is { words, operands... }, or { number = x } on a sample.
+-- A symbol is an empty table, so that a spec can neither read nor forge one. `meaning` says what each stands for: a
+-- `node` while tracing, a `number` on a sample, or an `input` with the indices that it has been given so far.
 local Symbol, meaning = {}, setmetatable({}, { __mode = "k" })
 
 local function symbol(of)
@@ -52,7 +52,7 @@ local function symbol(of)
   return made
 end
 
--- Raises an error without a place. Each entry from a spec's code adds that code's line.
+-- Raises an error without a line number. `entry` wraps each function that a spec can call, and adds the caller's line.
 local function refuse(message, ...)
   error({ refusal = message:format(...) })
 end

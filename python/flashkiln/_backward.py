@@ -32,7 +32,7 @@ class Gradients(NamedTuple):
 
 
 class Found(NamedTuple):
-    """The gradients of a backward, with those of the functions' captured tensors, or None for each that has none."""
+    """What a backward returns. `captured` has a gradient, or None, for each tensor that the user's functions read."""
 
     own: Gradients
     captured: Sequence[Tensor | None] = ()
@@ -129,7 +129,7 @@ def backward(
     tensors += [address(d_lse), NO_STRIDES if d_lse is None else call.strides[4]]
     for gradient in gradients[:3]:
         tensors += [gradient.data_ptr(), pack_strides(gradient.stride(), options)]
-    d_captured = [] if extras.captured is None else zeros_for_learned(options, extras)
+    d_captured = zeros_for_learned(options, extras)
     tail = call.pack_tail(k, extras, c.GRADIENTS.pack(*tensors, address(gradients.sinks)), gradients.bias, d_captured)
     status = call.launch(call.plan, q, k, v, out, pack_strides(out.stride(), options), lse.data_ptr(), tail)
     if status == c.UNSUPPORTED and not (into is None and all(map(is_plain, (q, k, v, out, d_out)))):

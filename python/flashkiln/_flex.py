@@ -25,7 +25,7 @@ class _Blocks(NamedTuple):
     is_full: Tensor  # [batch, head, row of blocks, column of blocks], true where its mask_mod does not apply
 
 
-# For each BlockMask: its lists with their versions, and their reading.
+# For each BlockMask that was read: its tensors, their version counters at that time, and the result.
 _known: WeakKeyDictionary[Any, tuple[list[Tensor], list[int], _Blocks]] = WeakKeyDictionary()
 
 
@@ -51,7 +51,7 @@ def _read_lists(block_mask: Any) -> _Blocks:
 
 
 def _blocks_of(block_mask: Any) -> _Blocks:
-    """Read a BlockMask, only once if it is certain that its lists have not changed."""
+    """Read a BlockMask. An earlier result is reused where version counters show that its tensors are unchanged."""
     lists = [x for x in (getattr(block_mask, name) for name in _LISTS) if x is not None]
     if is_watched(*lists) or any(x.is_inference() for x in lists):
         return _read_lists(block_mask)

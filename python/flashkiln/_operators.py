@@ -126,7 +126,8 @@ def _predict_forward(q: Tensor, _k: Tensor, v: Tensor, *fields: Any) -> tuple[Te
 
 def _joined(q: Tensor, d_captured: Sequence[Tensor | None]) -> Tensor:
     """Lay the gradients of captured tensors end to end, since an operator has a fixed count of results."""
-    return torch.cat([q.new_empty(0, dtype=torch.float32), *(x.flatten() for x in d_captured if x is not None)])
+    parts = [x.flatten() for x in d_captured if x is not None]
+    return torch.cat(parts) if parts else q.new_empty(0, dtype=torch.float32)
 
 
 def _parted(joined: Tensor, options: Options, extras: Extras) -> list[Tensor | None]:

@@ -5,6 +5,7 @@ types and meaning, so nothing here knows a value's type.
 """
 
 import math
+import struct
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -27,12 +28,10 @@ def _refuse(what: str) -> NoReturn:
 
 
 def _float_bits(x: float) -> int:
-    """Return the bits of the FP32 that is nearest to x. torch.compile can trace this, unlike struct.pack."""
-    if math.isnan(x):
-        return 0x7FC00000
-    sign, size = int(math.copysign(1, x) < 0) << 31, min(abs(x), 2.0**128)
-    exponent = max(math.frexp(size)[1] - 1, -126) if size else -126
-    return sign | ((exponent + 126) << 23) + round(size / 2.0 ** (exponent - 23))
+    """Return the bits of the FP32 that is nearest to x."""
+    overflows = abs(x) >= 2.0**128 - 2.0**103  # struct.pack would raise
+    bits: int = struct.unpack("I", struct.pack("f", math.copysign(math.inf, x) if overflows else x))[0]
+    return bits
 
 
 class Graph:

@@ -128,8 +128,7 @@ typedef struct fk_problem {
   int64_t latent;      /* V is the first v_head_dim channels of K, so each key is loaded once */
   int64_t indices;     /* each query has a list of kv_len keys of a cache. batch counts the queries, and q_len is 1 */
   int64_t scaled_rows; /* a latent cache has FP8 rows with scales of their own, and may end them in 16 bits */
-  /* Your own mask and score functions, as an id from fk_find_functions or fk_define_functions; see docs/functions.md.
-   */
+  /* The id of your own mask and score functions, from fk_find_functions or fk_define_functions. */
   int64_t functions;
 } fk_problem;
 
@@ -156,9 +155,9 @@ fk_status fk_load_bundle_memory(fk_runtime* runtime, const void* bytes, size_t s
 /* Adds the rows of a tuning table, as written by `flashkiln tune`. They affect only plans that are created later. */
 fk_status fk_load_tuning(fk_runtime* runtime, const char* path);
 
-/* Each gives the id for fk_problem.functions, which is the same in every process. The first finds functions that a spec
- * named, among the loaded variants; "" finds those without a name. The second takes the text of a graph, as
- * docs/formats.md defines it, which the JIT can then compile. */
+/* Each gives the id for fk_problem.functions, which is the same in every process; see docs/functions.md.
+ * fk_find_functions looks among the loaded variants for the functions that a spec gave this name, or for "" no name.
+ * fk_define_functions takes functions as the text that docs/formats.md defines, and lets the JIT compile them. */
 fk_status fk_find_functions(fk_runtime* runtime, const char* name, int64_t* functions);
 fk_status fk_define_functions(fk_runtime* runtime, const char* text, int64_t* functions);
 

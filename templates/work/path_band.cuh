@@ -1,5 +1,5 @@
-// The Path (see work.cuh) of a kernel that skips nothing else: every block within the mask's band, from the first
-// column that the tile sees.
+// The Path (see work.cuh) of a kernel with neither a custom mask nor a mask function. It walks every block within the
+// mask's band, from the first column that the tile sees.
 #pragma once
 
 #include "work.cuh"

@@ -4,6 +4,7 @@ import itertools
 import math
 
 import torch
+from support import assert_near_exact
 
 from flashkiln import attention
 
@@ -133,11 +134,8 @@ def assert_trains_accurately(function, q, k, v, through_lse=False, **features):
     )
     ours = with_gradients(on_leaves(function), inputs, d_out, d_lse)
     for name, got, wanted, usual in zip(("O", "dQ", "dK", "dV", *learned), ours, exact, plain, strict=True):
-        allowed = (2 if name == "O" else 3) * (usual - wanted).abs().max() + wanted.abs().max() * torch.finfo(
-            q.dtype
-        ).eps / 2
         assert got.shape == wanted.shape, name
-        assert (got - wanted).abs().max() <= allowed, name
+        assert_near_exact(got, wanted, usual, 2 if name == "O" else 3, q.dtype, name)
 
 
 def assert_attention_trains(q, k, v, through_lse=False, **features):
@@ -161,8 +159,6 @@ def assert_sequence_accurate(out, lse, q, k, v, slopes=None, sinks=None, **featu
     plain = one_sequence(q, k, v, None, slopes, sinks, **features)[0]
     assert out.shape == exact.shape
     if len(q):
-        assert (out - exact).abs().max() <= 2 * (plain - exact).abs().max() + exact.abs().max() * torch.finfo(
-            q.dtype
-        ).eps / 2
+        assert_near_exact(out, exact, plain, 2, q.dtype)
     if lse is not None:
         torch.testing.assert_close(lse.double(), exact_lse, atol=1e-4, rtol=1e-5)

@@ -135,12 +135,17 @@ def plain_attention(q, k, v, offset=None, scale=None):
     return (scores.softmax(3).masked_fill(~visible, 0) @ v).transpose(1, 2), scores.logsumexp(3)
 
 
+def assert_near_exact(got, exact, plain, times, dtype, name=""):
+    """The accuracy rule: `times` the error of a plain implementation, plus one rounding to `dtype`. A NaN fails."""
+    allowed = times * (plain - exact).abs().max() + exact.abs().max() * torch.finfo(dtype).eps / 2
+    assert (got - exact).abs().max() <= allowed, name
+
+
 def assert_accurate(out, q, k, v, offset=None, scale=None, lse=None):
     """At most twice the error of a plain implementation, plus one rounding. A NaN fails."""
     exact, exact_lse = plain_attention(q.double(), k.double(), v.double(), offset, scale)
     assert (out.shape, out.dtype) == (exact.shape, q.dtype)
-    plain_error = (plain_attention(q, k, v, offset, scale)[0] - exact).abs().max()
-    assert (out - exact).abs().max() <= 2 * plain_error + exact.abs().max() * torch.finfo(q.dtype).eps / 2
+    assert_near_exact(out, exact, plain_attention(q, k, v, offset, scale)[0], 2, q.dtype)
     if lse is not None:
         torch.testing.assert_close(lse.double(), exact_lse, atol=1e-4, rtol=1e-5)
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support import DEVICE, SEEDS, integers, needs_full, randn, starts_of
+from support import DEVICE, SEEDS, assert_near_exact, integers, needs_full, randn, starts_of
 from torch.nn.attention import flex_attention as flex
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -30,11 +30,6 @@ def plain_flex(q, k, v, score_mod=None, mask_mod=None, shift=0, first_batch=0):
     return scores.masked_fill(~visible, -math.inf).masked_fill(is_empty, 0).softmax(3).masked_fill(is_empty, 0) @ v
 
 
-def assert_close_as_plain(got, exact, plain, times, name=""):
-    allowed = times * (plain - exact).abs().max() + exact.abs().max() * torch.finfo(torch.bfloat16).eps / 2
-    assert (got - exact).abs().max() <= allowed, name
-
-
 def assert_trains(ours, reference, inputs, tables=()):
     """Both functions take q, k, v and the learned tables. The rule is that of `assert_trains_accurately`."""
     d_out = torch.randn_like(inputs[0])
@@ -47,7 +42,9 @@ def assert_trains(ours, reference, inputs, tables=()):
 
     found = results(ours, torch.bfloat16), results(reference, torch.float64), results(reference, torch.bfloat16)
     for i, three in enumerate(zip(*found, strict=True)):
-        assert_close_as_plain(*three, 3 if i else 2, ("O", "dQ", "dK", "dV", "a table's gradient")[min(i, 4)])
+        assert_near_exact(
+            *three, 3 if i else 2, torch.bfloat16, ("O", "dQ", "dK", "dV", "a table's gradient")[min(i, 4)]
+        )
 
 
 def assert_flex_trains(inputs, **mods):
@@ -184,7 +181,7 @@ def test_hidden_blocks_are_not_read(kv_len, variant):
     poisoned = v.masked_fill(is_poisoned.view(-1, 1), math.nan)
     out = attention(*(x.transpose(1, 2) for x in (q, k, poisoned)), mask_mod=mask_mod, variant=variant).transpose(1, 2)
     exact = plain_flex(q.double(), k.double(), v.double(), mask_mod=mask_mod)
-    assert_close_as_plain(out, exact, plain_flex(q, k, v, mask_mod=mask_mod), 2)
+    assert_near_exact(out, exact, plain_flex(q, k, v, mask_mod=mask_mod), 2, torch.bfloat16)
 
 
 def test_new_lengths_tensors_and_numbers_compile_nothing():
@@ -193,7 +190,7 @@ def test_new_lengths_tensors_and_numbers_compile_nothing():
         inputs = heads_first(length, length, batch=2, kv_heads=1)
         exact = plain_flex(*(x.double() for x in inputs), mask_mod=mask_mod)
         out = flex_attention(*inputs, enable_gqa=True, mask_mod=mask_mod)
-        assert_close_as_plain(out, exact, plain_flex(*inputs, mask_mod=mask_mod), 2)
+        assert_near_exact(out, exact, plain_flex(*inputs, mask_mod=mask_mod), 2, torch.bfloat16)
 
     run(40, 20)
     flashkiln.allow_jit(False)
@@ -225,7 +222,7 @@ def test_the_tokens_of_an_image_see_each_other_in_a_paged_mixed_step():
             plain_flex(*(x.to(dtype).transpose(0, 1)[None] for x in own), None, mask_mod, lengths[b] - new[b], b)
             for dtype in (torch.float64, q.dtype)
         )
-        assert_close_as_plain(own_out.transpose(0, 1)[None], exact, plain, 2)
+        assert_near_exact(own_out.transpose(0, 1)[None], exact, plain, 2, torch.bfloat16)
 
 
 @needs_full

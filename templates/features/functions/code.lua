@@ -8,7 +8,8 @@ local MOST_SUMMARIES = 4
 
 -- The expression of each operator, by the type that it computes in. $1, $2 and $3 are its operands, once converted.
 -- Where a float depends on the score, a `fast` form spends fewer instructions on it, and is off by a few roundings.
--- `bounds` serves intervals of integers and booleans, and `bool_bounds` booleans alone.
+-- `bounds` is the expression on intervals, or true if that is the same as `int`. For booleans, `bool_bounds` wins.
+-- An operator that returns one of two operands has `takes_first`, the test that picks the first one's derivative.
 -- `slopes` gives the derivative's term for each operand, where $d is that operand's derivative and $x the result.
 local OPERATORS = {
   add = { bool = "$1 | $2", int = "add($1, $2)", float = "$1 + $2", bool_bounds = "most($1, $2)", bounds = true,
@@ -95,6 +96,8 @@ local function needed_by(graph, result, stops)
   end
   return needed
 end
+
+code.needed_by = needed_by
 
 local function converted(name, from, to)
   return from ~= to and ("static_cast<%s>(%s)"):format(to, name) or name
@@ -236,10 +239,10 @@ local function gains_by_summary(node)
   return node.op == "load" and node[1] and node.type ~= "float"
 end
 
--- Returns the inputs that a mask's bounds need summaries of.
-function code.summarised(graph)
+-- Returns the inputs that need a summary (summary.cuh). Only a variant that skips blocks has any.
+function code.summarised(v)
   local inputs = {}
-  for _, node in ipairs(needed_by(graph, graph.mask, is_unknown)) do
+  for _, node in ipairs(v.skips_blocks and needed_by(v.graph, v.graph.mask, is_unknown) or {}) do
     if #inputs < MOST_SUMMARIES and gains_by_summary(node) and not util.contains(inputs, node.input) then
       inputs[#inputs + 1] = node.input
     end
@@ -315,13 +318,13 @@ function code.input_line(input)
   return "input " .. table.concat((fields_of(input)), ", ")
 end
 
-function code.argument_lines(graph, summarised)
+function code.argument_lines(v)
   local lines = {}
-  for _, input in ipairs(summarised) do
+  for _, input in ipairs(code.summarised(v)) do
     lines[#lines + 1] = ("int* input%d_summary = input%d_summary"):format(input.index, input.index)
     lines[#lines + 1] = ("int input%d_leaf_log2 = input%d_leaf_log2"):format(input.index, input.index)
   end
-  for _, input in ipairs(graph.inputs) do
+  for _, input in ipairs(v.graph.inputs) do
     local names, types = fields_of(input)
     for i, name in ipairs(names) do
       lines[#lines + 1] = ("%s %s = %s"):format(types[i], name, name)

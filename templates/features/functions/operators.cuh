@@ -20,7 +20,7 @@ DEVICE int shift_left(int a, int b) {
 }
 DEVICE int shift_right(int a, int b) { return a >> min(static_cast<u32>(b), 31u); }
 
-// For a positive divisor, the quotient of a negative number is the complement of that of its complement.
+// With a < 0 < b, the quotient rounded down is ~(~a / b). XOR with the sign applies those complements without a branch.
 DEVICE int floor_div(int a, int b) {
   if (b > 0) return static_cast<int>(static_cast<u32>(a ^ a >> 31) / static_cast<u32>(b)) ^ a >> 31;
   return b == 0 ? 0 : b == -1 ? sub(0, a) : a / b - (a > 0 && a % b != 0);
@@ -38,7 +38,8 @@ DEVICE float most(float a, float b) { return a > b || a != a ? a : b; }
 DEVICE int saturated(i64 a) { return static_cast<int>(max(min(a, i64{MOST_INT}), i64{LEAST_INT})); }
 DEVICE int truncated(float a) { return a != a ? 0 : saturated(static_cast<i64>(fminf(fmaxf(a, -0x1p31f), 0x1p31f))); }
 
-// This has the form and the threshold of features/soft_cap.cuh, which gives the reasons.
+// tanh.approx is too coarse for a soft cap, so this uses the exponential. Its error of 2^-23 would swamp a small
+// argument, which is therefore returned as it is.
 DEVICE float fast_tanh(float a) {
   return fabsf(a) < 1.f / 128 ? a : 1.f - fast_reciprocal(fmaf(fast_exp2(a * (2 * LOG2_E)), 0.5f, 0.5f));
 }

@@ -28,6 +28,7 @@ class Path {
 
   DEVICE static void skip_hidden(const Arguments& args, Work& work) {
     const Surveyor surveyor(args, work);
+    // Trims hidden blocks from the front, and then from the back. A step is halved whenever it may hold a shown score.
     int first = 0, end = work.blocks;
     NO_UNROLL
     for (int step = end; step > 0; step = min(step, end - first)) {
@@ -62,7 +63,8 @@ class Path {
                                                          {row, max(last_row, row)}, {column, max(last_column, column)});
     }
 
-    // Judges runs of groups. A run doubles while its bounds are certain, and halves while they are not.
+    // Finds the bit of each group of blocks. One evaluation covers a run of groups. The run doubles while the mask is
+    // certainly shown or certainly hidden there, and halves when it may be either.
     DEVICE ShownBlocks survey(u32 first, u32 end) const {
       u32 group_log2 = 0;
       while ((end - first - 1) >> group_log2 >= 64) group_log2++;

@@ -22,6 +22,7 @@ struct Summary {
   // Returns bounds of the elements at these offsets, from at most four nodes of one level.
   DEVICE Bounds over(Bounds offsets) const {
     const int first = offsets.low >> leaf_log2, last = offsets.high >> leaf_log2;
+    // The exponent of a float gives the log2 of the distance. One level below that, it spans about four nodes.
     int level = max(static_cast<int>(bits_from_float(static_cast<float>(last - first)) >> 23) - 128, 0);
     level += (last >> level) - (first >> level) > 3;
     if (level >= SUMMARY_LEVELS) return any_int();
