@@ -109,6 +109,12 @@ static fk_status parse_leaves(parser* p) {
 
 static fk_status parse_notice(parser* p) { return read_quoted(p, &p->descriptor->notice); }
 
+static fk_status parse_spill_allowance(parser* p) {
+  int64_t* const bytes = &p->descriptor->report.spill_allowance;
+  FK_TRY(read_constant(p, bytes));
+  return *bytes < 0 || *bytes > 1 << 20 ? FK_FAIL(FK_INVALID, "spill_allowance must be from 0 to 2^20") : FK_OK;
+}
+
 static fk_status parse_toolkits(parser* p) {
   FK_TRY(read_constant(p, &p->descriptor->first_toolkit));
   FK_TRY(expect(p, ","));
@@ -289,7 +295,7 @@ static const struct {
   {"report", parse_report, false}, {"notice", parse_notice, false},   {"toolkits", parse_toolkits, false},
   {"tags", parse_tags, false},     {"step", parse_step, false},       {"overlaps", parse_overlaps, false},
   {"spare", parse_spare, false},   {"leaves", parse_leaves, false},   {"input", parse_input, false},
-  {"functions", parse_functions, false},
+  {"functions", parse_functions, false}, {"spill_allowance", parse_spill_allowance, false},
 
   {"when", parse_when, true},      {"grid", parse_grid, true},        {"threads", parse_threads, true},
   {"shared", parse_shared, true},  {"axis", parse_axis, true},        {"TensorMap", parse_tensor_map, true},

@@ -60,6 +60,7 @@ typedef struct fk_step {
 // wgmma.
 typedef struct fk_report {
   int64_t registers, spill_bytes, serialised;
+  int64_t spill_allowance;  // the descriptor's own addition to FK_HARMLESS_SPILL_BYTES
   char compiler[FK_NAME_BYTES];
 } fk_report;
 
@@ -101,9 +102,13 @@ fk_status fk_descriptor_require(const fk_descriptor* descriptor, fk_stage stage,
 // Returns whether `wanted`, a problem's `variant` field, is the descriptor's name or a subset of its tags.
 bool fk_descriptor_answers_to(const fk_descriptor* descriptor, const char* wanted);
 
+static inline int64_t fk_report_spill_limit(const fk_report* report) {
+  return FK_HARMLESS_SPILL_BYTES + report->spill_allowance;
+}
+
 // Returns whether the code has serialised wgmma, or spills enough to matter.
 static inline bool fk_report_is_poor(const fk_report* report) {
-  return report->serialised || report->spill_bytes > FK_HARMLESS_SPILL_BYTES;
+  return report->serialised || report->spill_bytes > fk_report_spill_limit(report);
 }
 
 // Returns why a variant is correct but slow, or an empty text if it is not slow. A slow variant is ranked last.

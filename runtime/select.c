@@ -74,7 +74,7 @@ fk_status fk_judge(const fk_descriptor* descriptor, const fk_facts* facts, int64
 static int flaw_rank(const fk_variant* variant) {
   const fk_descriptor* d = &variant->descriptor;
   return 4 * (d->notice.at != NULL) + 2 * (d->report.serialised != 0) +
-         (d->report.spill_bytes > FK_HARMLESS_SPILL_BYTES);
+         (d->report.spill_bytes > fk_report_spill_limit(&d->report));
 }
 
 static double ratio(double a, double b) { return a > b ? (a + 1) / (b + 1) : (b + 1) / (a + 1); }

@@ -47,9 +47,9 @@ static fk_status require_fast(const fk_variants* variants) {
   for (size_t i = 0; i < variants->count; i++) {
     const fk_descriptor* d = &variants->items[i]->descriptor;
     if (d->report.serialised) return FK_FAIL(FK_COMPILE_FAILED, "--strict: the wgmma of %s is serialised", d->name);
-    if (d->report.spill_bytes <= FK_HARMLESS_SPILL_BYTES) continue;
-    return FK_FAIL(FK_COMPILE_FAILED, "--strict: %s spills %" PRId64 " bytes; the limit is %d", d->name,
-                   d->report.spill_bytes, FK_HARMLESS_SPILL_BYTES);
+    if (d->report.spill_bytes <= fk_report_spill_limit(&d->report)) continue;
+    return FK_FAIL(FK_COMPILE_FAILED, "--strict: %s spills %" PRId64 " bytes; the limit is %" PRId64, d->name,
+                   d->report.spill_bytes, fk_report_spill_limit(&d->report));
   }
   return FK_OK;
 }

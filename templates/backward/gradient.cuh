@@ -66,8 +66,8 @@ struct OwnStatistics {
   }
 };
 
-// Computes one block's P and dS: call survey, weigh and differentiate, in that order. Only a sweep of keys reads the
-// statistics in `Columns`.
+// Computes one block's P and dS: call survey, sift, weigh and differentiate, in that order. Only a sweep of keys reads
+// the statistics in `Columns`.
 template <class Sweep, class Scores, class Columns, class ScoreGradient>
 class GradientOf {
  public:
@@ -85,10 +85,17 @@ class GradientOf {
         sieve(args, work, place) {}
 
   // Decides whether the block can take the fast path (`is_easy`). This needs neither S nor dP, so it can overlap their
-  // GEMMs. With no score modifiers and a positive scale, a block that only the band cuts is still easy.
+  // GEMMs. With no score modifiers and a positive scale, a block that a mask cuts is still easy: its hidden products
+  // become -inf.
   DEVICE void survey(bool is_full) {
-    is_cut = PLAIN_SCORES && !is_full && args.scale > 0.f;
-    is_easy = (is_full || is_cut) && !sieve.is_mixed() && !needs_care();
+    const bool hides_products = PLAIN_SCORES && args.scale > 0.f;
+    is_cut = hides_products && !is_full, is_sifted = sieve.is_mixed();
+    is_easy = (is_full || is_cut) && (!is_sifted || hides_products) && !needs_care();
+  }
+
+  // Applies the filters to S. Where a score modifier might revive a product of -inf, `weigh` applies them instead.
+  DEVICE void sift(Scores& scores) const {
+    if (PLAIN_SCORES && is_sifted) sieve.apply(scores);
   }
 
   // Turns S into P times the score's derivative, negated where dropout drops it, and packs P for dV. It calls `then`
@@ -135,8 +142,8 @@ class GradientOf {
   static constexpr bool WEIGHED_IS_P = Sweep::GIVES_V && !HAS_DERIVATIVES && !Dropout::IS_ON;
   // A bias or a score function can make every score of a row -inf, and so its LSE too.
   static constexpr bool HIDES_BY_SCORE = ScoreGradient::IS_ON || HAS_WILD_SCORES;
-  // A sweep of keys loads its K and V as they are, including hidden keys, which may hold NaN.
-  static constexpr bool KEYS_MAY_BE_NAN = Sieve<Sweep, Where>::IS_ON && Sweep::OF_KEYS;
+  // A sweep of keys loads its K and V as they are, including those that the forward does not read, which may hold NaN.
+  static constexpr bool KEYS_MAY_BE_NAN = HAS_UNREAD_KEYS && Sweep::OF_KEYS;
 
   const Arguments& args;
   const Work& work;
@@ -145,7 +152,7 @@ class GradientOf {
   const Columns& columns;
   const Score<Where> score;
   const Sieve<Sweep, Where> sieve;
-  bool is_cut = false, is_easy = false;
+  bool is_cut = false, is_sifted = false, is_easy = false;
   float derivatives[Scores::COUNT];  // the derivative of the score modifiers at each score
 
   DEVICE static int column_of(int i) { return Scores::first_column() + Scores::column_of(i); }
@@ -172,8 +179,9 @@ class GradientOf {
                                          : rows.of_row[Scores::row_of(i)].shift();
       float derivative = 1.f, exponent = fmaf(scores.value[i], args.scale * LOG2_E, shift);
       if (CAREFUL || !PLAIN_SCORES) exponent = (score.of(args, scores.value[i], i, derivative) - lse) * LOG2_E;
+      const bool is_filtered = PLAIN_SCORES ? is_sifted && scores.value[i] == minus_infinity() : sieve.hides(i);
       const bool is_hidden =
-          CAREFUL && (visible.hides(i) || sieve.hides(i) || (HIDES_BY_SCORE && lse == minus_infinity()));
+          CAREFUL && (visible.hides(i) || is_filtered || (HIDES_BY_SCORE && lse == minus_infinity()));
       if (CAREFUL) exponent = is_hidden ? minus_infinity() : exponent > 0.f ? 0.f : exponent;
       if ((KEYS_MAY_BE_NAN || HAS_WILD_SCORES) && is_hidden) derivative = 1.f;
       const float weight = fast_exp2(exponent), weighed = LEARNS ? weight : weight * derivative;

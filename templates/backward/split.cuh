@@ -135,7 +135,8 @@ struct Rank {
 // Describes a tile for the join, except for its slots, and returns its steps. An index that has no tile has none.
 template <class Sweep>
 DEVICE int describe_tile(const Arguments& args, u32 index, SplitTile& tile) {
-  const Work work = work_at<Sweep>(args, index);
+  Work work = work_at<Sweep>(args, index);
+  Path<Sweep>::template skip_hidden<1>(args, work);
   const auto band = band_of<Sweep>(args, work);
   tile.band = {band.rows, band.columns, band.HAS_LOWER ? band.lower : -band.rows,
                band.HAS_UPPER ? band.upper : band.columns};

@@ -40,8 +40,6 @@ DEVICE void hide(Scores& scores, const Test& test) {
 template <class... Filters>
 class SieveOf : Filters... {
  public:
-  static constexpr bool IS_ON = sizeof...(Filters) > 0;
-
   template <class Where>
   DEVICE SieveOf(const Arguments& args, const Work& work, const Where& place) : Filters(args, work, place)... {}
 

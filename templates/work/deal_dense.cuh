@@ -27,6 +27,7 @@ struct Dealer {
     if (place >= most_hand(args) || piece >= cut.pieces()) return Work::gap();
     const u32 tile = !SPLITS_KEYS || __builtin_expect(piece < cut.whole, 1) ? piece : cut.tile_of(piece, part);
     Work work = work_at<Side>(args, tile);
+    Path<Side>::skip_hidden<32>(args, work);
     if (SPLITS_KEYS && __builtin_expect(tile >= cut.whole, 0))
       take_part(args, work, cut, part, (tile - cut.whole) * cut.parts, labels);
     return work;

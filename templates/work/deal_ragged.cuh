@@ -100,7 +100,7 @@ struct Extent {
     found.head = (first_head + place % heads) * packing_of(args).heads, found.kv_head = found.head / args.group;
     found.read_descales(args, work.sequence.batch, found.kv_head);
     found.blocks = Path<Side>::count(args, found);
-    Path<Side>::skip_hidden(args, found);
+    Path<Side>::skip_hidden<32>(args, found);
     return found;
   }
 };

@@ -18,6 +18,7 @@ struct Section {
   }
 };
 
+// Returns a tile with all the blocks of its band. The caller passes it to Path::skip_hidden.
 template <class Side>
 DEVICE Work work_at(const Arguments& args, u32 index) {
   if (index >= args.tiles) return {};
@@ -39,6 +40,5 @@ DEVICE Work work_at(const Arguments& args, u32 index) {
   work.read_descales(args, work.sequence.batch, work.kv_head);
   if (!Side::OF_KEYS) work.find_cells(args, work.sequence.batch, work.head, work.row);
   work.blocks = has_rows ? Path<Side>::count(args, work) : Work::GAP;
-  if (has_rows) Path<Side>::skip_hidden(args, work);
   return work;
 }

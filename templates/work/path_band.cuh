@@ -22,6 +22,7 @@ class BandPath {
     return blocks(args, work, work.row, Side::TILE << cluster_log2(args)).end;
   }
 
+  template <int LANES>
   DEVICE static void skip_hidden(const Arguments& /*args*/, Work& /*work*/) {}
 
   DEVICE static int tile_origin(const Arguments& args, const Work& work) {

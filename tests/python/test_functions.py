@@ -60,7 +60,7 @@ HARNESS = """
 int STEPS[] = {%s}, summary[4 * functions::LEAVES];
 template <class Mask, class Arguments>
 void print(const Arguments& args) {
-  for (int q = -16; q < 48; q++) for (int k = 0; k < 64; k++) putchar('0' + Mask::shows(args, 0, 0, q, k));
+  for (int q = -16; q < 48; q++) for (int k = 0; k < 64; k++) putchar('0' + Mask::shows(args, 0, 0, q, k, q - k));
   putchar(' ');
   for (int size = 1; size <= 16; size *= 4) for (int q = -16; q < 48; q += size) for (int k = 0; k < 64; k += size) {
     const auto bounds = Mask::bounds(args, 0, 0, {q, q + size - 1}, {k, k + size - 1});

@@ -124,7 +124,8 @@ local function swept_tiling(v)
   if widest <= 64 then
     tile_q, tile_kv = is_lean and 128 or 64, is_lean and 128 or 96
   elseif widest <= 128 then
-    tile_q, tile_kv = is_lean and 96 or 48, is_lean and 96 or 64
+    local lean_side = v.skips_blocks and 64 or 96 -- the edges of users' masks mostly lie at powers of two
+    tile_q, tile_kv = is_lean and lean_side or 48, is_lean and lean_side or 64
   elseif widest <= 192 then
     tile_q, tile_kv = 64, 64
   end

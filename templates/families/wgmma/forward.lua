@@ -315,7 +315,8 @@ function family.derive(given)
     brings_bias = brings_bias(v),
     by_pointer = { o = v.out_dtype == "fp32" }, -- the tensors that TMA does not move
     clusters = clusters(v) and resident == 1,
-    deals_hands = v.is_ragged or resident > 1, -- otherwise a tile is quick to find, or takes long enough to hide that
+    -- Other tiles are quick to find, or take long enough to hide that. A mask's survey takes a whole warp for one tile.
+    deals_hands = (v.is_ragged or resident > 1) and not v.skips_blocks,
     peels_mixed = peels_mixed(v),
     starts_early = not (v.is_ragged or v.gathers or v.is_narrow), -- its first tile follows from the arguments alone
     q_stages = q_stages,

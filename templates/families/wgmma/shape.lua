@@ -17,7 +17,7 @@ function shape.registers(v, consumers, wanted)
     return ({ {}, { consumer = 208, producer = 56, unpacker = 40 }, { consumer = 0 } })[consumers]
   end
   local surveys = v.skips_blocks and v.is_ragged and v.pass == "forward" -- its dealer evaluates a mask's bounds too
-  local finds_much = v.gathers or v.is_ragged and wanted and wanted <= 224
+  local finds_much = v.gathers or v.is_ragged and wanted and wanted <= 224 or v.skips_blocks and v.pass == "backward"
   local spares_some = v.pass == "backward" or v.skips_blocks or wanted and wanted <= (v.is_ragged and 232 or 200)
   local producer = surveys and 72 or finds_much and 56 or spares_some and 40 or 24
   local two = { consumer = (504 - producer) // 2, producer = producer }
@@ -35,7 +35,7 @@ function shape.barrier_bytes(v)
   if v.pass == "forward" then
     return 3072
   end
-  return (v.is_ragged and 1536 or 1024) + (v.skips_blocks and 256 or 0)
+  return (v.is_ragged and 1536 or 1024) + (v.skips_blocks and 512 or 0)
 end
 
 -- Returns the largest N of a wgmma whose accumulator fits the registers that each of a CTA's threads starts with.

@@ -40,6 +40,7 @@ class Path {
     return max((Side::OF_KEYS ? all.length(args) - low : low) * CELL_BLOCKS, 1);
   }
 
+  template <int LANES>
   DEVICE static void skip_hidden(const Arguments& /*args*/, Work& /*work*/) {}
 
  private:

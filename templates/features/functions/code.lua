@@ -116,12 +116,28 @@ local function filled(form, values)
   return (form:gsub("%$(%w)", values))
 end
 
+-- Returns a form with fewer instructions than the operator's own, for operands that allow one.
+local function shortcut(node, name)
+  if node.op == "sub" and node[1].op .. node[2].op == "qk" then
+    return "lead"
+  elseif node.op == "sub" and node[1].op .. node[2].op == "kq" then
+    return "sub(0, lead)"
+  end
+  local divisor = node.working_type == "int" and node[2] and node[2].op == "int" and node[2].value or 0
+  if divisor > 0 and divisor & (divisor - 1) == 0 and (node.op == "floor_div" or node.op == "mod") then
+    return node.op == "mod" and "$1 & " .. divisor - 1 or ("$1 >> %.0f"):format(math.log(divisor, 2))
+  elseif node.uses:find "s" and node.type == "float" and (node.op == "add" or node.op == "sub") then
+    local product = node[2].op == "mul" and node[2].type == "float" and operands_of(node[2], name)
+    return product and ("fmaf(%s, %s%s, $1)"):format(product["1"], node.op == "sub" and "-1.f * " or "", product["2"])
+  end
+end
+
 local function exact(node, name)
   local operands = operands_of(node, name)
   if node.op ~= "load" then
     local operator = OPERATORS[node.op]
-    local is_fast = node.uses:find "s" and node.type == "float" and operator.fast
-    return filled(is_fast and operator.fast or operator[node.working_type], operands)
+    local fast = node.uses:find "s" and node.type == "float" and operator.fast
+    return filled(shortcut(node, name) or fast or operator[node.working_type], operands)
   end
   local input, terms = "args.input" .. node.input.index, {}
   for axis = 0, #node - 1 do

@@ -32,8 +32,12 @@ local mask = {
   end,
   refuses = "precision",
   registers = function(v)
-    -- In a ragged batch the warp that finds tiles needs more registers, which it takes from those that compute.
-    return registers_of(v.graph, v.graph.mask) + (v.skips_blocks and v.is_ragged and 8 or 0)
+    if not v.skips_blocks or v.pass == "backward" and not v.scores_are_plain then
+      return registers_of(v.graph, v.graph.mask)
+    end
+    -- A surveyed mask keeps nothing from block to block, and it can borrow a score modifier's registers. In a ragged
+    -- batch the warp that finds tiles needs more, which it takes from those that compute.
+    return v.pass == "backward" and 4 or (v.scores_are_plain and 12 or 4) + (v.is_ragged and 8 or 0)
   end,
   properties = function(v)
     -- A custom mask and the decode kernel choose their blocks in ways of their own. With wide heads in a ragged batch,
@@ -42,7 +46,9 @@ local mask = {
     return { needs_diagonal = true, reads_early = reads_tensors(v), skips_blocks = skips_blocks }
   end,
   headers = HEADER,
-  filter = "MaskFunction<functions::Mask, Where>",
+  filter = function(v)
+    return ("MaskFunction<functions::Mask, Side, Where, /*IS_SURVEYED=*/%s>"):format(v.skips_blocks)
+  end,
   arguments = function(v)
     return code().argument_lines(v)
   end,
