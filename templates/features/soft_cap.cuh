@@ -7,7 +7,7 @@ class SoftCap {
  public:
   template <class Where>
   DEVICE SoftCap(const Arguments& args, const Work& /*work*/, const Where& /*place*/)
-      : factor(2 * LOG2_E / args.soft_cap) {}
+      : factor(2 * LOG2_E * fast_reciprocal(args.soft_cap)) {}  // a division is a call, which serialises wgmma
 
   // tanh comes from the exponential: tanh.approx is off by 2^-11, which the cap multiplies, and older GPUs lack it.
   // This form is still off by about 2^-23, which would swamp a score that is small beside the cap. Such a score is
