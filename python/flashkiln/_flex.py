@@ -73,8 +73,10 @@ def _with_block_mask(block_mask: Any, q: Tensor, k: Tensor, mask_mod: Function |
     if blocks.is_full.size(1) not in (1, q.size(1)):
         raise ValueError(f"flashkiln: block_mask has {blocks.is_full.size(1)} heads; it must have 1 or {q.size(1)}")
 
+    is_full, of_blocks = blocks.is_full, block_mask.mask_mod
+
     def shows(b: Any, h: Any, query: Any, key: Any) -> Any:  # an axis of 1 broadcasts, since indices are clamped
-        shown = blocks.is_full[b, h, query // height, key // width] | block_mask.mask_mod(b, h, query, key)
+        shown = is_full[b, h, query // height, key // width] | of_blocks(b, h, query, key)
         return shown if mask_mod is None else shown & mask_mod(b, h, query, key)
 
     return blocks.listed, shows

@@ -221,7 +221,7 @@ def _call(graph: Graph, name: str, arguments: tuple[Any, ...], options: dict[str
     return _RULES[word](graph, *arguments, **options)
 
 
-def _traced_among(arguments: tuple[Any, ...], options: dict[str, Any]) -> list["Traced"]:
+def traced_among(arguments: tuple[Any, ...], options: dict[str, Any]) -> list["Traced"]:
     return [x for argument in (*arguments, *options.values()) for x in _as_tuple(argument) if isinstance(x, Traced)]
 
 
@@ -233,7 +233,7 @@ class TracingMode(TorchFunctionMode):
     """torch.compile does not offer a tensor's indexing or operators to a `Traced` operand, but it does to a mode."""
 
     def __torch_function__(self, func: Any, _types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        traced = _traced_among(args, kwargs or {})
+        traced = traced_among(args, kwargs or {})
         return _call_torch(traced[0].graph, func, args, kwargs or {}) if traced else func(*args, **kwargs or {})
 
 
@@ -261,7 +261,7 @@ class Traced:
 
     @classmethod
     def __torch_function__(cls, func: Any, _types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        traced = _traced_among(args, kwargs or {}) or _refuse(f"{func.__name__} of a list of traced values")
+        traced = traced_among(args, kwargs or {}) or _refuse(f"{func.__name__} of a list of traced values")
         return _call_torch(traced[0].graph, func, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import flashkiln
 from flashkiln import attention, flex_attention
+from flashkiln._functions import _trace, _trace_or_recall
 from flashkiln._trace import _float_bits
 
 
@@ -324,6 +325,62 @@ def endless(_b, _h, q, k):
 def test_what_cannot_be_traced_is_refused(mask_mod, error, message):
     with pytest.raises(error, match=message):
         flex_attention(*heads_first(8, 8), mask_mod=mask_mod)
+
+
+class Settings:
+    reach = 1
+
+
+def test_a_trace_is_reused_only_while_all_that_a_function_reads_is_unchanged():
+    q, settings, table = randn(1), Settings(), integers([1, 2, 3])
+    reach, other, scale = 1, table, 0.0
+
+    def inner(q, k):
+        return q - k < reach
+
+    def masked(condition):
+        return lambda _b, _h, q, k: condition(q, k)
+
+    masks = [
+        masked(inner),
+        masked(lambda q, k: table[q] == other[k]),
+        masked(lambda q, k: q * scale < k + len(table)),
+        masked(lambda q, k: q - k < int(table[0])),
+        masked(lambda q, k: (2 * table)[q] < k),
+        masked(lambda q, k: q - k < settings.reach),
+    ]
+
+    def described(text, captured):
+        return text, [x.tolist() for x in captured.tensors], [repr(x) for x in captured.numbers]
+
+    def assert_fresh():
+        for mask_mod in masks:
+            expected = described(*_trace(q.device, mask_mod, None))
+            assert all(described(*_trace_or_recall(q.device, mask_mod, None)) == expected for _ in range(3))
+
+    for chosen in [[mask] for mask in masks]:  # they share their outer code, so each runs through the changes alone
+        masks, reach, scale, table = chosen, 1, 0.0, integers([1, 2, 3])
+        other = table
+        assert_fresh()
+        reach, scale, settings.reach = 1.0, -0.0, settings.reach + 1
+        assert_fresh()
+        table[0] += 5
+        assert_fresh()
+        other = integers([4, 5, 6])
+        assert_fresh()
+        table = integers([7, 8, 9, 10])
+        assert_fresh()
+
+
+def test_an_unchanged_function_is_not_traced_again(monkeypatch):
+    q, ids = randn(1), integers([[1, 2, 3]])
+    mask_mod = flex.and_masks(lambda b, _h, q, k: ids[b][q] == ids[b, k], lambda _b, _h, q, k: torch.abs(q - k) < 9)
+    first, _ = (_trace_or_recall(q.device, mask_mod, None) for _ in range(2))
+    monkeypatch.delattr("flashkiln._functions._trace")
+    ids = ids + 1
+    text, captured = _trace_or_recall(q.device, mask_mod, None)
+    assert text == first[0]
+    assert captured.tensors[0] is ids
 
 
 def test_a_constants_bits_are_those_of_fp32():
