@@ -22,6 +22,7 @@ from ._masks import PreparedMask
 from ._narrow import Precision, with_channels_paired, with_narrow
 from ._operators import dispatched_backward
 from ._options import Cache, Extras, Options, half_dtype
+from ._repeat import RepeatedForward, may_repeat, recall, remember, signature_of
 from ._rows import RowLayout
 
 
@@ -275,7 +276,14 @@ def attention(
         variant: the kernel to use, by its name or by tags such as "warp" or "s3-classic".
         tile, warps: force a kernel with this tile of (queries, keys), or this many warps.
     """
-    inputs, options, extras = _read(autocast(q, k, v), features, return_lse)
+    q, k, v = autocast(q, k, v)
+    signature, repeat = signature_of(q, k, v, out, return_lse, *features.values()), None
+    if signature is not None:
+        signature += (k.data_ptr() == v.data_ptr(), *features)
+        if (repeat := recall(signature)) and (results := repeat(q, k, v, out, features)) is not None:
+            return results
+
+    inputs, options, extras = _read([q, k, v], features, return_lse)
     if extras is not None and extras.indices is not None:
         return _attend_listed(inputs, options, extras, q.shape[:-1], out)
     q, k, v = inputs
@@ -283,6 +291,8 @@ def attention(
     result, lse = attend(q, k, v, options, extras, as_batch(out)[0] if packed and out is not None else out)
     if packed:
         result, lse = result.squeeze(0) if out is None else out, lse.squeeze(0) if return_lse else None
+    if signature is not None and repeat is None and may_repeat(options, extras, features, out):
+        remember(signature, RepeatedForward(inputs, options, extras, features, (result, lse)))
     return (result, lse) if return_lse else result
 
 

@@ -1,5 +1,6 @@
 """Appends tokens to a KV cache, and reads the out-of-range errors that kernels report about a cache."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +14,13 @@ from ._helpers import adjacent, check_devices, check_tensors, helper_plan, rows_
 from ._kernels import ordinal_of
 from ._narrow import read_descale
 from ._options import DTYPES, Cache, Extras, Scales, stored_dtype
+from ._repeat import RepeatedAppend, recall, remember, signature_of
 from ._routing import report_once
 from ._rows import RowLayout, check_rows, code_strides, row_fields
 from ._state import take_errors
 
 _ERRORS = ("length", "page", "position")  # the bits of fk_range_error
+_OnRun = Callable[[c.Plan, dict[str, object]], None]  # takes the plan and the fields of fk_args that ran
 
 
 class Rotary(NamedTuple):
@@ -84,6 +87,7 @@ def _run(
     slots: Tensor | None,
     positions: Tensor | None,
     layout: RowLayout | None,
+    on_run: _OnRun | None = None,
 ) -> Tensor | None:
     k_cache, v_cache = caches
     k, v = map(adjacent, new) if new else (None, None)
@@ -130,7 +134,10 @@ def _run(
     if rotary and cos is not None and sin is not None:
         fields |= _rotary_fields(Rotary(cos, sin, rotary[2]))
     serving = c.Serving(**cache_fields(cache, k_cache, batch if slots is None else 0))  # a slot names its own page
-    run_helper(plan, device, serving=serving, **fields, **sizes)
+    fields |= {"serving": serving, **sizes}
+    run_helper(plan, device, **fields)
+    if on_run is not None:
+        on_run(plan, fields)
     mark_written(*caches if new else ())
     return rotated
 
@@ -169,6 +176,7 @@ def append(
     positions: Tensor | None = None,
     scales: Scales | None = None,
     layout: RowLayout | None = None,
+    on_run: _OnRun | None = None,
 ) -> Tensor | None:
     """Write the new k and v, if there are any, into the caches, and return q rotated. The tensors have 4 axes."""
     scales, places = scales or Scales(), (q_starts, slots, positions)
@@ -178,7 +186,7 @@ def append(
             *caches, *tokens, *cache, *tables, scales.k_descale, scales.v_descale, *places, layout and list(layout)
         )
     else:
-        rotated = _run(caches, cache, new, q, rotary, scales, *places, layout)
+        rotated = _run(caches, cache, new, q, rotary, scales, *places, layout, on_run)
     return q if q is None or rotary is None else rotated
 
 
@@ -216,6 +224,18 @@ def append_to_cache(
         row_layout: makes both caches the same tensor of scaled rows, into which k is quantised. v is the start of k,
             and is not read.
     """
+    given: dict[str, Any] = {"k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "kv_lengths": kv_lengths}
+    given |= {"slots": slots, "page_table": page_table, "q_starts": q_starts}
+    given |= {"k_descale": k_descale, "v_descale": v_descale}
+    is_plain = rotary is None and positions is None and q is None and row_layout is None
+    signature = signature_of("append", *given.values()) if is_plain else None
+    if repeat := signature and recall(signature):
+        return repeat(given)
+
+    def on_run(plan: c.Plan, fields: dict[str, object]) -> None:
+        if signature is not None and repeat is None:
+            remember(signature, RepeatedAppend(plan, fields, given))
+
     check_tensors(k=k, v=v, q=q, kv_lengths=kv_lengths, q_starts=q_starts, slots=slots, positions=positions)
     warn_if_detached("append_to_cache", k_cache, v_cache, k, v, q)
     packed, cache = q_starts is not None, Cache(kv_lengths, page_table=page_table)
@@ -232,7 +252,9 @@ def append_to_cache(
     with torch.no_grad():
         descales = read_descale("k_descale", k_descale, shape, k), read_descale("v_descale", v_descale, shape, k)
         new_q, scales = queries[0] if queries else None, Scales(None, *descales)
-        rotated = append((k_cache, v_cache), cache, (k, v), new_q, rotary, **places, scales=scales, layout=row_layout)
+        rotated = append(
+            (k_cache, v_cache), cache, (k, v), new_q, rotary, **places, scales=scales, layout=row_layout, on_run=on_run
+        )
     return rotated.squeeze(0) if packed and rotated is not None else rotated
 
 

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -258,6 +259,7 @@ class Call:
 
 
 _prepared: dict[tuple[object, ...], Call] = {}
+repeats: dict[tuple[object, ...], Any] = {}  # the calls of _repeat.py, which hold plans too
 
 
 def call_for(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Call:
@@ -278,6 +280,7 @@ def call_for(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Call:
 def forget_plans() -> None:
     """Drop the cached plans, so that later calls select their kernels again."""
     _prepared.clear()
+    repeats.clear()
 
 
 def check_like(name: str, x: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
