@@ -84,17 +84,14 @@ def _restarts(labels: Tensor, real: Tensor | None, are_positions: bool) -> Tenso
     return pad(((later < earlier) | (later == lowest) if are_positions else later != earlier) & follows, (1, 0))
 
 
-def _implied_starts(restarts: Tensor, layer: _Layer) -> Tensor | None:
-    """Return the documents' starts, or None if every row is one document.
+def _implied_starts(restarts: Tensor, layer: _Layer, documents: int | None) -> Tensor:
+    """Return the documents' starts.
 
     Where the host cannot read the number of documents, it takes an upper bound, and the spare documents are empty.
     """
     begins = pad(restarts[:, 1:], (1, 0), value=True)
     counts = begins.flatten().cumsum(0)
-    if may_read(restarts):
-        documents = int(counts[-1])
-        if documents == layer.batch:
-            return None
+    if documents is not None:
         if layer.filled != layer.q_len:
             raise NotImplementedError("flashkiln: the transformers backend does not take documents after cached keys")
     elif layer.needs_square:
@@ -129,9 +126,13 @@ def _separate(features: dict[str, Any], layer: _Layer, name: str, q_side: Tensor
         q_starts, kv_starts = _slots(q_side, real_queries if is_self else None), _slots(kv_side, real)
     else:
         restarts = _restarts(q_side.expand(layer.batch, -1), real_queries, name == "position_ids")
-        if (implied := _implied_starts(restarts, layer)) is None:
-            return {}
-        q_starts = kv_starts = implied
+        documents = None
+        if may_read(restarts):  # the same wait also tells whether a padding mask is all ones, and so needs no holes
+            all_real = real is not None and "valid_keys" in features and real.all()
+            documents, is_full = divmod(int(2 * (layer.batch + restarts.sum()) + all_real), 2)
+            if documents == layer.batch:
+                return {"valid_keys": None} if is_full else {}
+        q_starts = kv_starts = _implied_starts(restarts, layer, documents)
     if layer.needs_square:
         same = _same_document(q_starts, kv_starts, layer)
         return {"mask": same & features["mask"] if "mask" in features else same, "window": None}
@@ -143,8 +144,6 @@ def _packing_keyword(mask: Tensor | None, layer: _Layer, causal: bool, given: di
     """Return the name of the model's keyword that may describe documents, or None."""
     if given.get("cu_seq_lens_q") is not None:
         return "cu_seq_lens_q"
-    if layer.q_len < 2:
-        return None
     if mask is not None and mask.dtype != torch.int8 and not is_band(mask, layer.kv_len):
         is_padding = mask.dtype == torch.bool and mask.size(2) == 1
         if not is_padding:  # the mask is the caller's or the model's, and has the last word
@@ -164,6 +163,8 @@ def document_features(
 
     The layers of one forward share the result, so that the work and the host's wait for the device happen once.
     """
+    if q.size(1) < 2 and given.get("cu_seq_lens_q") is None:
+        return {}
     filled = q.size(1) if mask is not None and mask.dtype == torch.int8 else kv_len
     needs_square = "bias" in features or given.get("position_bias") is not None
     needs_square = needs_square or ("mask" in features and features["mask"].shape[1:3] != (1, 1))

@@ -18,11 +18,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 
 from ._attention import attention
+from ._continuous_batching import admit_to_continuous_batching, decode_from_pages
 from ._documents import begin_forward, document_features, is_band, may_read
-from ._masks import pack_bits
+from ._masks import pack_bits, prepare_mask
 from ._routing import chosen_precision
 
 NAME = "kiln"
@@ -30,6 +32,7 @@ NAME = "kiln"
 # Whether sparse-attention models put their selected keys into the mask. Older versions of transformers did so only for
 # eager and SDPA.
 _MASKS_CHOICES = hasattr(masking_utils, "build_attention_mask_from_topk")
+_packed_masks: Any = WeakIdKeyDictionary()
 
 
 def _descendants(model: Any) -> Iterator[Any]:
@@ -90,8 +93,10 @@ def make_mask(**given: Any) -> Tensor | None:
         return masking_utils.eager_mask(**given)
     is_padded, reach = given.get("attention_mask") is not None, _reach(given)
     if reach is not None:
-        none = torch.empty(given["batch_size"], 1, 1, 0, dtype=torch.int32, device=given.get("device"))
-        return (pack_bits(_valid_keys(given)) if is_padded else none).expand(-1, -1, reach, -1)
+        # For several queries, `attend` finds a mask of all ones, when it waits for the GPU to find documents.
+        if is_padded and not (may_read(valid := _valid_keys(given)) and given["q_length"] == 1 and valid.all()):
+            return pack_bits(valid).expand(-1, -1, reach, -1)
+        return torch.empty(given["batch_size"], 1, reach, 0, dtype=torch.int32, device=given.get("device"))
     if is_padded and given.get("mask_function") is masking_utils.bidirectional_mask_function:
         return _valid_keys(given)
     general: dict[str, Any] = {**given, "allow_is_causal_skip": False}
@@ -115,15 +120,34 @@ def _window(size: int | tuple[int, int] | None, causal: bool) -> tuple[int | Non
 def _mask_features(mask: Tensor | None, kv_len: int, causal: bool, window: Any) -> dict[str, Any]:
     if mask is None:
         return {"causal": causal, "window": _window(window, causal)}
-    if mask.dim() != 4:
-        raise ValueError(f"flashkiln: the model's mask has shape {tuple(mask.shape)}; it must have 4 axes")
+    shape = mask.shape
+    if len(shape) != 4:
+        raise ValueError(f"flashkiln: the model's mask has shape {tuple(shape)}; it must have 4 axes")
     if is_band(mask, kv_len):
-        band = {"causal": True, "window": (mask.size(2) - 1, 0) if mask.size(2) < kv_len else None}
-        return {**band, "valid_keys": mask[:, 0, 0]} if mask.size(3) else band
-    mask = mask[..., :kv_len]
+        band = {"causal": True, "window": (shape[2] - 1, 0) if shape[2] < kv_len else None}
+        return {**band, "valid_keys": mask[:, 0, 0]} if shape[3] else band
+    mask = mask if shape[3] == kv_len else mask[..., :kv_len]
     if mask.is_floating_point():
         return {"bias": mask}
     return {"mask": _recast(mask, torch.bool) if mask.dtype == torch.int8 else mask.bool()}
+
+
+def _packed_once(module: torch.nn.Module, owner: Tensor, mask: Tensor, kv_len: int) -> dict[str, Any]:
+    """Return the keywords for a boolean `mask`, which is a view of the model's mask `owner`, packed to bits.
+
+    A forward's later layers take the bits that its first layer packed. An inference-mode tensor has no version to show
+    that it has changed since, so the bits serve only while the layers' indices rise.
+    """
+    layer = getattr(module, "layer_idx", None)
+    if not isinstance(layer, int) or not may_read(mask):  # a trace or a graph must hold its own packing
+        return {"mask": mask}
+    state = kv_len, None if owner.is_inference() else owner._version
+    last_layer, last_state, packed = _packed_masks.get(owner, (layer, None, None))
+    if layer <= last_layer or state != last_state:
+        is_padding = mask.shape[1:] == (1, 1, kv_len)
+        packed = {"mask": None, "valid_keys": pack_bits(mask[:, 0, 0])} if is_padding else {"mask": prepare_mask(mask)}
+    _packed_masks[owner] = layer, state, packed
+    return packed
 
 
 def _in_16_bits(module: torch.nn.Module, *inputs: Tensor) -> list[Tensor]:
@@ -139,18 +163,27 @@ def _selected(indices: Tensor, kv_len: int) -> Tensor:
     return none.scatter(-1, places, True)[:, None, :, :kv_len]
 
 
-def _refuse_unsupported(mask: Tensor | None, given: dict[str, Any]) -> None:
-    has_selection = given.get("indices") is not None or given.get("block_indices") is not None
-    is_paged = type(given.get("cache")).__name__ == "PagedAttentionCache" or given.get("block_table") is not None
-    for feature, is_asked in {
-        "continuous batching's paged cache": is_paged,
-        "a sink for each token": given.get("sinks") is not None,
-        "a head_mask": given.get("head_mask") is not None,
-        "indices of keys in place of a mask": has_selection and (mask is None or mask.dtype == torch.int32),
-        "block_indices, in this version of transformers": given.get("block_indices") is not None and not _MASKS_CHOICES,
-    }.items():
-        if is_asked:
-            raise NotImplementedError(f"flashkiln: the transformers backend does not take {feature}")
+def _unsupported(mask: Tensor | None, given: dict[str, Any]) -> str | None:
+    if given.get("sinks") is not None:
+        return "a sink for each token"
+    if given.get("head_mask") is not None:
+        return "a head_mask"
+    has_blocks = given.get("block_indices") is not None
+    if (has_blocks or given.get("indices") is not None) and (mask is None or mask.dtype == torch.int32):
+        return "indices of keys in place of a mask"
+    if has_blocks and not _MASKS_CHOICES:
+        return "block_indices, in this version of transformers"
+    is_unwritten = type(given.get("cache")).__name__ == "PagedAttentionCache"
+    if is_unwritten or (given.get("block_table") is not None and given.get("k_cache") is None):
+        return "a paged cache that the model has not updated"
+    return None
+
+
+def _obstacle(q: Tensor, features: dict[str, Any]) -> str | None:
+    """Name what keeps a call out of low precision."""
+    if features.get("mask") is not None or features.get("bias") is not None or features.get("valid_keys") is not None:
+        return "a mask tensor"
+    return "dropout" if features["dropout"] else "one query" if q.size(1) == 1 else None
 
 
 def attend(
@@ -164,23 +197,30 @@ def attend(
     **given: Any,
 ) -> tuple[Tensor, None]:
     """Run one layer's attention, from [batch, head, token, channel] inputs to [batch, token, head, channel]."""
-    _refuse_unsupported(attention_mask, given)
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    if feature := _unsupported(attention_mask, given):
+        raise NotImplementedError(f"flashkiln: the transformers backend does not take {feature}")
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if torch.float32 in (q.dtype, k.dtype, v.dtype):
         q, k, v = _in_16_bits(module, q, k, v)
+    kv_len = k.size(1)
     causal = getattr(module, "is_causal", True) if given.get("is_causal") is None else given["is_causal"]
-    features = _mask_features(attention_mask, k.size(1), causal, given.get("sliding_window"))
-    features |= document_features(q, k.size(1), attention_mask, features, given)
+    features = _mask_features(attention_mask, kv_len, causal, given.get("sliding_window"))
+    features |= {"scale": scaling, "dropout": dropout, "soft_cap": given.get("softcap"), "sinks": given.get("s_aux")}
+    if given.get("block_table") is not None:
+        return decode_from_pages(q, k, v, features, given), None
+
+    models_mask = features.get("mask")
+    features |= document_features(q, kv_len, attention_mask, features, given)
     if given.get("indices") is not None and not _MASKS_CHOICES:
-        chosen = _selected(given["indices"], k.size(1))
+        chosen = _selected(given["indices"], kv_len)
         features["mask"] = chosen if features.get("mask") is None else chosen & features["mask"]
+    if attention_mask is not None and models_mask is not None and features["mask"] is models_mask:
+        features |= _packed_once(module, attention_mask, models_mask, kv_len)
     if (bias := given.get("position_bias")) is not None:
         features["bias"] = bias + features["bias"] if "bias" in features else bias
-    is_masked = any(features.get(name) is not None for name in ("mask", "bias", "valid_keys"))
-    obstacle = "a mask tensor" if is_masked else "dropout" if dropout else "one query" if q.size(1) == 1 else None
-    features |= {"scale": scaling, "dropout": dropout, "soft_cap": given.get("softcap"), "sinks": given.get("s_aux")}
-    features["deterministic"] = bool(given.get("deterministic"))
-    if (precision := chosen_precision(q, k, v, k.size(1), obstacle)) is not None:
+    if given.get("deterministic"):
+        features["deterministic"] = True
+    if (precision := chosen_precision(q, k, v, kv_len, _obstacle(q, features))) is not None:
         features["precision"] = precision
     if "q_starts" in features:
         out: Tensor = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **features)
@@ -190,3 +230,4 @@ def attend(
 
 AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, make_mask)
+admit_to_continuous_batching(NAME)

@@ -1,6 +1,7 @@
 """The transformers backend, against eager attention."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -113,6 +114,54 @@ def test_generation_from_a_left_padded_cache(name, cache):
     assert_as_close_as_eager(language_model(name), run)
 
 
+@pytest.mark.parametrize(
+    ("name", "pages"), [case("llama", True, is_quick=True), case("llama", False), case("gemma2", False)]
+)
+def test_generate_batch_matches_generate(name, pages, monkeypatch):
+    """Prompts are prefilled in chunks beside decodes, which read the pages themselves or gathered keys."""
+    model = language_model(name).to(DEVICE, torch.float16).eval()
+    model.set_attn_implementation("kiln")
+    prompts = [torch.randint(1, 50, (1, length), device=DEVICE) for length in (3, LENGTH, LENGTH // 2)]
+    greedy = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    wanted = [model.generate(prompt, generation_config=greedy)[0, -5:].tolist() for prompt in prompts]
+
+    paged_calls, decode = [], flashkiln.transformers.decode_from_pages
+    monkeypatch.setattr(flashkiln.transformers, "decode_from_pages", lambda *x: paged_calls.append(1) or decode(*x))
+    if DEVICE == "cpu":  # transformers offers its page table only where there is a GPU
+        setup = transformers.generation.continuous_batching.initialization
+        monkeypatch.setattr(setup, "is_torch_xpu_available", lambda: True)
+        # It also pads each step only there, for its CUDA graphs.
+        runner = transformers.generation.continuous_batching.model_runner.ModelRunner
+        monkeypatch.setattr(runner, "pad_inputs", property(lambda _: True, lambda *_: None), raising=False)
+    sizes = {"page_size": 16, "num_blocks": 64, "max_batch_tokens": 2 * LENGTH // 3}
+    batching = transformers.ContinuousBatchingConfig(**sizes, max_blocks_per_request=None if pages else 0)
+    results = model.generate_batch([prompt[0].tolist() for prompt in prompts], greedy, batching)
+    assert [result.generated_tokens for result in results.values()] == wanted
+    assert bool(paged_calls) == pages
+    assert model.config._attn_implementation == "kiln"
+
+
+def test_continuous_batching_refuses_a_model_that_needs_its_masks():
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model("doge", **TEXT))
+    model.set_attn_implementation("kiln")
+    with pytest.raises(ValueError, match="not supported for continuous batching"):
+        model.init_continuous_batching()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_forwards_layers_pack_their_mask_once(mode, monkeypatch):
+    packings, pack_bits = [], flashkiln.transformers.pack_bits
+    monkeypatch.setattr(flashkiln.transformers, "pack_bits", lambda x: packings.append(1) or pack_bits(x))
+    q, k, v = (x.transpose(1, 2) for x in ramp(1, 8, DIM))
+    with mode():
+        mask = torch.ones(1, 1, 1, 8, dtype=torch.bool, device=DEVICE)
+        for filled in (8, 3):  # the caller edits the mask between two forwards
+            mask[..., filled:] = False
+            for layer in (SimpleNamespace(layer_idx=index) for index in range(3)):
+                assert rows(flashkiln.transformers.attend(layer, q, k, v, mask)[0]) == [(filled + 1) / 2]
+    assert len(packings) == 2
+
+
 @pytest.mark.parametrize("name", [case("gpt_oss"), case("doge", is_quick=True)])
 def test_sinks_and_a_model_that_adds_to_its_mask(name):
     experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": LENGTH // 3}
@@ -151,6 +200,17 @@ def test_a_padded_causal_mask_is_no_square(name):
     states = torch.zeros(2, LENGTH, 8, device=DEVICE)
     mask = transformers.masking_utils.create_causal_mask(config, states, batch("left")[1], None)
     assert mask.untyped_storage().nbytes() == 2 * 4 * -(-LENGTH // 32)
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+def test_a_mask_of_all_ones_makes_no_holes(padding, monkeypatch):
+    calls, (tokens, mask), model = [], batch(padding), language_model("llama").to(DEVICE, torch.bfloat16)
+    monkeypatch.setattr(flashkiln.transformers, "attention", lambda q, k, v, **features: calls.append(features) or q)
+    model.set_attn_implementation("kiln")
+    cache = transformers.DynamicCache()
+    model(tokens[:, :-1], mask[:, :-1], None, cache)
+    model(tokens[:, -1:], mask, None, cache)
+    assert [features.get("valid_keys") is None for features in calls] == [padding == "none"] * 4
 
 
 @pytest.mark.parametrize(
