@@ -23,7 +23,7 @@ def uninstalls(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])
     yield
     flashkiln._routing.choice.precision = None
-    for name in [name for name in sys.modules if name.split(".")[0] == "flash_attn"]:
+    for name in [name for name in sys.modules if name.startswith("flash_attn")]:
         del sys.modules[name]
 
 
@@ -42,6 +42,25 @@ def test_it_is_found_only_on_request_and_shadows_only_on_request(uninstalls, tmp
     assert importlib.util.find_spec("flash_attn")
     assert importlib.metadata.version("flash-attn").startswith("2.8.")
     assert "flash_attn" in importlib.metadata.packages_distributions()["flash_attn"]
+
+
+def test_flash_attention_3_is_a_choice_of_its_own(uninstalls, tmp_path, monkeypatch):
+    stand_in.install()
+    assert importlib.util.find_spec("flash_attn_interface") is None
+    (tmp_path / "flash_attn_interface.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(RuntimeError, match=f"flash_attn_interface is installed, at {tmp_path}"):
+        stand_in.install(flash_attn_3=True)
+    stand_in.install(flash_attn_3=True, replace=True)
+    import flash_attn_interface as third
+    from flash_attn_3.flash_attn_interface import flash_attn_func
+
+    assert third.flash_attn_func is flash_attn_func
+    assert positional(flash_attn_func).startswith("q k v softmax_scale causal qv ")
+    assert importlib.metadata.version("flash-attn-3").startswith("3.")
+    assert importlib.metadata.packages_distributions()["flash_attn_interface"] == ["flash_attn_3"]
+    with pytest.raises(ImportError, match="stand-in for flash_attn_3"):
+        exec("import flash_attn_3._C")
 
 
 @pytest.mark.parametrize(
@@ -118,6 +137,8 @@ def test_the_manuals_examples(uninstalls, tmp_path):
     assert_accurate(names["out"].transpose(1, 2), *(names[name] for name in "qkv"))
     assert names["model"].config._attn_implementation == "kiln"
     assert names["logits"].shape == (1, 5, 8)
+    assert [bool(result.generated_tokens) for result in names["results"].values()] == [True, True]
+    assert_accurate(names["result"], *(names[name] for name in "qkv"), offset=0, lse=names["lse"])
     assert sys.modules["flash_attn"] is stand_in.flash_attn
 
 
