@@ -145,4 +145,22 @@ install_test_packages() {
   [[ -e $VENV/has_bytecode ]] ||
     PYTHONDONTWRITEBYTECODE='' "$VENV/bin/python" -c 'import pytest, torch._inductor.compile_fx, transformers.modeling_utils'
   touch "$VENV/has_bytecode"
+  [[ ${FLASHKILN_TEST_LONG:-} != 1 ]] || install_vllm
+}
+
+# The long run drives vLLM on the CPU. It gets an environment of its own that also sees the tests' packages, and so
+# takes their PyTorch in place of the one that it pins. Its libraries for GPUs are left out.
+install_vllm() {
+  local folder=$DEPS/vllm version=0.36.0 site
+  [[ ! -e $folder/has_$version ]] || return 0
+  say "installing into build/deps/vllm: vllm==$version"
+  "$VENV/bin/python" -m venv --clear --system-site-packages "$folder"
+  site=$(echo "$folder"/lib/python*/site-packages)
+  echo "$VENV"/lib/python*/site-packages >"$site/tests.pth"
+  "$folder/bin/pip" install -q --no-deps "vllm==$version"
+  sed -n 's/^Requires-Dist: //p' "$site/vllm-$version.dist-info/METADATA" |
+    grep -viE 'extra ==|^(torch|nv|pynv|flashinfer|apache-tvm|tilelang|quack|tokenspeed|humming|numba|fastsafe|instant)' \
+      >"$folder/requirements.txt"
+  "$folder/bin/pip" install -q --no-warn-conflicts -r "$folder/requirements.txt"
+  touch "$folder/has_$version"
 }
