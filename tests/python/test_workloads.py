@@ -105,6 +105,7 @@ def test_the_kinds_compiled_ahead_are_those_that_the_calls_plan(monkeypatch):
             full_size, sequences="2*1x3" if full_size.is_sparse else "2*3x3", heads=2, kv_heads=1
         )
         monkeypatch.setattr(_call, "_prepared", {})
+        monkeypatch.setattr(_call, "repeats", {})
         planned.clear()
         with torch.device(DEVICE):
             if case.cached:
