@@ -41,9 +41,14 @@ add_library(generator OBJECT ${generator_sources})
 target_include_directories(generator PUBLIC generator generator/host generator/compile generator/store)
 target_include_directories(generator SYSTEM PUBLIC ${lua_include_dirs})
 target_link_libraries(generator PUBLIC runtime "${LUA_LIBRARY}" m)
+# Standalone folders copy parts of these; see generator/standalone/excerpt.lua.
+set(standalone_sources args.* base.* catalog.h descriptor.* device.h dtypes.h expression.* facts.* flashkiln.h graph.h
+                       plan.c problem.c quirks.c read*.* route.* select.* text.*)
+list(TRANSFORM standalone_sources PREPEND runtime/)
 flashkiln_embed(generator embedded_resources.inc "${PROJECT_SOURCE_DIR}"
                 generator/lua/*.lua specs/dtypes.lua specs/features.lua specs/targets/*.lua specs/tuning/*.tsv
-                templates/*.lua templates/*.cuh templates/*.in)
+                templates/*.lua templates/*.cuh templates/*.in
+                generator/standalone/*.lua generator/standalone/*.in ${standalone_sources})
 
 file(GLOB check_sources CONFIGURE_DEPENDS generator/check/*.c)
 add_library(check OBJECT ${check_sources})

@@ -8,5 +8,5 @@ fk_status fk_args_read(const fk_plan* plan, const fk_args* given, fk_args* args,
 
 // Returns where this run's zeroed regions start: in the caller's state, or else after the workspace's scratch.
 static inline char* fk_args_zeroed(const fk_plan* plan, const fk_args* args) {
-  return args->state ? args->state : (char*)args->workspace + plan->layout.scratch_bytes;
+  return args->state ? (char*)args->state : (char*)args->workspace + plan->layout.scratch_bytes;
 }

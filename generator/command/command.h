@@ -8,9 +8,9 @@
 
 typedef struct fk_options {
   const char* input;  // the one positional argument, or NULL
-  const char *output, *target, *overrides, *only_case, *tuning, *problems;
+  const char *output, *target, *overrides, *only_case, *tuning, *problems, *name;
   int64_t jobs, budget, timeout;
-  bool nvcc, line_info, force, strict, candidates, exhaustive, fresh, quick, json;
+  bool nvcc, line_info, force, strict, candidates, exhaustive, fresh, quick, json, standalone;
   fk_problem problem;
   uint64_t given_facts;  // the bit set of the problem's facts that a flag set
   fk_input_kind inputs;
@@ -31,6 +31,7 @@ enum {
   FK_FLAGS_TUNING = 1024,
   FK_FLAGS_CANDIDATES = 2048,
   FK_FLAGS_JSON = 4096,
+  FK_FLAGS_STANDALONE = 8192,
 };
 
 // Reads the arguments that follow the subcommand's name.

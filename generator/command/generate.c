@@ -1,6 +1,7 @@
 // `flashkiln generate` writes a spec's source to a folder, and `flashkiln templates` the built-in templates. Neither
 // overwrites a file that the user has edited.
 #include <stdio.h>
+#include <strings.h>
 #include <unistd.h>
 
 #include "command.h"
@@ -39,9 +40,25 @@ static fk_status write_with_manifest(const fk_options* options, fk_files* files)
   return status;
 }
 
+// The name begins C identifiers, and must keep them apart from the library's.
+static fk_status check_name(const fk_options* options) {
+  const char* name = options->name;
+  if (!name) return FK_OK;
+  if (!options->standalone) return FK_FAIL(FK_INVALID, "--name applies only with --standalone");
+  const size_t length = strspn(name, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_");
+  const bool is_ours = !strcasecmp(name, "fk") || !strcasecmp(name, "flashkiln");
+  if (!name[length] && length <= 64 && !fk_is_digit(*name) && !is_ours) return FK_OK;
+  return FK_FAIL(FK_INVALID,
+                 "--name is '%.80s'; it must be a C identifier of up to 64 characters, but not fk or flashkiln", name);
+}
+
 fk_status fk_command_generate(const fk_options* options) {
+  FK_TRY(check_name(options));
   fk_sources sources;
   fk_status status = fk_input_sources(options, NULL, &sources);
+  if (!status && options->standalone) {
+    status = fk_sources_make_standalone(&sources, options->name ? options->name : "attention");
+  }
   if (!status) status = write_with_manifest(options, &sources.files);
   for (size_t i = 0; !status && i < sources.files.count; i++) {
     const char* path = sources.files.entries[i].path;

@@ -24,7 +24,7 @@ static const subcommand subcommands[] = {
    "", fk_command_doctor, NO_INPUT, FK_FLAGS_JSON},
   {"generate", "SPEC -o DIR", "write a spec's kernels as CUDA source, with their headers and launch descriptors",
    "specs/demo.lua -o kernels", fk_command_generate, NEEDS_INPUT,
-   FK_FLAGS_OUTPUT | FK_FLAGS_TARGET | FK_FLAGS_FORCE | FK_FLAGS_TUNING | FK_FLAGS_CANDIDATES},
+   FK_FLAGS_OUTPUT | FK_FLAGS_TARGET | FK_FLAGS_FORCE | FK_FLAGS_TUNING | FK_FLAGS_CANDIDATES | FK_FLAGS_STANDALONE},
   {"build", "SPEC|DIR|FILE.tsv -o FILE.fkb", "compile a spec, a generated folder or a table's variants into a bundle",
    "specs/hopper.lua -o hopper.fkb", fk_command_build, NEEDS_INPUT,
    FK_FLAGS_OUTPUT | FK_FLAGS_TARGET | FK_FLAGS_COMPILER | FK_FLAGS_BUILD | FK_FLAGS_TUNING | FK_FLAGS_CANDIDATES |

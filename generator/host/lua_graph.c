@@ -12,6 +12,7 @@ static void set_flag(lua_State* lua, const char* field, bool value) {
 static void push_input(lua_State* lua, const fk_graph_input* input, int index) {
   lua_newtable(lua);
   fk_lua_set_integer(lua, "index", index);
+  fk_lua_set_text(lua, "name", input->name);
   fk_lua_set_text(lua, "dtype", fk_input_dtype_name(input->dtype));
   fk_lua_set_integer(lua, "axes", input->axes);
   set_flag(lua, "is_scalar", input->is_scalar);
@@ -51,6 +52,7 @@ static void push_graph(lua_State* lua, const fk_graph* graph) {
   }
   lua_newtable(lua);
   fk_lua_set_integer(lua, "id", graph->id);
+  fk_lua_set_text(lua, "name", graph->name);
   lua_pushvalue(lua, 1), lua_setfield(lua, -2, "text");
   lua_pushvalue(lua, inputs), lua_setfield(lua, -2, "inputs");
   lua_pushvalue(lua, nodes), lua_setfield(lua, -2, "nodes");

@@ -109,22 +109,27 @@ typedef struct facts_input {
   const fk_table_row* rows;  // the rows that the problems come from, or NULL
 } facts_input;
 
+// Pushes a table of the facts by name, and the variant's name if there is one.
+static void push_fact_values(lua_State* lua, const fk_facts* facts, const char* variant) {
+  lua_newtable(lua);
+  fk_lua_set_text(lua, "variant", variant);
+  for (int fact = 0; fact < FK_PLAN_FACT_COUNT; fact++) {
+    const char* name = fk_value_name(fact, facts->value[fact]);
+    if (name) fk_lua_set_text(lua, fk_fact_name(fact), name);
+    if (!name) fk_lua_set_integer(lua, fk_fact_name(fact), facts->value[fact]);
+  }
+}
+
 static int push_facts(lua_State* lua, const void* input) {
   const facts_input* in = input;
   push_request(lua, in->generator);
   lua_newtable(lua);
   for (size_t i = 0; i < in->count; i++) {
     const fk_facts* facts = &in->problems[i];
-    lua_newtable(lua);
-    fk_lua_set_text(lua, "variant", facts->variant);
+    push_fact_values(lua, facts, facts->variant);
     fk_lua_set_text(lua, "graph", facts->graph);
     lua_pushboolean(lua, in->rows && in->rows[i].is_recorded);
     lua_setfield(lua, -2, "is_recorded");
-    for (int fact = 0; fact < FK_PLAN_FACT_COUNT; fact++) {
-      const char* name = fk_value_name(fact, facts->value[fact]);
-      if (name) fk_lua_set_text(lua, fk_fact_name(fact), name);
-      if (!name) fk_lua_set_integer(lua, fk_fact_name(fact), facts->value[fact]);
-    }
     lua_rawseti(lua, -2, (lua_Integer)i + 1);
   }
   return 2;
@@ -212,6 +217,40 @@ fk_status fk_sources_describe(const fk_sources* sources, fk_bundle* described) {
   }
   const fk_entry* rows = fk_files_find(&sources->files, FK_ROWS_FILE);
   return rows ? fk_table_parse(&described->tuning, rows->bytes.data, rows->bytes.size, rows->path, FK_BUNDLED) : FK_OK;
+}
+
+typedef struct standalone_input {
+  const char* name;
+  const fk_files* files;
+  const fk_table* rows;
+} standalone_input;
+
+static int push_standalone(lua_State* lua, const void* input) {
+  const standalone_input* in = input;
+  lua_pushstring(lua, in->name);
+  lua_newtable(lua);
+  for (const fk_entry* file = in->files->entries; file < in->files->entries + in->files->count; file++) {
+    fk_lua_set_text(lua, file->path, file->bytes.data);
+  }
+  lua_newtable(lua);
+  for (size_t i = 0; i < in->rows->count; i++) {
+    push_fact_values(lua, &in->rows->rows[i].facts, in->rows->rows[i].variant);
+    lua_rawseti(lua, -2, (lua_Integer)i + 1);
+  }
+  return 3;
+}
+
+// Parsing the descriptors here spares the Lua from reporting their mistakes.
+fk_status fk_sources_make_standalone(fk_sources* sources, const char* name) {
+  fk_bundle described;
+  generation g = {.sources = sources};
+  const standalone_input input = {name, &sources->files, &described.tuning};
+  fk_status status = fk_sources_describe(sources, &described);
+  if (!status) status = fk_lua_run(&(fk_lua_call){NULL, "standalone", push_standalone, &input, read_sources, &g, 0});
+  fk_bundle_free(&described);
+  fk_files_free(&sources->files);
+  sources->files = g.rendered;
+  return status;
 }
 
 void fk_sources_free(fk_sources* sources) {

@@ -40,6 +40,9 @@ fk_status fk_sources_add_rows(fk_sources* sources, const fk_table* tuning);
 // frees it whatever the result.
 fk_status fk_sources_describe(const fk_sources* sources, fk_bundle* described);
 
+// Replaces the files with those of a standalone folder, whose C functions begin with `name`; see docs/standalone.md.
+fk_status fk_sources_make_standalone(fk_sources* sources, const char* name);
+
 void fk_sources_free(fk_sources* sources);
 
 static inline bool fk_is_descriptor(const fk_entry* entry) { return fk_ends_with(entry->path, ".launch"); }

@@ -91,6 +91,10 @@ function main.targets(name)
   return records
 end
 
+function main.standalone(name, files, rows)
+  return require "generator/standalone/folder"(name, files, rows)
+end
+
 function main.draft(device)
   return require "generator/lua/draft"(device)
 end
