@@ -50,8 +50,13 @@ static fk_status build_and_load(jit* j, const fk_sources* sources, bool were_for
   return fk_runtime_adopt(j->runtime, &bundle);
 }
 
+// Returns who forbids compiling, or NULL.
+static const char* ban_of(const jit* j) {
+  return j->forbidden ? "the program" : fk_environment_is_off("FLASHKILN_JIT") ? "FLASHKILN_JIT=0" : NULL;
+}
+
 static fk_status check_allowed(jit* j, const fk_variants* variants) {
-  const char* ban = j->forbidden ? "the program" : fk_environment_is_off("FLASHKILN_JIT") ? "FLASHKILN_JIT=0" : NULL;
+  const char* ban = ban_of(j);
   for (size_t i = 0; ban && i < variants->count; i++) {
     const fk_descriptor* descriptor = &variants->items[i]->descriptor;
     if (is_loaded(j, descriptor)) continue;
@@ -67,6 +72,7 @@ typedef struct order {
   const fk_facts* problems;
   size_t count;
   fk_layout* survey;  // if not NULL, receives the workspace bound, and nothing is built
+  bool candidates;    // asks for the tuner's candidates too
 } order;
 
 static fk_status generate(jit* j, const order* o, fk_sources* sources) {
@@ -80,7 +86,7 @@ static fk_status generate(jit* j, const order* o, fk_sources* sources) {
   pthread_mutex_lock(&j->runtime->mutex);
   fk_status status = fk_table_join(&tuning, &j->runtime->catalog.tuning);
   pthread_mutex_unlock(&j->runtime->mutex);
-  const fk_generator generator = {j->overrides, o->target, &tuning, false, 0};
+  const fk_generator generator = {j->overrides, o->target, &tuning, o->candidates, 0};
   if (!status) {
     status = o->spec ? fk_sources_from_spec(&generator, o->spec, o->spec_name, sources)
                      : fk_sources_from_facts(&generator, problems, o->count, sources);
@@ -133,6 +139,15 @@ static fk_status survey(fk_provider* self, const fk_facts* facts, fk_layout* mos
   return fill((jit*)self, &(order){.problems = facts, .count = 1, .survey = most});
 }
 
+static fk_status propose(fk_provider* self, const fk_facts* facts, fk_bundle* candidates) {
+  if (ban_of((jit*)self)) return FK_OK;
+  fk_sources sources = {0};
+  fk_status status = generate((jit*)self, &(order){.problems = facts, .count = 1, .candidates = true}, &sources);
+  if (!status) status = fk_sources_describe(&sources, candidates);
+  fk_sources_free(&sources);
+  return status;
+}
+
 static void destroy(fk_provider* self) {
   jit* j = (jit*)self;
   pthread_mutex_destroy(&j->mutex);
@@ -166,7 +181,7 @@ fk_status fk_jit_enable(fk_runtime* runtime, const fk_jit_options* options) {
   if (!runtime) return FK_FAIL(FK_INVALID, "runtime is NULL");
   jit* j = malloc(sizeof *j);
   if (!j) return FK_NO_MEMORY();
-  *j = (jit){.provider = {provide, survey, destroy}, .runtime = runtime, .mutex = PTHREAD_MUTEX_INITIALIZER};
+  *j = (jit){.provider = {provide, survey, propose, destroy}, .runtime = runtime, .mutex = PTHREAD_MUTEX_INITIALIZER};
   const fk_status status = configure(j, options);
   fk_provider* unused = status ? &j->provider : runtime->provider;
   if (!status) runtime->provider = &j->provider;

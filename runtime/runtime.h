@@ -12,6 +12,9 @@ typedef struct fk_provider {
   // fk_survey to the variants that it would build. Both fail if no variant that the JIT can generate fits.
   fk_status (*provide)(struct fk_provider* self, const fk_facts* problems, size_t count);
   fk_status (*survey)(struct fk_provider* self, const fk_facts* facts, fk_layout* most);
+  // Gives the descriptors, without code, of the variants that the tuner would try. It leaves the bundle empty if
+  // compiling is forbidden. The caller frees the bundle whatever the result.
+  fk_status (*propose)(struct fk_provider* self, const fk_facts* facts, fk_bundle* candidates);
   void (*destroy)(struct fk_provider* self);
 } fk_provider;
 

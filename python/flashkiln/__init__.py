@@ -22,6 +22,8 @@ from ._merge import merge_states
 from ._rows import RowLayout
 from ._sdpa import scaled_dot_product_attention
 from ._takeover import route_sdpa
+from ._tune import Tuned, tune
+from .hub import forward
 
 __version__ = VERSION
 __all__ = [
@@ -30,6 +32,7 @@ __all__ = [
     "Problem",
     "Rotary",
     "RowLayout",
+    "Tuned",
     "allow_jit",
     "append_to_cache",
     "attention",
@@ -43,6 +46,7 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "flex_attention",
+    "forward",
     "load_bundle",
     "load_tuning",
     "merge_states",
@@ -51,10 +55,11 @@ __all__ = [
     "prepare_mask",
     "route_sdpa",
     "scaled_dot_product_attention",
+    "tune",
 ]
 
 # Before 2.11, torch.compile cannot trace the code that reads the arguments, so each call enters the graph whole.
 if torch.__version__ < "2.11":
     for _name in __all__:
-        if _name.startswith(("attention", "scaled", "flash_attn", "merge", "append")):
+        if _name.startswith(("attention", "scaled", "flash_attn", "forward", "merge", "append")):
             torch.compiler.allow_in_graph(globals()[_name])

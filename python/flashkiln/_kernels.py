@@ -5,6 +5,7 @@ import operator
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -43,7 +44,10 @@ def forced_variant(variant: str | None, tile: tuple[int, int] | None, warps: int
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """Describes a kind of call, for `precompile`. Its kernels serve every batch size, length and number of heads."""
+    """Describes a kind of call, for `precompile`. Its kernels serve every batch size, length and number of heads.
+
+    With `batch`, `heads`, `q_len` and `kv_len`, it describes one shape of that kind, for `tune`.
+    """
 
     dtype: torch.dtype
     head_dim: int
@@ -75,6 +79,14 @@ class Problem:
     variant: str | None = None
     tile: tuple[int, int] | None = None
     warps: int | None = None
+    # Only `tune` reads the rest.
+    batch: int | None = None  # in a packed batch, the number of sequences
+    heads: int | None = None
+    kv_heads: int | None = None  # `heads` by default
+    q_len: int | None = None  # in a packed batch, the tokens of all its sequences
+    kv_len: int | None = None  # likewise; in a cache, the most keys that one sequence has room for
+    diagonal: Literal["top_left", "bottom_right"] = "bottom_right"
+    deterministic: bool = False
 
 
 def ordinal_of(device: torch.device | str | int | None) -> int:

@@ -168,6 +168,18 @@ fk_status fk_supports(fk_runtime* runtime, const fk_problem* problem);
  * nothing. */
 fk_status fk_workspace_bound(fk_runtime* runtime, const fk_problem* problem, size_t* bytes);
 
+/* To plan a candidate, copy these two fields into the problem. */
+typedef struct fk_candidate {
+  char variant[160];
+  int64_t pass; /* the problem's, or FK_PASS_DECODE for a forward that decode kernels can serve alone */
+} fk_candidate;
+
+/* Lists the variants that fit a problem, so that you can time them yourself: those that are loaded, and, where the JIT
+ * is enabled and allowed, those that `flashkiln tune` would try. It writes the `capacity` most promising ones, in that
+ * order, and gives the number of them all in `count`. Tags in problem->variant narrow the list. Compiles nothing. */
+fk_status fk_list_candidates(fk_runtime* runtime, const fk_problem* problem, fk_candidate* candidates, size_t capacity,
+                             size_t* count);
+
 /* ---- Plans. A plan is immutable, and threads may share it. */
 
 typedef struct fk_plan fk_plan;
