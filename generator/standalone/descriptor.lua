@@ -87,7 +87,8 @@ end
 
 local STATEMENTS = {}
 
-for _, keyword in ipairs { "format", "toolkits", "report" } do
+-- These say nothing of how to select or launch the variant.
+for _, keyword in ipairs { "format", "toolkits", "report", "spill_allowance" } do
   STATEMENTS[keyword] = function() end
 end
 
