@@ -1,4 +1,4 @@
-foreach(name IN ITEMS bundle_scale jit_time run_overhead)
+foreach(name IN ITEMS bundle_scale jit_time run_overhead standalone)
   add_executable(${name} ${name}.c)
   set_target_properties(${name} PROPERTIES OUTPUT_NAME benchmark_${name})
   target_link_libraries(${name} PRIVATE runtime generator check)

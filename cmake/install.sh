@@ -140,7 +140,7 @@ install_python_packages() {
 }
 
 install_test_packages() {
-  install_python_packages "$TORCH" numpy pytest pytest-xdist nvidia-cuda-nvdisasm transformers==5.27.1 einops
+  install_python_packages "$TORCH" numpy pytest pytest-xdist nvidia-cuda-nvdisasm transformers==5.27.1 einops kernels==0.19.3
   # Tests start many interpreters, so what they import gets its bytecode, also where Python is told to write none.
   [[ -e $VENV/has_bytecode ]] ||
     PYTHONDONTWRITEBYTECODE='' "$VENV/bin/python" -c 'import pytest, torch._inductor.compile_fx, transformers.modeling_utils'

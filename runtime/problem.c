@@ -6,8 +6,8 @@
 
 // What a helper pass reads of a problem. Preparing a mask has no dtype or channels, so any will do.
 static fk_problem helper_problem(const fk_problem* p) {
-  fk_problem kept = {p->size,           p->variant,        p->device,         p->pass,
-                     .heads = p->heads, .batch = p->batch, .q_len = p->q_len, .spare_sms = p->spare_sms};
+  fk_problem kept = {.size = p->size, .variant = p->variant, .device = p->device, .pass = p->pass};
+  kept.heads = p->heads, kept.batch = p->batch, kept.q_len = p->q_len, kept.spare_sms = p->spare_sms;
   if (p->pass == FK_PASS_PREPARE_MASK) {
     kept.dtype = FK_DTYPE_FP16, kept.head_dim = 1, kept.kv_len = p->kv_len;
     kept.mask_block = p->mask_block ? p->mask_block : 1;

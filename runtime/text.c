@@ -40,7 +40,7 @@ fk_text fk_text_trim(fk_text text) {
 }
 
 fk_text fk_text_until(fk_text* text, char separator) {
-  const char* found = memchr(text->at, separator, (size_t)fk_text_length(*text));
+  const char* found = (const char*)memchr(text->at, separator, (size_t)fk_text_length(*text));
   const fk_text part = {text->at, found ? found : text->end};
   text->at = found ? found + 1 : text->end;
   return part;

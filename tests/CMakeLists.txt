@@ -1,5 +1,6 @@
 add_subdirectory(emulator)
 add_subdirectory(fuzz)
+add_subdirectory(standalone)
 
 add_executable(test_threads threads.c)
 target_link_libraries(test_threads PRIVATE runtime generator check)
