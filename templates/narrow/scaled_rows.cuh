@@ -11,8 +11,13 @@ class RowScaling {
   DEVICE void fetch(const Arguments& args, const Slot& slot, int head) {
     const u8* const first = scales_of(args, slot, head);
     const bool reads = slot.page != Slot::UNREAD;
-    args.scale_bytes == 1 ? fetch_scales(args, first, reads)
-                          : fetch_scales(args, reinterpret_cast<const u32*>(first), reads);
+    UNROLL
+    for (int panel = 0; panel < PANELS; panel++) {
+      const u8* const scale = first + channel_of(panel) * args.scale_reciprocal / 1024 * args.scale_bytes;
+      const bool is_wanted = reads && !is_tail(args, panel);
+      const int byte = is_wanted && args.scale_bytes == 1 ? *scale : 0;
+      scales[panel] = load_global_if(reinterpret_cast<const int*>(scale), is_wanted && args.scale_bytes > 1, byte);
+    }
     if (!ends_key(PANELS - 1)) return;
     tail_end = load_global_if(tail_of(args, slot, head) + 1, reads && is_tail(args, PANELS - 1));
   }
@@ -22,21 +27,21 @@ class RowScaling {
     return is_tail(args, panel) ? tail_of(args, slot, head) : codes;
   }
 
-  DEVICE Chunk unpack(const Arguments& args, int panel, const Chunk& codes, int half) const {
-    if (is_tail(args, panel)) return half ? tail_end : codes;
-    const float scale = args.scale_bytes == 1 ? Mxfp8::scale(scales[panel]) : float_from_bits(scales[panel]);
-    Chunk elements;
+  DEVICE void unpack(const Arguments& args, int panel, const Chunk& codes, Chunk (&elements)[2]) const {
+    elements[0] = codes, elements[1] = tail_end;
+    if (is_tail(args, panel)) return;
+    const float scale = value_of_scale(args, scales[panel]);
     UNROLL
-    for (int j = 0; j < 4; j++) {
-      const u32 word = codes.word[2 * half + j / 2];
-      elements.word[j] = Element::pack(value_of(word, j % 2 * 2) * scale, value_of(word, j % 2 * 2 + 1) * scale);
+    for (int j = 0; j < 8; j++) {
+      const u32 word = codes.word[j / 2];
+      elements[j / 4].word[j % 4] =
+          Element::pack(value_of(word, j % 2 * 2) * scale, value_of(word, j % 2 * 2 + 1) * scale);
     }
-    return elements;
   }
 
  private:
   u32 scales[PANELS];
-  Chunk tail_end;
+  Chunk tail_end = {};
 
   DEVICE static u32 channel_of(int panel) { return FIRST + 64 * panel + own_channel(); }
   DEVICE static bool ends_key(int panel) { return FIRST + 64 * panel + 64 == HEAD_DIM; }
@@ -45,16 +50,15 @@ class RowScaling {
   }
 
   DEVICE static const Chunk* tail_of(const Arguments& args, const Slot& slot, int head) {
-    return reinterpret_cast<const Chunk*>(args.k_tail.row(slot.page, slot.token, head) +
-                                          (channel_of(PANELS - 1) - args.coded_dim));
+    return reinterpret_cast<const Chunk*>(row_of(args.k_tail, slot, head) + (channel_of(PANELS - 1) - args.coded_dim));
   }
 
-  template <class Scale>
-  DEVICE void fetch_scales(const Arguments& args, const Scale* first, bool reads) {
-    UNROLL
-    for (int panel = 0; panel < PANELS; panel++) {
-      scales[panel] = reads && !is_tail(args, panel) ? first[channel_of(panel) * args.scale_reciprocal / 1024] : 0;
-    }
+  // A scale is an FP32, or a byte that is its exponent. This takes both without a branch. The byte 0 is 2^-127, and 255
+  // is NaN, which the product with 0 makes of an infinity.
+  DEVICE static float value_of_scale(const Arguments& args, u32 scale) {
+    const bool is_byte = args.scale_bytes == 1;
+    const float value = float_from_bits(max(scale << (is_byte ? 23 : 0), is_byte ? 1u << 22 : 0u));
+    return fmaf(value, 0.f, value);
   }
 
   // Without FP8 instructions, two codes are quicker to unpack together.

@@ -9,13 +9,23 @@
 
 DEVICE int own_channel() { return static_cast<u32>(thread_index()) % 4 * 16; }
 
+// Returns the address of a key's row, with no branch. For a key that must not be read, the address must not be used.
+template <class Item>
+DEVICE const Item* row_of(const Strided<Item>& tensor, const Slot& slot, int head) {
+  constexpr i64 BYTES = sizeof(Item);
+  const u64 offset = static_cast<u32>(slot.page) * (BYTES * tensor.batch_stride) +
+                     static_cast<u32>(slot.token) * (BYTES * tensor.token_stride);
+  return reinterpret_cast<const Item*>(reinterpret_cast<u64>(tensor.row(0, 0, head)) + offset);
+}
+
 // OwnKeys holds the slots of this thread's keys of one block.
 struct OwnKeys {
-  static constexpr int AT_ONCE = COPIERS / 4, COUNT = (TILE_KV + AT_ONCE - 1) / AT_ONCE;
+  static constexpr int AT_ONCE = COPIERS / 4, COUNT = (OWN_KEYS + AT_ONCE - 1) / AT_ONCE;
 
   Slot slots[COUNT];
 
-  DEVICE static int row(int i) { return static_cast<u32>(thread_index()) % COPIERS / 4 + i * AT_ONCE; }
+  DEVICE static int first_row() { return cta_index() % (TILE_KV / OWN_KEYS) * OWN_KEYS; }
+  DEVICE static int row(int i) { return first_row() + static_cast<u32>(thread_index()) % COPIERS / 4 + i * AT_ONCE; }
   DEVICE static bool has(int i) { return (i + 1) * AT_ONCE <= TILE_KV || row(i) < TILE_KV; }
 
   // Starts the lookups, which `check` then waits for.
@@ -27,56 +37,43 @@ struct OwnKeys {
   }
 
   DEVICE void check(const Arguments& args) {
+    bool is_bad = false;
     UNROLL
-    for (Slot& slot : slots) slot = KeyStore::checked(args, slot);
-  }
-
-  // Prefetches the keys' codes in one tensor into L2.
-  template <int CHANNELS>
-  DEVICE void prefetch(const Strided<u16>& tensor, int head) const {
-    UNROLL
-    for (const Slot& slot : slots) {
-      const u16* const codes = row_at(tensor, slot, head);
-      UNROLL
-      for (int first = 0; first < CHANNELS + 127; first += 512) {  // a row need not begin on a line of 128 bytes
-        if (codes) prefetch_to_l2(codes + min(first + 8 * own_channel(), CHANNELS - 2) / 2);
-      }
-    }
+    for (Slot& slot : slots) slot = KeyStore::checked(args, slot, is_bad);
+    KeyStore::report_page(args, is_bad);
   }
 };
 
 // SliceCodes holds this thread's share of CHANNELS channels, which begin at FIRST in a key. `Scaling` is Unscaled, or
-// narrow/scaled_rows.cuh's RowScaling.
+// narrow/scaled_rows.cuh's RowScaling. Each method takes the i-th of OwnKeys.
 template <int FIRST, int CHANNELS, template <int, int> class Scaling>
 class SliceCodes {
  public:
-  // The slice begins at `channel` of the tensor. Keys that must not be read become zeros.
-  DEVICE void fetch(const Arguments& args, const OwnKeys& keys, int head, const Strided<u16>& tensor, int channel) {
+  // The slice begins at `channel` of the tensor. A key that must not be read becomes zeros.
+  DEVICE void fetch(const Arguments& args, int i, const Slot& slot, int head, const Strided<u16>& tensor, int channel) {
+    const u16* const row = row_of(tensor, slot, head) + (channel + own_channel()) / 2;
+    scalings[i].fetch(args, slot, head);
     UNROLL
-    for (int i = 0; i < OwnKeys::COUNT; i++) {
-      const Slot slot = keys.slots[i];
-      const u16* const row = opaque(tensor.row(slot.page, slot.token, head) + (channel + own_channel()) / 2);
-      scalings[i].fetch(args, slot, head);
-      UNROLL
-      for (int panel = 0; panel < PANELS; panel++) {
-        const void* const from = scalings[i].source(args, slot, head, panel, row + 32 * panel);
-        codes[i][panel] =
-            load_global_if(static_cast<const Chunk*>(from), slot.page != Slot::UNREAD && lies_inside(panel));
-      }
+    for (int panel = 0; panel < PANELS; panel++) {
+      const void* const from = scalings[i].source(args, slot, head, panel, row + 32 * panel);
+      codes[i][panel] =
+          load_global_if(static_cast<const Chunk*>(from), slot.page != Slot::UNREAD && lies_inside(panel));
     }
   }
 
+  DEVICE u32 last_word(int i) const { return codes[i][PANELS - 1].word[0]; }
+
   // `block` is a Tile of the slice's channels.
   template <class Block>
-  DEVICE void store(const Arguments& args, Block& block) const {
+  DEVICE void store(const Arguments& args, int i, Block& block) const {
+    const u32 place = OwnKeys::row(i) * 128 + (own_channel() / 8 ^ swizzle(OwnKeys::row(i))) * 16;
     UNROLL
-    for (int i = 0; i < OwnKeys::COUNT; i++) {
-      const u32 place = OwnKeys::row(i) * 128 + (own_channel() / 8 ^ swizzle(OwnKeys::row(i))) * 16;
+    for (int panel = 0; panel < PANELS; panel++) {
+      Chunk elements[2];
+      scalings[i].unpack(args, panel, codes[i][panel], elements);
       UNROLL
-      for (int half = 0; half < 2 * PANELS; half++) {
-        const Chunk elements = scalings[i].unpack(args, half / 2, codes[i][half / 2], half % 2);
-        if (OwnKeys::has(i) && lies_inside(half / 2))
-          store_shared(&block.panel[half / 2][place ^ half % 2 * 16], elements);
+      for (int half = 0; half < 2; half++) {
+        if (OwnKeys::has(i) && lies_inside(panel)) store_shared(&block.panel[panel][place ^ half * 16], elements[half]);
       }
     }
   }
@@ -104,11 +101,9 @@ struct Unscaled {
     return codes;
   }
 
-  // Returns the first or the second eight of this thread's 16 elements of a panel.
-  DEVICE static Chunk unpack(const Arguments& /*args*/, int /*panel*/, const Chunk& codes, int half) {
-    Chunk elements;
+  // Gives this thread's 16 elements of a panel.
+  DEVICE static void unpack(const Arguments& /*args*/, int /*panel*/, const Chunk& codes, Chunk (&elements)[2]) {
     UNROLL
-    for (int j = 0; j < 4; j++) elements.word[j] = unpack_pair<KeyFormat, Element>(codes.word[2 * half + j / 2], j % 2);
-    return elements;
+    for (int j = 0; j < 8; j++) elements[j / 4].word[j % 4] = unpack_pair<KeyFormat, Element>(codes.word[j / 2], j % 2);
   }
 };

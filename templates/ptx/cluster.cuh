@@ -28,6 +28,14 @@ DEVICE void send_to_partner(u32& to, Barrier& full, u32 word) {
       : "memory");
 }
 
+// Copies this CTA's `bytes` at `place` to the same place in the partner. They count towards the partner's `full`.
+DEVICE void copy_to_partner(void* place, Barrier& full, u32 bytes) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];" ::"r"(
+                   partner_address(place)),
+               "r"(partner_address(&full)), "r"(shared_address(place)), "r"(bytes)
+               : "memory");
+}
+
 // These two functions act as tma_load and bulk_load, but write into both CTAs, and count towards the mbarrier of each.
 DEVICE void tma_multicast(void* to, Barrier& full, const TensorMap& map, int channel, int token, int head, int batch) {
   asm volatile(

@@ -22,31 +22,34 @@ DEVICE int first_row_of(const Arguments& args, int tile_row, int warpgroup) {
 template <int RINGS>
 struct Partner {
   Barrier free[RINGS][STAGES];
-  Barrier index_full;  // signalled when `index` has arrived
-  u32 index;           // the next tile's index, as the cluster's first CTA sent it
+  Gate index_gate;
+  u32 index;  // the next tile's index, as the cluster's first CTA sent it
 
   DEVICE void init() {
     for (int i = 0; i < RINGS * STAGES; i++) free[i % RINGS][i / RINGS].init(1);
-    index_full.init(1);
+    index_gate.init(1, 1);
   }
 
-  // Tells the partner that this CTA's stage is free, and waits until the partner's is, since a multicast writes both.
-  // No stage fills without both CTAs, so neither can get a lap ahead.
-  DEVICE void meet(int ring, Cursor<STAGES> cursor) {
-    arrive_at_partner(free[ring][cursor.stage]);
+  // Tells the partner that this CTA's stage is free, and waits until the partner's is, since each CTA writes to both.
+  // Of the threads that call this, one `speaks`. No stage fills without both CTAs, so neither can get a lap ahead.
+  DEVICE void meet(int ring, Cursor<STAGES> cursor, bool speaks = true) {
+    if (speaks) arrive_at_partner(free[ring][cursor.stage]);
     free[ring][cursor.stage].wait(cursor.lap);
   }
 
-  // A warp calls this for the index of the tile after tile n, and its first lane gets it. The cluster's first CTA picks
+  // A warp calls this for the index of the hand after its n-th, and its first lane gets it. The cluster's first CTA picks
   // the index and sends it to the second.
   DEVICE u32 share_next_index(const Arguments& args, u32 n, u32 latest, u32 pieces) {
     if (place_in_cluster(args) == 0) {
-      if (lane_index() == 0) latest = next_work_index(args, latest, pieces), send_to_partner(index, index_full, latest);
+      if (lane_index() == 0) latest = next_work_index(args, latest, pieces);
+      sync_warp();
+      index_gate.free.wait(n % 2);
+      if (lane_index() == 0) send_to_partner(index, index_gate.full, latest);
       return latest;
     }
-    if (lane_index() == 0) index_full.arrive_expecting(sizeof(index));
+    if (lane_index() == 0) index_gate.full.arrive_expecting(sizeof(index)), arrive_at_partner(index_gate.free);
     sync_warp();
-    index_full.wait(n % 2);
+    index_gate.full.wait(n % 2);
     return index;
   }
 };

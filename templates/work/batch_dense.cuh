@@ -36,7 +36,7 @@ struct Sequence {
   template <class Side>
   DEVICE bool find(const Arguments& args, u32 batch_entry, u32 tile, int& row) {
     batch = batch_entry;
-    row = static_cast<int>(tile) * (Side::TILE << cluster_log2(args)) - args.lead;
+    row = static_cast<int>(tile) * (Side::TILE << stretch_log2(args)) - args.lead;
     return true;
   }
 };

@@ -19,7 +19,7 @@ class BandPath {
   }
 
   DEVICE static int count(const Arguments& args, const Work& work) {
-    return blocks(args, work, work.row, Side::TILE << cluster_log2(args)).end;
+    return blocks(args, work, work.row, Side::TILE << stretch_log2(args)).end;
   }
 
   template <int LANES>

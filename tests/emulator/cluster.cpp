@@ -34,4 +34,11 @@ void send_to_partner(u32 to, u32 barrier, u32 word) {
   begin_load(partner(), to, barrier, sizeof word, [=] { memcpy(shared, &word, sizeof word); });
 }
 
+void copy_to_partner(u32 place, u32 barrier, u32 bytes) {
+  check_fenced(*machine.thread->cta, place, bytes);
+  const char* const from = shared_bytes(*machine.thread->cta, place, bytes, 16);
+  char* const to = shared_bytes(partner(), place, bytes, 16);
+  begin_load(partner(), place, barrier, bytes, [=] { memcpy(to, from, bytes); });
+}
+
 }  // namespace emulator

@@ -10,6 +10,7 @@ return {
     join_per_row = 40, -- and for storing and joining each row of a part
     lookup_per_block = 30, -- where keys are looked up one by one
     paired_lookup_per_block = 200, -- and more where two CTAs on an SM do that
+    unpacking_per_channel = 11, -- of a block of a wide FP8 cache
     tensor_core_percent = 104, -- the time of a block's products when consumers share the tensor cores, against the peak
     exponential_tenths_per_key = 48, -- the same for its exponentials, which share the special function units
     exponential_per_block = 52,

@@ -64,13 +64,13 @@ DEVICE void load_runs(const Arguments& args, Shared& shared, const Work& work, u
 DEVICE void load_queries(const Arguments& args, Shared& shared) {
   const u32 takers = cta_count() >> cluster_log2(args), place = DEALS_HANDS ? lane_index() / 4 : 0;
   Dealer::Bookmark bookmark;
-  u32 hand = cta_index() >> cluster_log2(args), posted = 0, loaded = 0, notices = 0;
+  u32 hand = cta_index() >> cluster_log2(args), posted = 0, loaded = 0, notices = 0, picks = 0;
   NO_UNROLL
   for (bool is_last = false; !is_last; hand = uniform(hand)) {
     const auto pick_next = [&] {
       sync_warp();
       if (has_partner(args)) {
-        hand = shared.partner.share_next_index(args, posted - 1, hand, bookmark.hands);
+        hand = shared.partner.share_next_index(args, picks++, hand, bookmark.hands);
       } else if (lane_index() == 0) {
         hand = next_work_index(args, hand, bookmark.hands);
       }

@@ -63,11 +63,17 @@ local function most_stages(v)
   return math.max(1, math.min(spare // tile_bytes(SIDE, block_columns(v)), 3))
 end
 
+-- Returns whether a tile may have 128 rows, for a pair of CTAs that each load half of every block.
+local function may_pair(v)
+  return v.shares_keys and v.cached and division.is_possible(v) and not v.skips_blocks
+end
+
 function family.check(v)
   if v.loader ~= "tma" then
     return ("loader is '%s'; the wgmma family has only 'tma'"):format(v.loader)
-  elseif v.tile_q ~= SIDE or v.tile_kv ~= SIDE then
-    return ("tile is %dx%d; with heads of over 256 channels it must be 64x64"):format(v.tile_q, v.tile_kv)
+  elseif v.tile_q ~= SIDE and not (v.tile_q == 2 * SIDE and may_pair(v)) or v.tile_kv ~= SIDE then
+    local message = "tile is %dx%d; with heads of over 256 channels it must be 64x64%s"
+    return message:format(v.tile_q, v.tile_kv, may_pair(v) and " or 128x64" or "")
   elseif v.warps ~= 8 then
     return ("warps is %d; with heads of over 256 channels it must be 8"):format(v.warps)
   elseif shared_bytes(v) > v.target.shared_bytes then
@@ -79,7 +85,8 @@ function family.check(v)
 end
 
 function family.default(v)
-  return { { tile_q = SIDE, tile_kv = SIDE, stages = most_stages(v) } }
+  local single = { tile_q = SIDE, tile_kv = SIDE, stages = most_stages(v) }
+  return { single, may_pair(v) and util.merge(single, { tile_q = 2 * SIDE }) or nil }
 end
 
 family.candidates = family.default
@@ -90,28 +97,39 @@ function family.complete(v)
   v.loader, v.usual_loader = v.loader or "tma", "tma"
 end
 
+-- Returns the registers of each warpgroup's threads. In a pair, an unpacker holds half as many codes.
+local function registers(v)
+  if not v.is_narrow then
+    return { leader = 232, follower = 176, producer = 96 }
+  elseif v.tile_q > SIDE then
+    return { leader = 216, follower = 176, producer = 40, unpacker = 80 }
+  end
+  return { leader = 208, follower = 176, producer = 40, unpacker = 88 }
+end
+
 function family.derive(v)
   local all = slices(v)
   local threads = v.is_narrow and 512 or 384
   local cycles = 2 * (v.head_dim + v.v_head_dim) * costs.tensor_core_percent // 100 + costs.softmax_per_block
-  local bytes = SIDE * block_columns(v) * v.k_format.bits // 8
+  local ctas = v.tile_q // SIDE
+  local bytes = SIDE * block_columns(v) * v.k_format.bits // 8 // ctas
+  cycles = math.max(cycles, v.is_narrow and costs.unpacking_per_channel * block_columns(v) // ctas or 0)
   return util.merge(division.derive(v, v.v_head_dim), {
     slices = all,
     block_columns = block_columns(v),
     widest_product = shape.widest_product(threads),
     shapes = shape.products(threads, v.half, { SIDE, all[1].channels, all[2].channels }),
     threads = threads,
-    registers = v.is_narrow and { leader = 208, follower = 176, producer = 40, unpacker = 88 }
-      or { leader = 232, follower = 176, producer = 96 },
+    registers = registers(v),
     by_pointer = { o = true, k = v.is_narrow, v = v.is_narrow },
     brings_bias = false,
-    clusters = not (v.is_ragged or v.gathers or v.has_lower or v.is_narrow or v.skips_blocks),
+    clusters = ctas > 1 and "paired" or not (v.is_ragged or v.gathers or v.has_lower or v.is_narrow or v.skips_blocks),
     shared_bytes = shared_bytes(v),
     resident_ctas = 1,
     block_cycles = { cycles, cycles, cycles },
     tile_cycles = costs.tile + 3 * costs.tile_per_consumer,
     reading_cycles = bytes // costs.bytes_per_cycle,
-    join_cycles = costs.join + 4 * costs.join_per_row * SIDE,
+    join_cycles = costs.join + 4 * costs.join_per_row * SIDE * ctas,
   })
 end
 

@@ -66,6 +66,7 @@ void barrier_wait(u32 address, u32 parity);
 int place_in_cluster();
 void sync_cluster();
 void send_to_partner(u32 to, u32 barrier, u32 word);
+void copy_to_partner(u32 place, u32 barrier, u32 bytes);
 
 struct Coordinates {
   int at[5];

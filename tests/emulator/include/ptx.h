@@ -206,6 +206,10 @@ inline void send_to_partner(u32& to, Barrier& full, u32 word) {
   emulator::send_to_partner(shared_offset(&to), shared_offset(&full), word);
 }
 
+inline void copy_to_partner(void* place, Barrier& full, u32 bytes) {
+  emulator::copy_to_partner(shared_offset(place), shared_offset(&full), bytes);
+}
+
 inline void tma_multicast(void* to, Barrier& full, const TensorMap& map, int channel, int token, int head, int batch) {
   emulator::tma_load(shared_offset(to), shared_offset(&full), &map, {{channel, token, head, batch}, 4}, true);
 }
