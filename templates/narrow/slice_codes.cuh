@@ -1,7 +1,7 @@
 // Unpacks an FP8 cache with wide heads to 16 bits, a slice of a block's channels at a time. The codes wait in
 // registers, since such heads leave no shared memory to stage them in.
 //
-// COPIERS threads share a block. Four of them take a key, and each takes 16 channels of every panel of 64.
+// COPIERS threads share OWN_KEYS keys of a block. Four of them take a key, and each takes 16 channels of every panel of 64.
 #pragma once
 
 #include "../work/key_rows.cuh"
@@ -61,19 +61,23 @@ class SliceCodes {
     }
   }
 
-  DEVICE u32 last_word(int i) const { return codes[i][PANELS - 1].word[0]; }
-
-  // `block` is a Tile of the slice's channels.
-  template <class Block>
-  DEVICE void store(const Arguments& args, int i, Block& block) const {
+  // `block` is a Tile of the slice's channels. The first EARLY panels are unpacked before await_buffer() is called.
+  template <int EARLY = 0, class Block, class Await>
+  DEVICE void store(const Arguments& args, int i, Block& block, Await await_buffer) const {
     const u32 place = OwnKeys::row(i) * 128 + (own_channel() / 8 ^ swizzle(OwnKeys::row(i))) * 16;
+    Chunk elements[PANELS][2];
+    UNROLL
+    for (int panel = 0; panel < min(EARLY, PANELS); panel++) {
+      scalings[i].unpack(args, panel, codes[i][panel], elements[panel]);
+      if constexpr (EARLY > 0) pin(elements[panel][0].word), pin(elements[panel][1].word);
+    }
+    await_buffer();
     UNROLL
     for (int panel = 0; panel < PANELS; panel++) {
-      Chunk elements[2];
-      scalings[i].unpack(args, panel, codes[i][panel], elements);
+      if (panel >= EARLY) scalings[i].unpack(args, panel, codes[i][panel], elements[panel]);
       UNROLL
       for (int half = 0; half < 2; half++) {
-        if (OwnKeys::has(i) && lies_inside(panel)) store_shared(&block.panel[panel][place ^ half * 16], elements[half]);
+        if (OwnKeys::has(i) && lies_inside(panel)) store_shared(&block.panel[panel][place ^ half * 16], elements[panel][half]);
       }
     }
   }

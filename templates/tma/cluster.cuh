@@ -30,10 +30,10 @@ struct Partner {
     index_gate.init(1, 1);
   }
 
-  // Tells the partner that this CTA's stage is free, and waits until the partner's is, since each CTA writes to both.
-  // Of the threads that call this, one `speaks`. No stage fills without both CTAs, so neither can get a lap ahead.
-  DEVICE void meet(int ring, Cursor<STAGES> cursor, bool speaks = true) {
-    if (speaks) arrive_at_partner(free[ring][cursor.stage]);
+  // Tells the partner that this CTA's stage is free, and waits until the partner's is, since a multicast writes both.
+  // No stage fills without both CTAs, so neither can get a lap ahead.
+  DEVICE void meet(int ring, Cursor<STAGES> cursor) {
+    arrive_at_partner(free[ring][cursor.stage]);
     free[ring][cursor.stage].wait(cursor.lap);
   }
 

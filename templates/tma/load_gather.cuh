@@ -73,15 +73,11 @@ class KeyLoad {
     const auto strip = [&](int i) { return Slot{shuffle(slot.page, i), shuffle(slot.token, i)}; };
     if (!any_lane(readable != inside || (lane_index() == 0 && !KeyStore::begins_run(args, found[0], ROWS)))) {
       const Slot first = strip(0);
-      if (IS_WIDE && !is_read_once && elect_lane())
-        Block::prefetch_rows(tensor.blocks, {first.page, first.token + (cta_index() & cluster_log2(args)) * ROWS / 2}, head, channel);
+      if (IS_WIDE && !is_read_once && elect_lane()) Block::prefetch_rows(tensor.blocks, first, head, channel);
       await_buffer();
-      if (cluster_log2(args) > 0) {
-        if (elect_lane()) block.load_half(full, tensor.blocks, first.token, head, first.page, channel);
-      } else if (elect_lane()) {
+      if (elect_lane())
         full.arrive_expecting(sizeof(block)),
             block.load_rows(full, tensor.blocks, 0, first, head, channel, is_read_once);
-      }
       return true;
     }
 
@@ -181,8 +177,7 @@ class KeyLoad {
     for (int i = 0; i < RUNS; i++)
       addresses[i] = address_of(rows, KeyStore::checked(args, slots[i], is_bad), work.kv_head);
     KeyStore::report_page(args, is_bad);
-    constexpr int X = 0;
-    const bool prefetches = IS_WIDE && !reads_keys_once(args, work) && X != 8 && (X != 9 || work.row == 0);
+    const bool prefetches = IS_WIDE && !reads_keys_once(args, work);
     UNROLL
     for (int i = 0; prefetches && i < RUNS * Block::PANELS; i++) {
       if (addresses[i % RUNS]) prefetch_to_l2(reinterpret_cast<const char*>(addresses[i % RUNS]) + i / RUNS * 128);

@@ -1,4 +1,4 @@
--- This file decides the wgmma family's schedule for "wide" heads, of over 256 channels. Its tile is always 64 rows, and
+-- This file decides the wgmma family's schedule for "wide" heads, of over 256 channels. A CTA always has 64 rows, and
 -- its block 64 keys.
 local costs = require("templates/families/wgmma/costs").forward
 local division = require "templates/work/division"
@@ -63,9 +63,10 @@ local function most_stages(v)
   return math.max(1, math.min(spare // tile_bytes(SIDE, block_columns(v)), 3))
 end
 
--- Returns whether a tile may have 128 rows, for a pair of CTAs that each load half of every block.
+-- Returns whether a tile may have 128 rows, for a pair of CTAs that each unpack half of every block. Pairs gain nothing
+-- on a 16-bit cache.
 local function may_pair(v)
-  return v.shares_keys and v.cached and division.is_possible(v) and not v.skips_blocks
+  return v.is_narrow and v.shares_keys and v.cached and division.is_possible(v) and not v.skips_blocks
 end
 
 function family.check(v)
@@ -112,7 +113,7 @@ function family.derive(v)
   local threads = v.is_narrow and 512 or 384
   local cycles = 2 * (v.head_dim + v.v_head_dim) * costs.tensor_core_percent // 100 + costs.softmax_per_block
   local ctas = v.tile_q // SIDE
-  local bytes = SIDE * block_columns(v) * v.k_format.bits // 8 // ctas
+  local bytes = SIDE * block_columns(v) * v.k_format.bits // (8 * ctas)
   cycles = math.max(cycles, v.is_narrow and costs.unpacking_per_channel * block_columns(v) // ctas or 0)
   return util.merge(division.derive(v, v.v_head_dim), {
     slices = all,

@@ -25,7 +25,7 @@ class HalfOfOutput {
 
   // Frees the slice of V, once the product is complete.
   DEVICE void release() {
-    cursor.release(gates);
+    release_slice(gates[cursor.stage]);
     cursor.advance();
   }
 

@@ -200,7 +200,9 @@ inline void bulk_load(void* to, Barrier& full, const void* from, u32 bytes) {
 
 using emulator::sync_cluster;
 
-inline void arrive_at_partner(Barrier& barrier) { emulator::barrier_arrive_at_partner(shared_offset(&barrier)); }
+inline void arrive_at_partner(Barrier& barrier, bool when = true) {
+  if (when) emulator::barrier_arrive_at_partner(shared_offset(&barrier));
+}
 
 inline void send_to_partner(u32& to, Barrier& full, u32 word) {
   emulator::send_to_partner(shared_offset(&to), shared_offset(&full), word);
