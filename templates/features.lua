@@ -9,7 +9,7 @@
 --   title, field     how a refusal names a feature that has no switch: in words, or by the field that turns it on
 --   implies          the switches that it turns on as well
 --   lacked_by        the passes that refuse it
---   refuses          "narrow" if it takes no narrow dtype, or "precision" if it only cannot quantise 16-bit inputs
+--   refuses          "narrow" if it takes no narrow dtype
 --   check(v)         why it does not go with the rest of the problem, or nothing
 --   is_additive      whether its modifier only adds to a score something that does not depend on the score
 --   registers        about how many more registers a thread needs; default tilings leave room for them
@@ -32,6 +32,7 @@ local MOST_INT = (1 << 31) - 1
 local PROPERTIES = {
   "is_ragged", -- sequences have lengths of their own, which the kernel reads
   "gathers", -- keys are looked up one by one, since they lie in pages or must not all be read
+  "has_unread_keys", -- a key that fails `may_read` may hold anything; the kernel gathers, or the quantiser zeroes it
   "clamps_keys", -- the kernel indexes a tensor by key, and needs the last valid index
   "needs_diagonal", -- the kernel needs the offset of the diagonal as a number
   "reads_score_tensor", -- each score reads an element of a tensor of queries x keys
@@ -103,12 +104,11 @@ local records = {
       return v.is_custom
     end,
     lacked_by = { "decode" },
-    refuses = "precision",
     check = function(v)
       return v.is_ragged and ("mask '%s' is not supported with %s"):format(v.mask, v.packed and "packed" or "cached")
     end,
     registers = 14,
-    properties = { gathers = true, needs_plain_tiles = true },
+    properties = { has_unread_keys = true, needs_plain_tiles = true },
     filter = "CustomMask<Side, Where>",
     may_read = "is_seen(args, work, key)",
     arguments = {
@@ -123,11 +123,14 @@ local records = {
   },
   {
     name = "holes",
-    refuses = "precision",
-    registers = 6,
-    properties = { gathers = true, clamps_keys = true },
+    registers = function(v)
+      return v.quantises and 2 or 6
+    end,
+    properties = { has_unread_keys = true, clamps_keys = true },
     headers = "features/holes.cuh",
-    filter = "Holes<Where>",
+    filter = function(v)
+      return v.quantises and "HolesInLanes<Where>" or "Holes<Where>"
+    end,
     may_read = "is_valid(args, work, key)",
     arguments = { "u32* valid_keys = args.valid_keys", "i64 valid_keys_pitch = args.valid_keys_stride" },
   },
@@ -296,6 +299,7 @@ function features.complete(p)
       p[property] = p[property] or properties[property] or false
     end
   end
+  p.gathers = p.gathers or p.has_unread_keys and not p.quantises
 
   -- A window's lower bound takes registers too, and so does restoring the scores and the LSE of quantised inputs.
   p.lookup_registers = (p.is_ragged and 4 or 0) + (p.gathers and 6 or 0)
@@ -306,7 +310,7 @@ function features.complete(p)
   end
 end
 
--- The title of the first of a problem's features that refuses "narrow" or "precision", or nil.
+-- The title of the first of a problem's features that refuses `what`, or nil.
 function features.refusing(p, what)
   for _, record in ipairs(p.features) do
     if record.refuses == what then

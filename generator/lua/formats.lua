@@ -72,7 +72,6 @@ local function check_uses(p)
   local use = p.pass == "backward" and "the backward pass: low precision has no gradient"
     or features.refusing(p, "narrow")
     or (p.quantises or narrow.name == "int8") and (p.cached and "a cache" or p.pass == "decode" and "the decode pass")
-    or p.quantises and features.refusing(p, "precision")
   if use then
     return ("%s is not supported with %s"):format(what, use)
   end

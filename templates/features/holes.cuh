@@ -52,3 +52,34 @@ class Holes {
   DEVICE u32 row_bits(int r) const { return words[r].is_set() ? ~0u : 0u; }
   DEVICE u32 column_bits(int w) const { return (u64{words[w + 1].bits} << 32 | words[w].bits) >> words[0].shift; }
 };
+
+// This filter does the same in one register, for quantised forwards, whose longest blocks leave no more. Lane n holds the
+// n-th word that overlaps the block, and the lanes share their words only if one has a hole.
+template <class Where>
+class HolesInLanes {
+  using Scores = typename Where::Scores;
+
+ public:
+  DEVICE HolesInLanes(const Arguments& args, const Work& work, const Where& place)
+      : own(args, work, place.first_column + min(32 * lane_index(), Scores::WIDTH - 1)),
+        first(work.sequence.keys(args).start + place.first_column) {}
+
+  DEVICE bool is_mixed() const { return any_lane(own.bits != ~0u); }
+
+  DEVICE friend void hide(Scores& scores, const HolesInLanes& holes) {
+    UNROLL
+    for (int w = 0; w < Where::WORDS; w++) {
+      const u32 valid = (u64{holes.word(w + 1)} << 32 | holes.word(w)) >> holes.first % 32;
+      UNROLL
+      for (int i = 0; i < Scores::COUNT; i++) {
+        if (Scores::column_of(i) / 32 == w && !Where::bit(valid, i)) scores.value[i] = minus_infinity();
+      }
+    }
+  }
+
+ private:
+  ValidWord own;
+  u32 first;  // the index of the block's first bit
+
+  DEVICE u32 word(int n) const { return shuffle(static_cast<int>(own.bits), n); }
+};

@@ -29,6 +29,8 @@ struct LaidBlock {
 };
 
 // Returns the block that holds a key. The token axis of `laid` counts blocks, and each sequence has at least one.
+// A block past the last key has only weights of 0, so the last block serves in its place.
 DEVICE LaidBlock* laid_block(const Strided<u16>& laid, const Span& keys, int sequence, int key, int kv_head) {
+  if (WALKS_PAST_KEYS) key = max(min(key, keys.count - 1), 0);
   return reinterpret_cast<LaidBlock*>(laid.row(keys.batch, block_of_key<TILE_KV>(keys, sequence, key), kv_head));
 }

@@ -61,7 +61,7 @@ local function add_quantised(v, tensor, format, made)
   elseif format.block then
     made[#made + 1] = scratch(scales, 8, channels // format.block, heads, rows)
   end
-  if format.name ~= "int8" and format.name ~= "mxfp8" then
+  if format.is_narrow and format.name ~= "int8" and format.name ~= "mxfp8" then
     made[#made + 1] = util.merge(scratch(tensor .. "_descale", 32, 1, "kv_heads", "1"), { of_sequences = true })
   end
 end
@@ -69,7 +69,7 @@ end
 local function scratch_tensors(v, found)
   local made = {}
   for _, tensor in ipairs(v.quantises and { "q", "k", "v" } or {}) do
-    if v[tensor .. "_format"].is_narrow then
+    if v[tensor .. "_format"].is_narrow or tensor == "v" and found.copies_values then
       add_quantised(v, tensor, v[tensor .. "_format"], made)
     end
   end
@@ -77,6 +77,9 @@ local function scratch_tensors(v, found)
     made[#made + 1] = scratch("lse_offsets", 32, found.centres_keys and 1 or 0, "heads", "@q_len")
     made[#made + 1] = scratch("first_products", 32, found.smooths_queries and 1 or 0, "heads", "@q_len")
     made[#made + 1] = scratch("mean_products", 32, found.smooths_queries and 1 or 0, "8 * heads", "@kv_len")
+    local centres = scratch("v_centres", 32, found.centres_values and v.v_head_dim or 0, "kv_heads", "1")
+    made[#made + 1] = util.merge(centres, { of_sequences = true })
+    made[#made + 1] = scratch("shown_keys", 8, found.finds_keys and 1 or 0, "kv_heads", "@kv_len")
   end
   if found.lays_out then
     made[#made + 1] = scratch("laid", 16, operands.laid_bytes(v) // 2, "kv_heads", key_blocks(v, v.tile_kv))
@@ -102,6 +105,11 @@ function operands.derive(v)
   found.qk_columns = found.narrow_scores and v.head_dim * v.k_format.bits // 16 or v.head_dim
   -- Centring K shifts each row's scores, which the softmax ignores, but a nonlinear score modifier would not.
   found.centres_keys = v.quantises and v.k_format.is_narrow and v.scores_are_additive or false
+  found.centres_values = v.quantises and v.v_format.is_narrow
+  -- The quantiser writes zeros for keys that no query sees, so that attention need not gather the others. A V that
+  -- stays in 16 bits is copied for that alone.
+  found.finds_keys = v.quantises and (v.has_unread_keys or v.graph and v.graph.mask) and true or false
+  found.copies_values = v.quantises and v.has_unread_keys and not v.v_format.is_narrow
   found.smooths_queries = v.quantises and v.k_format.name == "nvfp4"
   found.total_channels = operands.total_channels(v)
   found.scratch_tensors = scratch_tensors(v, found)

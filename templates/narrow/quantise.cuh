@@ -2,7 +2,10 @@
 // could have given.
 //
 // Centring subtracts K's mean from every key. That shifts all of a row's scores alike, so only the LSE needs
-// correcting. Smoothing subtracts each segment's mean from Q, and restore_smoothed.cuh adds back what the scores lose.
+// correcting. It also subtracts a centre from each channel of V, which centring.cuh adds to O. Smoothing subtracts each
+// segment's mean from Q, and restore_smoothed.cuh adds back what the scores lose. Keys that no query sees become zeros
+// in both K and V, whatever they held.
+//
 // A warp takes a "stretch", 64 consecutive tokens of one head.
 #pragma once
 
@@ -20,6 +23,29 @@ struct Eight {
     UNROLL
     for (int c = 0; c < 8; c++) made.value[c] = make(c);
     return made;
+  }
+};
+
+// InputStretch reads a stretch, and knows which of its tokens count. A whole warp constructs it. The rows' loads do not
+// wait for that knowledge, so a row that does not count may hold anything.
+struct InputStretch : InputHead {
+  u64 counted = 0;
+
+  DEVICE InputStretch(const QuantiseArguments& args, Role role, const UsedRows& rows, int head, int first_token)
+      : InputHead(args, role, rows, head) {
+    UNROLL
+    for (int i = 0; FINDS_KEYS && i < STRETCH; i += 32) {
+      counted |= u64{lanes_where(counts(args, role, rows, head, first_token + i + lane_index()))} << i;
+    }
+  }
+
+  DEVICE bool shows(int token) const {
+    return FINDS_KEYS ? has_channels && (counted >> static_cast<u32>(token) % STRETCH & 1) : has(token);
+  }
+
+  // Returns a channel of a row that was read, times `factor` and less `centre`, or 0 if the token does not count.
+  DEVICE float centred(const Chunk& row, int token, int c, float factor, const Eight& centre) const {
+    return shows(token) ? fmaf(value(row, c), factor, -centre.value[c]) : 0.f;
   }
 };
 
@@ -99,7 +125,7 @@ class RowQuantiser {
  public:
   DEVICE RowQuantiser(const QuantiseArguments& args, const UsedRows& rows, int first, int head)
       : args(args),
-        input(args, ROLE, rows, head),
+        input(args, ROLE, rows, head, first),
         first(first),
         head(head),
         kv_head(ROLE == KEYS ? head : head / args.group) {
@@ -121,7 +147,7 @@ class RowQuantiser {
       UNROLL
       for (int i = 0; i < 16; i++) {
         if (input.has(token(i))) prefetch(input.first + token(i) * input.token_stride);
-        if (SHARES_SCALES) peaks[i] = peak_of<1>(read(input, token(i), centre).value);
+        if (SHARES_SCALES) peaks[i] = peak_of<1>(read(token(i), centre).value);
       }
       const float group_peak = SHARES_SCALES ? peak_of<TEAM>(peaks) : 0.f;
       NO_UNROLL
@@ -136,14 +162,14 @@ class RowQuantiser {
   static constexpr bool SHARES_SCALES = IS_SAME<Format, Int8> && ROLE == KEYS;
 
   const QuantiseArguments& args;
-  const InputHead input;
+  const InputStretch input;
   const int first, head, kv_head;
   Eight key_mean, centre;
   float inverse_descale, product_unit;
 
-  DEVICE static Eight read(const InputHead& from, int token, const Eight& less) {
-    const Chunk chunk = from.read(token);
-    return Eight::of([&](int c) { return from.has(token) ? from.value(chunk, c) - less.value[c] : 0.f; });
+  DEVICE Eight read(int token, const Eight& less) const {
+    const Chunk chunk = input.read(token);
+    return Eight::of([&](int c) { return input.centred(chunk, token, c, 1.f, less); });
   }
 
   DEVICE Eight query_mean(int query_head, int segment) const {
@@ -158,12 +184,14 @@ class RowQuantiser {
 
   // Stores the dot products that the attention kernel must add back, to undo centring and smoothing.
   DEVICE void store_products(int token) const {
-    const Eight row = read(input, token, ROLE == KEYS ? key_mean : Eight{});
+    const Eight row = read(token, ROLE == KEYS ? key_mean : Eight{});
     if (ROLE == QUERIES && CENTRES_KEYS)
       store_number(args.lse_offsets, token, head, args.scale * row_product(row, key_mean));
     if (ROLE == QUERIES && SMOOTHS_QUERIES) {
       const InputHead keys(args, KEYS, UsedRows(args, input.rows.sequence, true), kv_head);
-      store_number(args.first_products, token, head, product_unit * row_product(row, read(keys, 0, key_mean)));
+      const Chunk chunk = keys.read(0);
+      const Eight first_key = Eight::of([&](int c) { return keys.value(chunk, c) - key_mean.value[c]; });
+      store_number(args.first_products, token, head, product_unit * row_product(row, first_key));
     }
     NO_UNROLL
     for (u32 i = 0; ROLE == KEYS && SMOOTHS_QUERIES && i < args.group * SEGMENTS; i++) {
@@ -175,7 +203,7 @@ class RowQuantiser {
   DEVICE void store_row(int token, float group_peak) const {
     const Strided<u8>& scales = ROLE == KEYS ? args.k_scales : args.q_scales;
     const Span& span = input.rows.span;
-    const Eight centred = read(input, token, centre),
+    const Eight centred = read(token, centre),
                 row = Eight::of([&](int c) { return centred.value[c] * inverse_descale; });
     float inverse = 1.f;
     if constexpr (IS_SAME<Format, Int8>) {
@@ -198,7 +226,7 @@ class RowQuantiser {
 // Returns the bytes of scale for a block of V's keys, one for each of a lane's eight channels. MXFP8's scales need only
 // the largest magnitudes, so a lane can hold just HELD of the block's keys at a time.
 template <class Format>
-DEVICE u64 choose_value_scales(const InputHead& input, int first_key, float inverse_descale) {
+DEVICE u64 choose_value_scales(const InputStretch& input, int first_key, float inverse_descale, const Eight& centre) {
   constexpr int HELD = 16;
   u32 bytes[8] = {};
   NO_UNROLL
@@ -210,7 +238,7 @@ DEVICE u64 choose_value_scales(const InputHead& input, int first_key, float inve
     for (int c = 0; c < 8; c++) {
       float block[HELD];
       UNROLL
-      for (int i = 0; i < HELD; i++) block[i] = input.value(held[i], c) * inverse_descale;
+      for (int i = 0; i < HELD; i++) block[i] = input.centred(held[i], first + i, c, inverse_descale, centre);
       bytes[c] = max(bytes[c], choose_scale<Format, 1>(block));
     }
   }
@@ -224,18 +252,20 @@ DEVICE u64 choose_value_scales(const InputHead& input, int first_key, float inve
 template <class Format>
 DEVICE void quantise_values(const QuantiseArguments& args, const UsedRows& keys, int stretch, int head) {
   constexpr int RUN = Format::BLOCK ? Format::BLOCK : 16, AT_ONCE = 8;
-  const InputHead input(args, VALUES, keys, head);
+  const InputStretch input(args, VALUES, keys, head, stretch);
   const float inverse_descale = 1.f / descale_of(args.v_descale, keys.sequence, head);
   const int end = input.has_channels ? min(stretch + STRETCH, keys.end) : 0;
+  const float* const centres = args.v_centres.row(keys.sequence, 0, head) + own_channel();
+  const Eight centre = Eight::of([&](int c) { return input.has_channels ? centres[c] : 0.f; });
   NO_UNROLL
   for (int run = stretch + lane_index() / TEAM * RUN; run < end; run += TEAMS_IN_WARP * RUN) {
-    Eight inverse = Eight::of([&](int /*c*/) { return inverse_descale; });
+    Eight inverse = Eight::of([&](int /*c*/) { return 1.f; });
     if constexpr (Format::BLOCK > 0) {
-      const u64 bytes = choose_value_scales<Format>(input, run, inverse_descale);
+      const u64 bytes = choose_value_scales<Format>(input, run, inverse_descale, centre);
       u8* const scales = args.v_scales.row(keys.span.batch, block_of_key<RUN>(keys.span, keys.sequence, run), head);
       store_global(reinterpret_cast<u64*>(scales + own_channel()), bytes);
       inverse =
-          Eight::of([&](int c) { return inverse_descale * fast_reciprocal(Format::scale(bytes >> 8 * c & 0xff)); });
+          Eight::of([&](int c) { return fast_reciprocal(Format::scale(bytes >> 8 * c & 0xff)); });
     }
     NO_UNROLL
     for (int first = run; first < run + RUN; first += AT_ONCE) {
@@ -244,9 +274,26 @@ DEVICE void quantise_values(const QuantiseArguments& args, const UsedRows& keys,
       for (int i = 0; i < AT_ONCE; i++) held[i] = input.read(first + i);
       UNROLL
       for (int i = 0; i < AT_ONCE; i++) {
-        const Eight row = Eight::of([&](int c) { return input.value(held[i], c) * inverse.value[c]; });
+        const Eight row = Eight::of([&](int c) { return input.centred(held[i], first + i, c, inverse_descale, centre) * inverse.value[c]; });
         store_codes<Format>(args.v_codes, input, first + i, head, row);
       }
+    }
+  }
+}
+
+// Copies a stretch of a V that stays in 16 bits.
+DEVICE void copy_values(const QuantiseArguments& args, const UsedRows& keys, int stretch, int head) {
+  constexpr int AT_ONCE = 8;
+  const InputStretch input(args, VALUES, keys, head, stretch);
+  u16* const copy = args.v_codes.first_row(keys.span, head) + own_channel();
+  NO_UNROLL
+  for (int first = stretch + lane_index() / TEAM * AT_ONCE; first < stretch + STRETCH; first += TEAMS_IN_WARP * AT_ONCE) {
+    Chunk held[AT_ONCE];
+    UNROLL
+    for (int i = 0; i < AT_ONCE; i++) held[i] = input.read(first + i);
+    UNROLL
+    for (int i = 0; i < AT_ONCE; i++) {
+      if (input.has(first + i)) store_global(copy + (first + i) * args.v_codes.token_stride, input.shows(first + i) ? held[i] : Chunk{});
     }
   }
 }
@@ -261,9 +308,13 @@ DEVICE void quantise_all(const QuantiseArguments& args) {
       RowQuantiser<Keys, KEYS>(args, rows, first, head).run();
     });
   }
-  if constexpr (!IS_SAME<Values, Element>) {
+  if constexpr (QUANTISES_VALUES || COPIES_VALUES) {
     each_stretch<STRETCH, 32>(args, true, args.kv_heads, [&](const UsedRows& rows, int first, int head) {
-      quantise_values<Values>(args, rows, first, head);
+      if constexpr (IS_SAME<Values, Element>) {
+        copy_values(args, rows, first, head);
+      } else {
+        quantise_values<Values>(args, rows, first, head);
+      }
     });
   }
 }

@@ -30,7 +30,6 @@ local mask = {
   is_on = function(v)
     return v.graph and v.graph.mask
   end,
-  refuses = "precision",
   registers = function(v)
     if not v.skips_blocks or v.pass == "backward" and not v.scores_are_plain then
       return registers_of(v.graph, v.graph.mask)
