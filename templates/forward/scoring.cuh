@@ -39,6 +39,9 @@ class Scoring {
     sieve.apply(scores);
   }
 
+  // Whether a mask may hide any of the warp's scores.
+  DEVICE bool may_hide(bool is_mixed) const { return is_mixed || sieve.is_mixed(); }
+
   // Applies dropout: zeroes the dropped weights. The softmax has already summed them, and finish_rows rescales the
   // rest.
   template <class Weights>

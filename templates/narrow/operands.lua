@@ -55,7 +55,8 @@ local function add_quantised(v, tensor, format, made)
   local channels, scales = tensor == "v" and v.v_head_dim or v.head_dim, tensor .. "_scales"
   made[#made + 1] = scratch(tensor, format.bits, channels, heads, rows)
   if format.name == "int8" then
-    made[#made + 1] = scratch(scales, 32, 1, heads, tensor == "q" and rows or "4 * " .. key_blocks(v, 64))
+    local groups = ("4 * (%s + 3)"):format(key_blocks(v, 64)) -- with room for a block of 256 keys after the last key
+    made[#made + 1] = scratch(scales, 32, 1, heads, tensor == "q" and rows or groups)
   elseif format.block and tensor == "v" then
     made[#made + 1] = scratch(scales, 8, channels, heads, key_blocks(v, format.block))
   elseif format.block then
@@ -111,6 +112,7 @@ function operands.derive(v)
   found.finds_keys = v.quantises and (v.has_unread_keys or v.graph and v.graph.mask) and true or false
   found.copies_values = v.quantises and v.has_unread_keys and not v.v_format.is_narrow
   found.smooths_queries = v.quantises and v.k_format.name == "nvfp4"
+  found.weighs_integers = v.family.weighs_integers and v.family.weighs_integers(v) or false
   found.total_channels = operands.total_channels(v)
   found.scratch_tensors = scratch_tensors(v, found)
   for _, tensor in ipairs(found.scratch_tensors) do

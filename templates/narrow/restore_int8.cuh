@@ -31,7 +31,7 @@ class Restore {
     UNROLL
     for (int i = 0; i < Scores::COUNT; i++) {
       const float scale = q_scale[Scores::row_of(i)] * k_scale[first_of_group(i)];
-      scores.value[i] = static_cast<float>(static_cast<int>(bits_from_float(scores.value[i]))) * scale;
+      scores.value[i] = float_from_integer(scores.value[i]) * scale;
     }
   }
 

@@ -35,6 +35,7 @@ class Softmax {
   // between them. `look` finds the block's maxima, and `weigh` computes its weights.
   struct Maxima {
     float maximum[ROWS], base[ROWS];  // `base` is what a row subtracts from its scores before exp2
+    Pending<Scores> pending;
   };
 
   template <class Weights, class Outputs>
@@ -59,6 +60,19 @@ class Softmax {
       move_references(found, weights.gain, outputs, is_first);
     }
     return found;
+  }
+
+  // Acts as `look` on integer accumulators, which `weigh` then takes as they are. Returns false if the block needs the
+  // rare path, for which the caller must restore the scores and call `look`.
+  DEVICE bool look_at_integers(const Scores& scores, Maxima& found) const {
+    found.pending.find_own_maxima(scores, found.maximum);
+    bool is_rare = false;
+    UNROLL
+    for (int r = 0; r < ROWS; r++) {
+      is_rare |= lies_far(found.maximum[r]) | (rise(found, r) > BLOCK_HEADROOM_LOG2);
+      found.base[r] = found.maximum[r] = Scores::max_across_row(found.maximum[r]);
+    }
+    return !any_lane(is_rare);
   }
 
   template <class Weights>
@@ -121,7 +135,8 @@ class Softmax {
     UNROLL
     for (int i = 0; i < Scores::COUNT; i++) {
       const int r = Scores::row_of(i);
-      scores.value[i] = fast_exp2(fmaf(scores.value[i], factor, fmaf(-found.base[r], factor, Weights::TOP_LOG2)));
+      const float number = found.pending.number(scores.value[i]), slope = found.pending.scale(i) * factor;
+      scores.value[i] = fast_exp2(fmaf(number, slope, fmaf(-found.base[r], factor, Weights::TOP_LOG2)));
       if (i % 2) part[r] += scores.value[i - 1] + scores.value[i];
       after(i);
     }

@@ -34,6 +34,17 @@ DEVICE float max_as_integers(float a, float b, float c) {
   return a;
 }
 
+// Converts the integer whose bits a float holds.
+DEVICE float float_from_integer(float bits) { return static_cast<float>(__float_as_int(bits)); }
+
+// Does that only if `is_integer`, in one predicated instruction.
+DEVICE float float_from_integer_if(float bits, bool is_integer) {
+  asm("{ .reg .pred p; .reg .b32 x; setp.ne.u32 p, %1, 0; mov.b32 x, %0; @p cvt.rn.f32.s32 x, x; mov.b32 %0, x; }"
+      : "+f"(bits)
+      : "r"(u32{is_integer}));
+  return bits;
+}
+
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -46,6 +46,11 @@ local function product_waits(v)
   return family.has_long_blocks(v) or v.v_format.is_narrow and v.v_head_dim > 128 or false
 end
 
+-- Returns whether the softmax takes INT8's accumulators as they are, as narrow/integer_scores.cuh describes.
+function family.weighs_integers(v)
+  return v.precision == "int8" and v.v_format.is_narrow and v.scores_are_plain and v.tile_kv % 64 == 0
+end
+
 -- Returns which of the consumer_*.cu.in files has the variant's main loop.
 local function consumer_schedule(v)
   if not v.v_format.is_narrow then
@@ -90,7 +95,8 @@ local function shared_bytes(v, q_stages, o_stages)
   local q = q_stages * tile_bytes(v.tile_q, qk_columns(v))
   local values = v.v_format.is_narrow and operands.laid_bytes(v) or tile_bytes(v.tile_kv, v.v_head_dim)
   values = values + (brings_bias(v) and tile_bytes(v.tile_q, v.tile_kv) or 0)
-  local kv = v.stages * (tile_bytes(v.tile_kv, qk_columns(v)) + values)
+  local keys = tile_bytes(v.tile_kv, qk_columns(v)) + (family.weighs_integers(v) and 1024 or 0)
+  local kv = v.stages * (keys + values)
   return q + kv + o_stages * tile_bytes(64, v.v_head_dim) + shape.barrier_bytes(v)
 end
 
@@ -216,7 +222,8 @@ function family.default(v)
     return { tiling(128, cells.fit(v, tile_kv), widest > 64 and widest <= 128 and 3 or 4) }
   elseif v.v_format.is_narrow then
     local is_tight = v.feature_registers >= (v.v_head_dim <= 64 and 50 or 10)
-    local has_room = widest <= 128 and v.k_format.instruction == "fp8" and shape.is_lean(v)
+    local is_direct = v.k_format.instruction == "fp8" or family.weighs_integers(util.merge(v, { tile_kv = 256 }))
+    local has_room = widest <= 128 and is_direct and shape.is_lean(v)
     return { tiling(128, is_tight and 64 or 128, widest <= 128 and 3 or 2), has_room and tiling(128, 256, 2) or nil }
   end
   -- Three consumer warpgroups have no registers to spare for features, except for a cache alone with blocks of 64 keys.

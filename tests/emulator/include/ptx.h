@@ -123,6 +123,8 @@ inline float multiply_rounded(float a, float b) { return a * b; }
 inline float max_as_integers(float a, float b, float c) {
   return same_bits<float>(max(max(same_bits<int>(a), same_bits<int>(b)), same_bits<int>(c)));
 }
+inline float float_from_integer(float bits) { return static_cast<float>(same_bits<int>(bits)); }
+inline float float_from_integer_if(float bits, bool is_integer) { return is_integer ? float_from_integer(bits) : bits; }
 inline float fast_exp2(float x) { return flush_subnormal(__builtin_exp2f(x)); }
 inline float fast_log2(float x) { return __builtin_log2f(flush_subnormal(x)); }
 inline float fast_reciprocal(float x) { return flush_subnormal(1.f / flush_subnormal(x)); }
