@@ -8,8 +8,10 @@
 // A narrow dtype has 8 bits or fewer.
 static inline bool fk_is_narrow(int64_t dtype) { return dtype >= FK_DTYPE_E4M3; }
 
+static inline bool fk_is_integer(int64_t dtype) { return dtype == FK_DTYPE_INT8 || dtype == FK_DTYPE_INT4; }
+
 static inline int fk_dtype_bits(int64_t dtype) {
-  return dtype == FK_DTYPE_FP32 ? 32 : !fk_is_narrow(dtype) ? 16 : dtype == FK_DTYPE_NVFP4 ? 4 : 8;
+  return dtype == FK_DTYPE_FP32 ? 32 : !fk_is_narrow(dtype) ? 16 : dtype == FK_DTYPE_NVFP4 || dtype == FK_DTYPE_INT4 ? 4 : 8;
 }
 
 // Returns an element's size, rounded up to whole bytes, which is also its alignment.
@@ -20,11 +22,11 @@ static inline int fk_scale_block(int64_t dtype) {
   return dtype == FK_DTYPE_MXFP8 ? 32 : dtype == FK_DTYPE_NVFP4 ? 16 : 0;
 }
 
-static inline bool fk_has_scales(int64_t dtype) { return fk_scale_block(dtype) || dtype == FK_DTYPE_INT8; }
+static inline bool fk_has_scales(int64_t dtype) { return fk_scale_block(dtype) || fk_is_integer(dtype); }
 
 static inline int64_t fk_given_or(int64_t given, int64_t usual) { return given ? given : usual; }
 
-static inline int64_t fk_usual_v_dtype(int64_t k_dtype) { return k_dtype == FK_DTYPE_INT8 ? FK_DTYPE_BF16 : k_dtype; }
+static inline int64_t fk_usual_v_dtype(int64_t k_dtype) { return fk_is_integer(k_dtype) ? FK_DTYPE_BF16 : k_dtype; }
 
 static inline int64_t fk_k_dtype(const fk_problem* p) { return fk_given_or(p->k_dtype, p->dtype); }
 static inline int64_t fk_v_dtype(const fk_problem* p) {
@@ -33,5 +35,5 @@ static inline int64_t fk_v_dtype(const fk_problem* p) {
 
 // Returns the dtype that V is quantised to, or the problem's own dtype if V is not quantised.
 static inline int64_t fk_v_precision(const fk_problem* p) {
-  return fk_given_or(p->v_precision, p->precision && p->precision != FK_DTYPE_INT8 ? p->precision : p->dtype);
+  return fk_given_or(p->v_precision, p->precision && !fk_is_integer(p->precision) ? p->precision : p->dtype);
 }

@@ -9,7 +9,7 @@
 
 // These names are indexed by the public enums. An empty name marks an unused value.
 static const char* const passes[] = {"forward", "backward", "decode", "append", "merge", "prepare_mask", NULL};
-#define DTYPES "fp16", "bf16", "fp32", "e4m3", "e5m2", "mxfp8", "nvfp4", "int8", NULL
+#define DTYPES "fp16", "bf16", "fp32", "e4m3", "e5m2", "mxfp8", "nvfp4", "int8", "int4", NULL
 static const char* const dtypes[] = {"", DTYPES};
 static const char* const other_dtypes[] = {"same", DTYPES};
 static const char* const masks[] = {"none", "causal", "window", "custom", "custom_causal", NULL};

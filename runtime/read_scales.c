@@ -20,7 +20,7 @@ static fk_status read_operand(int64_t* slots, operand x) {
   const fk_shape descales = {slots[FK_FACT_args_batch], 1, slots[FK_FACT_kv_heads], sizeof(float)};
   if (x.descale->data) FK_TRY(fk_read_tensor(slots, x.descale_fact, x.descale, descales, FK_READ));
   if (!fk_has_scales(x.dtype)) return FK_OK;
-  x.shape.alignment = x.dtype == FK_DTYPE_INT8 ? sizeof(float) : 1;
+  x.shape.alignment = fk_is_integer(x.dtype) ? sizeof(float) : 1;
   if (x.shape.tokens == 1) x.shape.tokens = 2;  // one token may have several rows of scales, so keep the stride
   return fk_read_tensor(slots, x.scales_fact, x.scales, x.shape, FK_READ);
 }

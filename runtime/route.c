@@ -23,7 +23,7 @@ static int64_t few_queries(const fk_facts* facts, const fk_descriptor* forward) 
 bool fk_may_decode(const fk_facts* facts) {
   const int64_t* fact = facts->value;
   if (fact[FK_FACT_pass] != FK_PASS_FORWARD || facts->variant || fact[FK_FACT_latent]) return false;
-  if (fact[FK_FACT_precision] || fact[FK_FACT_v_precision] || fact[FK_FACT_dtype] == FK_DTYPE_INT8) return false;
+  if (fact[FK_FACT_precision] || fact[FK_FACT_v_precision] || fk_is_integer(fact[FK_FACT_dtype])) return false;
   return fact[FK_FACT_cached] || !(fact[FK_FACT_packed] || fact[FK_FACT_batch_invariant]);
 }
 

@@ -5,6 +5,7 @@ return {
   "m16n8k16", -- on FP16 and BF16, from Ampere on
   "ldmatrix", -- from Turing on
   "int8", -- mma.sync on INT8, from Turing on
+  "int4", -- mma.sync on INT4, from Turing on
   "fp8", -- mma.sync on E4M3 and E5M2, and conversions, from Ada on
   "cp_async", -- from Ampere on
   "tma", -- from Hopper on
@@ -21,6 +22,7 @@ return {
     m16n8k16 = { first = 80 },
     ldmatrix = { first = 75 },
     int8 = { first = 75 },
+    int4 = { first = 75, imitate = { 90, 100, 103, 107, 110, 120, 121 } },
     fp8 = { first = 89, imitate = { 90, 100, 103, 107, 110 } },
     cp_async = { first = 80 },
     tma = { first = 90 },

@@ -11,6 +11,7 @@ static const double SPREAD = 3;
 // Returns the error that quantising may cause in a standard normal value x, as a fraction of |x| + 1.
 static double quantising_error(int64_t dtype) {
   return dtype == FK_DTYPE_NVFP4  ? 0.15
+         : dtype == FK_DTYPE_INT4 ? 0.2
          : dtype == FK_DTYPE_E5M2 ? 0x1p-4
          : dtype == FK_DTYPE_INT8 ? 0.012
          : fk_is_narrow(dtype)    ? 0x1p-5

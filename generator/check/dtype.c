@@ -1,4 +1,4 @@
-// Encodes and decodes the small floating-point formats and INT8 in software.
+// Encodes and decodes the small floating-point formats and integers in software.
 #include "dtype.h"
 
 #include <math.h>
@@ -34,8 +34,11 @@ static int exponent_of(fk_dtype dtype, double size) {
 }
 
 uint16_t fk_dtype_encode(fk_dtype dtype, double value) {
-  if (isnan(value)) return dtype == FK_DTYPE_NVFP4 || dtype == FK_DTYPE_INT8 ? 0 : (uint16_t)(sign_bit(dtype) - 1);
-  if (dtype == FK_DTYPE_INT8) return (uint16_t)lrint(fmax(-127, fmin(value, 127))) & 0xff;
+  if (isnan(value)) return dtype == FK_DTYPE_NVFP4 || fk_is_integer(dtype) ? 0 : (uint16_t)(sign_bit(dtype) - 1);
+  if (fk_is_integer(dtype)) {
+    const double largest = sign_bit(dtype) - 1;
+    return (uint16_t)(lrint(fmax(-largest, fmin(value, largest))) & (2 * sign_bit(dtype) - 1));
+  }
   const unsigned sign = signbit(value) ? sign_bit(dtype) : 0;
   const unsigned most = fk_is_narrow(dtype) ? layouts[dtype].largest : layouts[dtype].infinity;
   if (fabs(value) >= 0x1p128) return (uint16_t)(sign | most);
@@ -47,7 +50,7 @@ uint16_t fk_dtype_encode(fk_dtype dtype, double value) {
 }
 
 double fk_dtype_decode(fk_dtype dtype, uint16_t bits) {
-  if (dtype == FK_DTYPE_INT8) return (int8_t)bits;
+  if (fk_is_integer(dtype)) return (double)(bits & (sign_bit(dtype) - 1)) - (double)(bits & sign_bit(dtype));
   const unsigned magnitude = bits & (sign_bit(dtype) - 1), one = 1U << fraction_bits(dtype);
   const int field = (int)(magnitude >> fraction_bits(dtype));
   double size = magnitude == layouts[dtype].infinity ? INFINITY : NAN;
@@ -63,5 +66,5 @@ double fk_dtype_rounding(fk_dtype dtype, double size) {
 }
 
 double fk_dtype_largest(fk_dtype dtype) {
-  return dtype == FK_DTYPE_INT8 ? 127 : fk_dtype_decode(dtype, (uint16_t)layouts[dtype].largest);
+  return fk_is_integer(dtype) ? sign_bit(dtype) - 1 : fk_dtype_decode(dtype, (uint16_t)layouts[dtype].largest);
 }

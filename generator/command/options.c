@@ -47,7 +47,7 @@ static const flag flags[] = {
   {"--case", NULL, "NAME", "only this case", FK_FLAGS_CHECK, TEXT, AT(only_case)},
   {"--quick", NULL, NULL, "only the few cases that `tune` tries on every candidate", FK_FLAGS_CHECK, SWITCH, AT(quick)},
   PROBLEM("--pass", pass, "P", "forward (default), backward or decode"),
-  PROBLEM("--dtype", dtype, "D", "fp16, bf16, e4m3, e5m2, mxfp8, nvfp4 or int8"),
+  PROBLEM("--dtype", dtype, "D", "fp16, bf16, e4m3, e5m2, mxfp8, nvfp4, int8 or int4"),
   PROBLEM("--k-dtype", k_dtype, "D", "K's, beside 16-bit queries (default: the dtype)"),
   PROBLEM("--v-dtype", v_dtype, "D", "V's (default: K's)"),
   PROBLEM("--precision", precision, "D", "quantise 16-bit Q and K to this"),

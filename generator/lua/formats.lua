@@ -9,7 +9,7 @@ local dtypes = require "specs/dtypes"
 local features = require "templates/features"
 
 local formats = {
-  NAMES = { "fp16", "bf16", "e4m3", "e5m2", "mxfp8", "nvfp4", "int8" },
+  NAMES = { "fp16", "bf16", "e4m3", "e5m2", "mxfp8", "nvfp4", "int8", "int4" },
   OPTIONS = { "k_dtype", "v_dtype", "precision", "v_precision" }, -- false where they are the default
 }
 
@@ -26,9 +26,9 @@ function formats.complete(p)
     return p[option] or usual
   end
   local k = settle("k_dtype", p.dtype)
-  local v = settle("v_dtype", k == "int8" and "bf16" or k)
+  local v = settle("v_dtype", record(k).is_integer and "bf16" or k)
   local qk = settle("precision", p.dtype)
-  local pv = settle("v_precision", p.precision and qk ~= "int8" and qk or p.dtype)
+  local pv = settle("v_precision", p.precision and not record(qk).is_integer and qk or p.dtype)
   p.quantises = qk ~= p.dtype or pv ~= p.dtype
   p.q_format, p.k_format, p.v_format = record(qk), record(p.quantises and qk or k), record(p.quantises and pv or v)
   p.dtype = record(p.dtype)
@@ -43,12 +43,12 @@ local function check_pairs(p)
   local q, k, v = p.q_format, p.k_format, p.v_format
   if p.quantises and (p.dtype.is_narrow or p.k_dtype or p.v_dtype) then
     return "precision needs Q, K and V in one 16-bit dtype"
-  elseif q ~= k and (q.is_narrow or not k.is_narrow or k.name == "int8") then
+  elseif q ~= k and (q.is_narrow or not k.is_narrow or k.is_integer) then
     local message = "k_dtype is %s, but dtype is %s; only 16-bit queries take other keys, in a narrow float"
     return message:format(k.name, q.name)
   elseif not q.is_narrow and q ~= p.half then
     return ("precision is %s; it must be a narrow dtype"):format(q.name)
-  elseif v.name == "int8" or not v.is_narrow and v ~= p.half then
+  elseif v.is_integer or not v.is_narrow and v ~= p.half then
     local field = p.quantises and "v_precision" or "v_dtype"
     return ("%s is %s; it must be %s or a narrow float"):format(field, v.name, p.half.name)
   elseif p.out_dtype ~= p.half.name and p.out_dtype ~= "fp32" then
@@ -71,13 +71,13 @@ local function check_uses(p)
   local what = p.quantises and "precision" or ("dtype '%s'"):format(narrow.name)
   local use = p.pass == "backward" and "the backward pass: low precision has no gradient"
     or features.refusing(p, "narrow")
-    or (p.quantises or narrow.name == "int8") and (p.cached and "a cache" or p.pass == "decode" and "the decode pass")
+    or (p.quantises or narrow.is_integer) and (p.cached and "a cache" or p.pass == "decode" and "the decode pass")
   if use then
     return ("%s is not supported with %s"):format(what, use)
   end
   for _, side in ipairs { { "head_dim", p.k_format }, { "v_head_dim", p.v_format } } do
     local field, format = side[1], side[2]
-    local multiple = format.block and 32 or format.is_narrow and 16 or 8
+    local multiple = (format.block or format.bits == 4) and 32 or format.is_narrow and 16 or 8
     if p[field] % multiple ~= 0 then
       local name = format.is_narrow and format.name or narrow.name
       return ("%s is %d; with %s it must be a multiple of %d"):format(field, p[field], name, multiple)

@@ -262,8 +262,8 @@ def attention(
         indices: integers [batch, query, count], or [query, count] for a q of 3 axes. Each query sees only the keys of
             its list, where an entry is page * page_size + token of a cache k and v, or -1 for no key.
         row_layout: a `RowLayout`. k and v are then both a cache of bytes, whose FP8 rows hold their own scales.
-        precision: quantise 16-bit inputs to "int8", "e4m3", "e5m2", "mxfp8" or "nvfp4". A pair names the precision of
-            the q k^T GEMM and then that of the P v GEMM.
+        precision: quantise 16-bit inputs to "int8", "int4", "e4m3", "e5m2", "mxfp8" or "nvfp4". A pair names the
+            precision of the q k^T GEMM and then that of the P v GEMM.
         q_descale, k_descale, v_descale: the dequantisation factors of quantised inputs. They broadcast to [batch, KV
             head].
         q_scales, k_scales, v_scales, tiled_scales: the block scales of MXFP8, NVFP4 and INT8 inputs, and their layout;

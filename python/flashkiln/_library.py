@@ -9,7 +9,7 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from _flashkiln_native import PREFIX, nvrtc_folders
 
 INVALID, UNSUPPORTED = 1, 2
-FP16, BF16, FP32, E4M3, E5M2, MXFP8, NVFP4, INT8 = range(1, 9)
+FP16, BF16, FP32, E4M3, E5M2, MXFP8, NVFP4, INT8, INT4 = range(1, 10)
 FORWARD, BACKWARD, DECODE, APPEND, MERGE, PREPARE_MASK = range(6)
 MASK_NONE, MASK_CAUSAL, MASK_WINDOW, MASK_CUSTOM, MASK_CUSTOM_CAUSAL = range(5)
 INPUT_AXES = 4

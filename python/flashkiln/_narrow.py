@@ -13,7 +13,7 @@ Precision = str | torch.dtype | tuple[str | torch.dtype | None, str | torch.dtyp
 _PRECISIONS = {
     **dict.fromkeys(("e4m3", "fp8", "float8_e4m3fn"), c.E4M3),
     **dict.fromkeys(("e5m2", "float8_e5m2"), c.E5M2),
-    **{"mxfp8": c.MXFP8, "nvfp4": c.NVFP4, "int8": c.INT8},
+    **{"mxfp8": c.MXFP8, "nvfp4": c.NVFP4, "int8": c.INT8, "int4": c.INT4},
     **dict.fromkeys(("bf16", "bfloat16", "fp16", "float16", "none"), 0),  # 0 means no quantisation
 }
 _SCALE_DTYPES = {
@@ -31,10 +31,10 @@ def read_precision(precision: Precision) -> tuple[int, int] | None:
     """Return the fk_dtypes to quantise Q and K to, and V to, with 0 for no quantisation; or None if both are 0."""
     pair = precision if isinstance(precision, tuple | list) else (precision, precision)
     if len(pair) != 2 or not all(_name(part) in _PRECISIONS for part in pair):
-        known = "'int8', 'e4m3', 'e5m2', 'mxfp8', 'nvfp4' or None, or a pair of them for Q K' and P V"
+        known = "'int8', 'int4', 'e4m3', 'e5m2', 'mxfp8', 'nvfp4' or None, or a pair of them for Q K' and P V"
         raise ValueError(f"flashkiln: precision is {precision!r}; it must be {known}")
     qk, pv = (_PRECISIONS[_name(part)] for part in pair)
-    pv = 0 if pv == c.INT8 and not isinstance(precision, tuple | list) else pv
+    pv = 0 if pv in (c.INT8, c.INT4) and not isinstance(precision, tuple | list) else pv
     return (qk, pv) if qk or pv else None
 
 

@@ -148,7 +148,7 @@ def channel_steps(dtypes: tuple[torch.dtype, ...], options: Options) -> tuple[in
     """Return the numbers that the head size of Q and K, and that of V, must be multiples of."""
     stored = map(stored_dtype, dtypes[1:], options.scaled[1:])
     multiplied = (max(pair) for pair in zip(stored, options.precision or (0, 0), strict=True))
-    return tuple(32 if dtype in BLOCKS else 16 if dtype >= c.E4M3 else 8 for dtype in multiplied)
+    return tuple(32 if dtype in (*BLOCKS, c.INT4) else 16 if dtype >= c.E4M3 else 8 for dtype in multiplied)
 
 
 def axes(values: tuple[int, ...], options: Options) -> tuple[int, int, int, int]:

@@ -14,7 +14,7 @@ from . import _library as c
 from ._command import run_for_json
 from ._kernels import Problem, _to_c, load_tuning
 
-_DTYPES = "same", "fp16", "bf16", "fp32", "e4m3", "e5m2", "mxfp8", "nvfp4", "int8"
+_DTYPES = "same", "fp16", "bf16", "fp32", "e4m3", "e5m2", "mxfp8", "nvfp4", "int8", "int4"
 # A table gives these fields by name, and the others as numbers.
 _VALUE_NAMES = {
     "pass_": ("forward", "backward", "decode"),

@@ -65,7 +65,8 @@ typedef enum fk_dtype {
   FK_DTYPE_E5M2 = 5,
   FK_DTYPE_MXFP8 = 6, /* E4M3 codes, with a UE8M0 scale for every 32 */
   FK_DTYPE_NVFP4 = 7, /* E2M1 codes, the even one in a byte's low bits, with an E4M3 scale for every 16 */
-  FK_DTYPE_INT8 = 8   /* for Q and K only, with FP32 scales */
+  FK_DTYPE_INT8 = 8,  /* for Q and K only, with FP32 scales */
+  FK_DTYPE_INT4 = 9   /* likewise, with the even code in a byte's low bits */
 } fk_dtype;
 
 typedef enum fk_mask {
@@ -121,9 +122,9 @@ typedef struct fk_problem {
   int64_t mask_block; /* for FK_PASS_PREPARE_MASK: one source element covers this many queries and keys; 0 means 1 */
   /* These fields choose low precision. Each is an fk_dtype. */
   int64_t k_dtype;     /* K's dtype; 0 means dtype. 16-bit queries may have narrow keys */
-  int64_t v_dtype;     /* V's dtype; 0 means K's, or BF16 if K is INT8 */
+  int64_t v_dtype;     /* V's dtype; 0 means K's, or BF16 if K has integers */
   int64_t precision;   /* what 16-bit Q and K are quantised to, in the workspace; 0 means no quantising */
-  int64_t v_precision; /* what V is quantised to; dtype means none. 0 means precision, or none if that is INT8 */
+  int64_t v_precision; /* what V is quantised to; dtype means none. 0 means precision, or none for integers */
   /* These features are for multi-head latent attention (MLA) and token-sparse attention; see docs/latent.md. */
   int64_t latent;      /* V is the first v_head_dim channels of K, so each key is loaded once */
   int64_t indices;     /* each query has a list of kv_len keys of a cache. batch counts the queries, and q_len is 1 */
@@ -306,7 +307,7 @@ typedef struct fk_args {
   fk_tensor q_descale, k_descale, v_descale;
   /* The scales of MXFP8 and NVFP4 are bytes:
    * [batch, token, head, channel / block] for Q and K, and [batch, token / block, head, channel] for V.
-   * The scales of INT8 are FP32:
+   * The scales of INT8 and INT4 are FP32:
    * [batch, token, head] for Q, and [batch, token / 64 * 4 + token % 8 / 2, head] for K. */
   fk_tensor q_scales, k_scales, v_scales;
   /* If tiled_scales is nonzero, each head's scale bytes are stored in tiles of 128 rows by 4 blocks, and

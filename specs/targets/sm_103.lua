@@ -4,7 +4,7 @@ return {
   aliases = { "B300", "GB300" },
   capability = 103,
   features = {
-    "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "int8", "fp8",
+    "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "int8", "int4", "fp8",
     "cp_async", "tma", "overlap", "vector_atomics",
   },
   toolkits = { 12, 13 },

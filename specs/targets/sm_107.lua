@@ -5,7 +5,7 @@ return {
   capability = 107,
   architecture = "sm_100", -- sm_100 cubins run on all of 10.x, and CUDA before 13.4 knows no sm_107
   features = {
-    "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "int8", "fp8",
+    "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "int8", "int4", "fp8",
     "cp_async", "tma", "overlap", "vector_atomics",
   },
   toolkits = { 12, 13 },

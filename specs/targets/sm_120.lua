@@ -5,7 +5,7 @@ return {
   capability = 120,
   architecture = "sm_120a",
   features = {
-    "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "int8", "fp8",
+    "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "int8", "int4", "fp8",
     "cp_async", "tma", "overlap", "vector_atomics", "block_scale",
   },
   toolkits = { 12, 13 },

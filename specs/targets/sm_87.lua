@@ -3,7 +3,7 @@ return {
   gpus = "Jetson Orin",
   aliases = { "Orin", "Jetson Orin" },
   capability = 87,
-  features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "int8", "cp_async" },
+  features = { "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "int8", "int4", "cp_async" },
   toolkits = { 12, 13 },
   shared_bytes = 163 * 1024,
   sm_shared_bytes = 164 * 1024,

@@ -5,7 +5,7 @@ return {
   capability = 90,
   architecture = "sm_90a",
   features = {
-    "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "int8", "fp8",
+    "m8n8k4", "m16n8k8", "m16n8k16", "ldmatrix", "int8", "int4", "fp8",
     "cp_async", "tma", "overlap", "vector_atomics", "wgmma",
   },
   toolkits = { 12, 13 },

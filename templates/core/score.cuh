@@ -52,14 +52,16 @@ class SieveOf : Filters... {
   }
 };
 
-// A Restore corrects the accumulators of a quantised Q K' (narrow/restore_*.cuh). This one stands in where no
-// correction is needed.
-struct NoRestore {
+// A Restore corrects the accumulators of a quantised Q K', in steps (narrow/restore_*.cuh). Most variants need none.
+template <class... Steps>
+struct RestoreOf : Steps... {
   template <class Where>
-  DEVICE NoRestore(const Arguments& /*args*/, const Work& /*work*/, const Where& /*place*/) {}
+  DEVICE RestoreOf(const Arguments& args, const Work& work, const Where& place) : Steps(args, work, place)... {}
 
   template <class Scores>
-  DEVICE static void apply(Scores& /*scores*/) {}
+  DEVICE void apply(Scores& scores) const {
+    (Steps::apply(scores), ...);
+  }
 };
 
 // Stands in for features/dropout.cuh when dropout is off.

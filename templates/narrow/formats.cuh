@@ -91,21 +91,36 @@ struct Nvfp4 : Minifloat<2, 1, 7> {
   DEVICE static float scale(u32 byte) { return E4m3::unpack(byte, 0); }
 };
 
-// Int8 has no `unpack`, since its codes always go to the tensor cores as they are.
-struct Int8 {
-  static constexpr int BITS = 8, BLOCK = 0;
-  static constexpr float LARGEST = 127.f;
+// Integers have no `unpack`, since their codes always go to the tensor cores as they are.
+template <int WIDTH>
+struct Integer {
+  static constexpr int BITS = WIDTH, BLOCK = 0;
 
-  DEVICE static u32 encode(float x) { return bits_from_float(fminf(fmaxf(x, -LARGEST), LARGEST) + 0x1.8p23f) & 0xff; }
-  DEVICE static u32 pack(float a, float b, float c, float d) {
-    return encode(a) | encode(b) << 8 | encode(c) << 16 | encode(d) << 24;
+  DEVICE static u32 encode(float x) {
+    constexpr float LIMIT = (1 << (BITS - 1)) - 1;
+    return bits_from_float(fminf(fmaxf(x, -LIMIT), LIMIT) + 0x1.8p23f) & ((1 << BITS) - 1);
   }
+
+  DEVICE static u32 pack(float a, float b, float c, float d) {
+    return encode(a) | encode(b) << BITS | encode(c) << 2 * BITS | encode(d) << 3 * BITS;
+  }
+};
+
+struct Int8 : Integer<8> {
+  static constexpr float LARGEST = 127.f;
+};
+
+struct Int4 : Integer<4> {
+  static constexpr float LARGEST = 7.5f;  // clamping this to 7 errs no more than rounding does
 };
 
 template <class A, class B>
 constexpr bool IS_SAME = false;
 template <class A>
 constexpr bool IS_SAME<A, A> = true;
+
+template <class Format>
+constexpr bool IS_INTEGER = IS_SAME<Format, Int8> || IS_SAME<Format, Int4>;
 
 // Returns codes 2i and 2i + 1 of a word of FP8 codes, as a pair of the 16-bit dtype Unpacked, which holds them exactly.
 template <class Format, class Unpacked>

@@ -44,7 +44,7 @@ struct InputHead {
   }
 
   DEVICE bool has(int token) const { return has_channels && rows.has(token); }
-  DEVICE Chunk read(int token) const { return has(token) ? load_global(first + token * token_stride) : Chunk{}; }
+  DEVICE Chunk read(int token) const { return load_global_if(reinterpret_cast<const Chunk*>(first + token * token_stride), has(token)); }
 
   // An infinity becomes NaN, which no conversion clamps.
   DEVICE static float value(const Chunk& chunk, int c) {
@@ -127,7 +127,8 @@ DEVICE void measure_segment(const QuantiseArguments& args, Role role, int sequen
 
 extern "C" __global__ void __launch_bounds__(ROW_KERNEL_THREADS) measure(const QuantiseArguments args) {
   join_stream();
-  const int q_heads = DESCALED_PEAK<KeyFormat> > 0 ? args.heads : 0, k_heads = QUANTISES_KEYS ? args.kv_heads : 0;
+  const int q_heads = SMOOTHS_QUERIES || DESCALED_PEAK<KeyFormat> > 0 ? args.heads : 0;
+  const int k_heads = QUANTISES_KEYS ? args.kv_heads : 0;
   const u32 planes = q_heads + k_heads + (QUANTISES_VALUES ? args.kv_heads : 0);
   NO_UNROLL
   for (u64 index = cta_index(); index < u64{args.sequences} * SEGMENTS * planes; index += cta_count()) {

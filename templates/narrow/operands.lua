@@ -19,7 +19,7 @@ end
 -- Adds the instructions that the narrow MMAs need to `needs`, and returns it.
 function operands.add_needs(v, needs)
   local of_scores, of_values = operands.narrow_products(v)
-  needs[#needs + 1] = (of_scores or v.k_format.name == "int8") and v.k_format.instruction or nil
+  needs[#needs + 1] = (of_scores or v.k_format.is_integer) and v.k_format.instruction or nil
   needs[#needs + 1] = of_values and v.v_format.instruction or nil
   return needs
 end
@@ -54,7 +54,7 @@ local function add_quantised(v, tensor, format, made)
   local heads, rows = tensor == "q" and "heads" or "kv_heads", tensor == "q" and "@q_len" or "@kv_len"
   local channels, scales = tensor == "v" and v.v_head_dim or v.head_dim, tensor .. "_scales"
   made[#made + 1] = scratch(tensor, format.bits, channels, heads, rows)
-  if format.name == "int8" then
+  if format.is_integer then
     local groups = ("4 * (%s + 3)"):format(key_blocks(v, 64)) -- with room for a block of 256 keys after the last key
     made[#made + 1] = scratch(scales, 32, 1, heads, tensor == "q" and rows or groups)
   elseif format.block and tensor == "v" then
@@ -62,7 +62,7 @@ local function add_quantised(v, tensor, format, made)
   elseif format.block then
     made[#made + 1] = scratch(scales, 8, channels // format.block, heads, rows)
   end
-  if format.is_narrow and format.name ~= "int8" and format.name ~= "mxfp8" then
+  if format.is_narrow and not format.is_integer and format.name ~= "mxfp8" then
     made[#made + 1] = util.merge(scratch(tensor .. "_descale", 32, 1, "kv_heads", "1"), { of_sequences = true })
   end
 end
@@ -111,7 +111,7 @@ function operands.derive(v)
   -- stays in 16 bits is copied for that alone.
   found.finds_keys = v.quantises and (v.has_unread_keys or v.graph and v.graph.mask) and true or false
   found.copies_values = v.quantises and v.has_unread_keys and not v.v_format.is_narrow
-  found.smooths_queries = v.quantises and v.k_format.name == "nvfp4"
+  found.smooths_queries = v.quantises and v.k_format.bits == 4
   found.weighs_integers = v.family.weighs_integers and v.family.weighs_integers(v) or false
   found.total_channels = operands.total_channels(v)
   found.scratch_tensors = scratch_tensors(v, found)

@@ -3,8 +3,8 @@
 //
 // Centring subtracts K's mean from every key. That shifts all of a row's scores alike, so only the LSE needs
 // correcting. It also subtracts a centre from each channel of V, which centring.cuh adds to O. Smoothing subtracts each
-// segment's mean from Q, and restore_smoothed.cuh adds back what the scores lose. Keys that no query sees become zeros
-// in both K and V, whatever they held.
+// segment's mean from Q, and restore_smoothed.cuh adds back what the scores lose. For INT4, Q and K are then rotated
+// alike. Keys that no query sees become zeros in both K and V, whatever they held.
 //
 // A warp takes a "stretch", 64 consecutive tokens of one head.
 #pragma once
@@ -63,6 +63,23 @@ DEVICE float row_product(const Eight& a, const Eight& b) {
   return sum_across<TEAM>(sum);
 }
 
+// Multiplies each run of ROTATED channels of a team's row by a Hadamard matrix H. That spreads a large channel over the
+// others, which would else all round to 0 in INT4. H H' is ROTATED times the identity, so Q K' keeps its value if Q is
+// divided by ROTATED.
+constexpr int ROTATED = HEAD_DIM & -HEAD_DIM;
+
+DEVICE Eight rotated(Eight row) {
+  UNROLL
+  for (int step = 1; step < ROTATED; step *= 2) {
+    const Eight before = row;
+    row = Eight::of([&](int c) {
+      const float other = step < 8 ? before.value[c ^ step % 8] : shuffle_xor(before.value[c], step / 8);
+      return fmaf(before.value[c], (own_channel() | c) & step ? -1.f : 1.f, other);
+    });
+  }
+  return row;
+}
+
 // Returns the largest magnitude among COUNT values in each of LANES lanes. If any value is NaN, so is the result, and
 // the scale then carries the NaN.
 template <int LANES, int COUNT>
@@ -119,7 +136,7 @@ DEVICE float descale_of(const Strided<float>& descale, int sequence, int kv_head
   return descale.data ? *descale.row(sequence, 0, kv_head) : 1.f;
 }
 
-// RowQuantiser quantises a stretch of Q or K. A team takes the 16 tokens that would share a scale as keys in INT8.
+// RowQuantiser quantises a stretch of Q or K. A team takes the 16 tokens that would share a scale as integer keys.
 template <class Format, Role ROLE>
 class RowQuantiser {
  public:
@@ -147,19 +164,20 @@ class RowQuantiser {
       UNROLL
       for (int i = 0; i < 16; i++) {
         if (input.has(token(i))) prefetch(input.first + token(i) * input.token_stride);
-        if (SHARES_SCALES) peaks[i] = peak_of<1>(read(token(i), centre).value);
+        if (SHARES_SCALES) peaks[i] = peak_of<1>(prepared(input.read(token(i)), token(i)).value);
       }
       const float group_peak = SHARES_SCALES ? peak_of<TEAM>(peaks) : 0.f;
       NO_UNROLL
       for (int i = 0; i < 16; i++) {
-        store_products(token(i));
-        store_row(token(i), group_peak);
+        const Chunk chunk = input.read(token(i));
+        store_products(chunk, token(i));
+        store_row(prepared(chunk, token(i)), token(i), group_peak);
       }
     }
   }
 
  private:
-  static constexpr bool SHARES_SCALES = IS_SAME<Format, Int8> && ROLE == KEYS;
+  static constexpr bool SHARES_SCALES = IS_INTEGER<Format> && ROLE == KEYS;
 
   const QuantiseArguments& args;
   const InputStretch input;
@@ -167,9 +185,19 @@ class RowQuantiser {
   Eight key_mean, centre;
   float inverse_descale, product_unit;
 
-  DEVICE Eight read(int token, const Eight& less) const {
-    const Chunk chunk = input.read(token);
-    return Eight::of([&](int c) { return input.centred(chunk, token, c, 1.f, less); });
+  DEVICE Eight less(const Chunk& chunk, int token, const Eight& mean) const {
+    return Eight::of([&](int c) { return input.centred(chunk, token, c, 1.f, mean); });
+  }
+
+  // Returns a row as it is to be quantised. Smoothing computes key 0's scores exactly, so that key, which is often
+  // unlike the others, need not widen the scale that it shares.
+  DEVICE Eight prepared(const Chunk& chunk, int token) const {
+    const Eight row = less(chunk, token, centre);
+    if constexpr (IS_SAME<Format, Int4>) {
+      return rotated(Eight::of([&](int c) { return row.value[c] * (ROLE == QUERIES ? 1.f / ROTATED : token ? 1.f : 0.f); }));
+    } else {
+      return Eight::of([&](int c) { return IS_INTEGER<Format> ? row.value[c] : row.value[c] * inverse_descale; });
+    }
   }
 
   DEVICE Eight query_mean(int query_head, int segment) const {
@@ -183,14 +211,14 @@ class RowQuantiser {
   }
 
   // Stores the dot products that the attention kernel must add back, to undo centring and smoothing.
-  DEVICE void store_products(int token) const {
-    const Eight row = read(token, ROLE == KEYS ? key_mean : Eight{});
+  DEVICE void store_products(const Chunk& chunk, int token) const {
+    const Eight row = less(chunk, token, ROLE == KEYS ? key_mean : Eight{});
     if (ROLE == QUERIES && CENTRES_KEYS)
       store_number(args.lse_offsets, token, head, args.scale * row_product(row, key_mean));
     if (ROLE == QUERIES && SMOOTHS_QUERIES) {
       const InputHead keys(args, KEYS, UsedRows(args, input.rows.sequence, true), kv_head);
-      const Chunk chunk = keys.read(0);
-      const Eight first_key = Eight::of([&](int c) { return keys.value(chunk, c) - key_mean.value[c]; });
+      const Chunk key = keys.read(0);
+      const Eight first_key = Eight::of([&](int c) { return keys.value(key, c) - key_mean.value[c]; });
       store_number(args.first_products, token, head, product_unit * row_product(row, first_key));
     }
     NO_UNROLL
@@ -200,18 +228,16 @@ class RowQuantiser {
     }
   }
 
-  DEVICE void store_row(int token, float group_peak) const {
+  DEVICE void store_row(const Eight& row, int token, float group_peak) const {
     const Strided<u8>& scales = ROLE == KEYS ? args.k_scales : args.q_scales;
     const Span& span = input.rows.span;
-    const Eight centred = read(token, centre),
-                row = Eight::of([&](int c) { return centred.value[c] * inverse_descale; });
     float inverse = 1.f;
-    if constexpr (IS_SAME<Format, Int8>) {
-      const float scale = (SHARES_SCALES ? group_peak : peak_of<TEAM>(row.value)) * (1.f / Int8::LARGEST);
-      const int at = SHARES_SCALES ? int8_group_of_key(span, input.rows.sequence, token) : span.start + token;
+    if constexpr (IS_INTEGER<Format>) {
+      const float scale = (SHARES_SCALES ? group_peak : peak_of<TEAM>(row.value)) * (1.f / Format::LARGEST);
+      const int at = SHARES_SCALES ? group_of_key(span, input.rows.sequence, token) : span.start + token;
       if ((SHARES_SCALES || input.has(token)) && own_channel() == 0)
         *reinterpret_cast<float*>(scales.row(span.batch, at, head)) = scale;
-      inverse = 1.f / fmaxf(scale, 0x1p-126f);
+      inverse = fast_reciprocal(fmaxf(scale, 0x1p-126f));
     } else if constexpr (Format::BLOCK > 0) {
       const u32 byte = choose_scale<Format, Format::BLOCK / 8>(row.value);
       if (input.has(token))

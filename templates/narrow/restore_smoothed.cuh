@@ -8,11 +8,11 @@
 #include "scales.cuh"
 
 template <class Where>
-class Restore {
+class RestoreSmoothed {
   using Scores = typename Where::Scores;
 
  public:
-  DEVICE Restore(const Arguments& args, const Work& work, const Where& place) : has_first_key(place.key(0) == 0) {
+  DEVICE RestoreSmoothed(const Arguments& args, const Work& work, const Where& place) : has_first_key(place.key(0) == 0) {
     const Span queries = work.sequence.queries(args), keys = work.sequence.keys(args);
     const int segment = min(max(place.rows[0], 0) / segment_length(queries.count), SEGMENTS - 1u);
     const float* const products = args.mean_products.first_row(keys, work.head * SEGMENTS + segment);

@@ -33,8 +33,8 @@ DEVICE int block_of_key(const Span& keys, int sequence, u32 key) {
   return (PACKED ? static_cast<u32>(keys.start) / BLOCK + sequence : 0) + key / BLOCK;
 }
 
-// In INT8, the 16 keys of every 64 whose scores one lane holds share a scale.
-DEVICE int int8_group_of_key(const Span& keys, int sequence, u32 key) {
+// In INT8 and INT4, the 16 keys of every 64 whose scores one lane holds share a scale.
+DEVICE int group_of_key(const Span& keys, int sequence, u32 key) {
   return 4 * block_of_key<64>(keys, sequence, key) + key % 8 / 2;
 }
 

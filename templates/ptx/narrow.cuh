@@ -9,6 +9,7 @@ struct E5m2;
 struct Mxfp8;
 struct Nvfp4;
 struct Int8;
+struct Int4;
 
 // Converts four floats to FP8, rounded to nearest and clamped to the finite range. The instruction exists from Ada on.
 template <class Format>
@@ -55,7 +56,8 @@ DEVICE u32 halves_from_e4m3(u32 codes, int which) {
   return pair;
 }
 
-// `add` computes d[16, 8] += a[16, 32] b[32, 8]. INT8's accumulators are integers, kept in the bits of the floats.
+// `add` computes d[16, 8] += a[16, 32] b[32, 8], and for INT4 has a depth of 64. The accumulators of integer codes are
+// integers, kept in the bits of the floats.
 template <class A, class B>
 struct MmaM16N8K32;
 
@@ -98,18 +100,25 @@ SCALED_MMA(E5m2, E5m2, SCALED_FP8("e5m2.e5m2"))
 SCALED_MMA(Mxfp8, Mxfp8, SCALED_FP8("e4m3.e4m3"))
 SCALED_MMA(Nvfp4, Nvfp4, "m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3")
 
-template <>
-struct MmaM16N8K32<Int8, Int8> {
-  DEVICE static void add(float* d, const u32* a, const u32* b) {
-    int* const sums = reinterpret_cast<int*>(d);
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 " OPERANDS ";" : SUMS("+r", sums) : FACTORS);
-  }
-};
+// Turing's integer MMA computes d[8, 8] += a[8, 16] b[16, 8], and for INT4 has a depth of 32.
+template <class Format>
+DEVICE void mma_m8n8(float* d, u32 a, u32 b);
 
-// Turing's INT8 MMA computes d[8, 8] += a[8, 16] b[16, 8].
-DEVICE void mma_m8n8k16(float* d, u32 a, u32 b) {
-  int* const sums = reinterpret_cast<int*>(d);
-  asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
-      : "+r"(sums[0]), "+r"(sums[1])
-      : "r"(a), "r"(b));
-}
+#define INTEGER_MMAS(Format, types, shape, turing_shape)                                                       \
+  template <>                                                                                                  \
+  struct MmaM16N8K32<Format, Format> {                                                                         \
+    DEVICE static void add(float* d, const u32* a, const u32* b) {                                             \
+      int* const sums = reinterpret_cast<int*>(d);                                                             \
+      asm("mma.sync.aligned." shape ".row.col.s32." types ".s32 " OPERANDS ";" : SUMS("+r", sums) : FACTORS);  \
+    }                                                                                                          \
+  };                                                                                                           \
+  template <>                                                                                                  \
+  DEVICE void mma_m8n8<Format>(float* d, u32 a, u32 b) {                                                       \
+    int* const sums = reinterpret_cast<int*>(d);                                                               \
+    asm("mma.sync.aligned." turing_shape ".row.col.s32." types ".s32 {%0, %1}, {%2}, {%3}, {%0, %1};"          \
+        : "+r"(sums[0]), "+r"(sums[1])                                                                         \
+        : "r"(a), "r"(b));                                                                                     \
+  }
+
+INTEGER_MMAS(Int8, "s8.s8", "m16n8k32", "m8n8k16")
+INTEGER_MMAS(Int4, "s4.s4", "m16n8k64", "m8n8k32")

@@ -13,7 +13,7 @@ class ScaledLoad : public KeyLoad<TILE_KV> {
  public:
   DEVICE ScaledLoad(const Arguments& args, const Work& work, int first_key) : KeyLoad(args, work, first_key) {
     const Span keys = work.sequence.keys(args);
-    const int group = int8_group_of_key(keys, work.sequence.batch, min(first_key, keys.count / 64 * 64));
+    const int group = group_of_key(keys, work.sequence.batch, min(first_key, keys.count / 64 * 64));
     scales = args.k_scales.row(keys.batch, 0, work.kv_head) + group;
   }
 

@@ -1,5 +1,5 @@
 // Emulates the narrow dtypes (8 bits or fewer), and mma.sync on them: PTX ISA, "Alternate Floating-Point Data Formats",
-// "Matrix Fragments" for m8n8k16, m16n8k32 and m16n8k64, and "Block Scaling".
+// "Matrix Fragments" for m8n8k16, m8n8k32, m16n8k32 and m16n8k64, and "Block Scaling".
 #include "narrow.h"
 
 #include <algorithm>
@@ -30,13 +30,14 @@ Codes float_codes(int exponent_bits, int fraction_bits) {
   return values;
 }
 
-Codes integer_codes() {
+Codes integer_codes(int count) {
   Codes values = {};
-  for (int code = 0; code < 256; code++) values[code] = static_cast<float>(code < 128 ? code : code - 256);
+  for (int code = 0; code < count; code++) values[code] = static_cast<float>(2 * code < count ? code : code - count);
   return values;
 }
 
-int bits_of(Dtype dtype) { return dtype == Dtype::E2M1 ? 4 : 8; }
+bool is_integer(Dtype dtype) { return dtype == Dtype::S8 || dtype == Dtype::S4; }
+int bits_of(Dtype dtype) { return dtype == Dtype::E2M1 || dtype == Dtype::S4 ? 4 : 8; }
 
 // Element j of a register, counted from its low bits.
 float element_of(Dtype dtype, u32 word, int j) {
@@ -66,8 +67,10 @@ Quad truncated_sum(const float* a, const NarrowB& b, int column, Quad start) {
 }  // namespace
 
 const float* narrow_values(Dtype dtype) {
-  static const Codes e4m3 = float_codes(4, 3), e5m2 = float_codes(5, 2), e2m1 = float_codes(2, 1), s8 = integer_codes();
-  return (dtype == Dtype::E4M3 ? e4m3 : dtype == Dtype::E5M2 ? e5m2 : dtype == Dtype::E2M1 ? e2m1 : s8).data();
+  static const Codes e4m3 = float_codes(4, 3), e5m2 = float_codes(5, 2), e2m1 = float_codes(2, 1);
+  static const Codes s8 = integer_codes(256), s4 = integer_codes(16);
+  if (is_integer(dtype)) return (dtype == Dtype::S8 ? s8 : s4).data();
+  return (dtype == Dtype::E4M3 ? e4m3 : dtype == Dtype::E5M2 ? e5m2 : e2m1).data();
 }
 
 u32 encode_narrow(Dtype dtype, float value) {
@@ -95,10 +98,10 @@ void add_narrow_16x8(Dtype dtype, const NarrowA& a, const NarrowB& b, float (&su
   for (int row = 0; row < 16; row++) {
     for (int column = 0; column < 8; column += 4) {
       Quad sum = {};
-      if (dtype == Dtype::S8) {
+      if (is_integer(dtype)) {
         IntegerQuad integers;
         memcpy(&integers, &sums[row][column], sizeof integers);
-        for (int k = 0; k < 32; k++)
+        for (int k = 0, depth = 256 / bits_of(dtype); k < depth; k++)
           sum += a[row][k] * Quad{b[k][column], b[k][column + 1], b[k][column + 2], b[k][column + 3]};
         sum = reinterpret_cast<Quad>(integers + __builtin_convertvector(sum, IntegerQuad));
       } else {
@@ -160,19 +163,20 @@ void mma_narrow(const NarrowMma& mma) {
   disperse();
 }
 
-// Lane 4g + t has elements 4t to 4t + 3 of row g of A and of column g of B, and accumulators 2t and 2t + 1 of row g.
-void mma_m8n8k16(float* d, u32 a, u32 b) {
+// Lane 4g + t has the t-th word of row g of A and of column g of B, and accumulators 2t and 2t + 1 of row g.
+void mma_m8n8(Dtype dtype, float* d, u32 a, u32 b) {
   struct Operand {
     float* d;
     u32 a, b;
   } own = {d, a, b};
-  if (!gather("mma.m8n8k16", &own)) return;
+  if (!gather("mma.m8n8", &own)) return;
+  const int count = 32 / bits_of(dtype);
   for (int i = 0; i < 2 * LANES; i++) {
     int sum = 0;
     memcpy(&sum, &operand_of<Operand>(i / 2).d[i % 2], sizeof sum);
-    for (int k = 0; k < 16; k++) {
-      sum += static_cast<int>(element_of(Dtype::S8, operand_of<Operand>(i / 8 * 4 + k / 4).a, k % 4) *
-                              element_of(Dtype::S8, operand_of<Operand>(i % 8 * 4 + k / 4).b, k % 4));
+    for (int k = 0; k < 4 * count; k++) {
+      sum += static_cast<int>(element_of(dtype, operand_of<Operand>(i / 8 * 4 + k / count).a, k % count) *
+                              element_of(dtype, operand_of<Operand>(i % 8 * 4 + k / count).b, k % count));
     }
     memcpy(&operand_of<Operand>(i / 2).d[i % 2], &sum, sizeof sum);
   }

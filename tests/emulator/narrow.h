@@ -17,7 +17,8 @@ const float* narrow_values(Dtype dtype);
 // Puts a lane's fragment of A in its place.
 void unpack_narrow_a(Dtype dtype, const u32* registers, int lane, NarrowA& a);
 
-// Adds the product of A and B, with k = 32, to the accumulators. For S8 these are integers, in the floats' bits.
+// Adds the product of A and B, with k = 32 or 64, to the accumulators. For S8 and S4 these
+// are integers, in the floats' bits.
 void add_narrow_16x8(Dtype dtype, const NarrowA& a, const NarrowB& b, float (&sums)[16][8]);
 
 }  // namespace emulator

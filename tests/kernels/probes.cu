@@ -170,7 +170,7 @@ DEVICE void probe_narrow(Shared& shared, u32* out) {
   pin(from_shared), pin(from_registers), pin(integers);
   MmaM16N8K32<E4m3, E4m3>::add(sums, a, a + 4);
   MmaM16N8K32<Int8, Int8>::add(sums + 4, a, a + 4);
-  mma_m8n8k16(sums + 8, a[0], a[4]);
+  mma_m8n8<Int8>(sums + 8, a[0], a[4]);
   u32* const own = out + 76 * thread_index();
   for (int i = 0; i < 64; i++)
     own[i] = static_cast<int>(4 * from_shared[i] + 8192 * from_registers[i]) ^ bits_from_float(integers[i]);

@@ -7,11 +7,12 @@
 #include "../../narrow/scales.cuh"
 #include "atom_m16n8.cuh"
 
-// Turing computes an m16n8k32 MMA on INT8 as four m8n8k16.
-struct MmaM8N8K16 {
+// Turing computes a 16 x 8 MMA on integers as four 8 x 8 ones of half the depth.
+template <class Format>
+struct QuarteredMma {
   DEVICE static void add(float* d, const u32* a, const u32* b) {
     UNROLL
-    for (int i = 0; i < 4; i++) mma_m8n8k16(d + i % 2 * 2, a[i], b[i / 2]);
+    for (int i = 0; i < 4; i++) mma_m8n8<Format>(d + i % 2 * 2, a[i], b[i / 2]);
   }
 };
 

@@ -22,16 +22,21 @@ local function query_registers(v)
 end
 
 local function narrow_mma(v, a, b)
-  if b == "Int8" and not has(v, "m16n8k16") then
-    return "MmaM8N8K16"
+  return ("%s<%s, %s>"):format(has(v, "block_scale") and "UnitScaledMma" or "MmaM16N8K32", a, b)
+end
+
+local function score_mma(v)
+  local format = v.k_format.cuda
+  if not v.k_format.is_integer then
+    return narrow_mma(v, format, format)
   end
-  return ("%s<%s, %s>"):format(b ~= "Int8" and has(v, "block_scale") and "UnitScaledMma" or "MmaM16N8K32", a, b)
+  return has(v, "m16n8k16") and ("MmaM16N8K32<%s, %s>"):format(format, format) or ("QuarteredMma<%s>"):format(format)
 end
 
 -- Returns the C++ type of an atom whose GEMMs may take narrow operands. `plain(mma)` returns an M16N8Atom's type.
 local function with_narrow_products(v, plain, wide_mma)
   local of_scores, of_values = operands.narrow_products(v)
-  local scores = plain(of_scores and narrow_mma(v, v.k_format.cuda, v.k_format.cuda) or wide_mma)
+  local scores = plain(of_scores and score_mma(v) or wide_mma)
   scores = of_scores and v.k_format.block and ("ScaledAtom<KeyFormat, %s>"):format(scores) or scores
   local laid = "LaidAtom<ValueFormat, WARP_ROWS / 16, %s>"
   local values = of_values and laid:format(narrow_mma(v, "E4m3", "ValueFormat")) or plain(wide_mma)

@@ -83,8 +83,8 @@ return function(family)
 
   function family.check(v)
     local atom = family.atom(v)
-    if v.k_format.name == "int8" and not narrow_products(v) then
-      return ("%s has no tensor cores for int8 beside %s"):format(v.target.name, v.half.name)
+    if v.k_format.is_integer and not narrow_products(v) then
+      return ("%s has no tensor cores for %s beside %s"):format(v.target.name, v.k_format.name, v.half.name)
     elseif v.stages ~= 1 then
       return ("stages is %d; the %s family has 1"):format(v.stages, family.name)
     elseif not util.contains({ 1, 2, 4, 8 }, v.warps) then
@@ -193,7 +193,8 @@ return function(family)
     local of_scores, of_values = narrow_products(v)
     for _, format in ipairs { of_scores and v.k_format or {}, of_values and v.v_format or {} } do
       if v.target.imitates[format.instruction] then
-        return ("%s builds mma.sync on %s from FP16 products, so it gains nothing"):format(v.target.name, format.name)
+        local message = "%s builds mma.sync on %s from %s products, so it gains nothing"
+        return message:format(v.target.name, format.name, format.is_integer and "INT8" or "FP16")
       end
     end
   end

@@ -119,7 +119,9 @@ end
 -- Returns why this family leaves the problem to the next one, or nothing.
 function family.declines(v)
   local unpacks = v.q_format ~= v.k_format or v.k_format.block or v.v_format.block
-  if v.is_narrow and (unpacks or v.gathers) and not unpacks_blocks(v) then
+  if v.k_format.name == "int4" then
+    return "wgmma has no instruction for int4"
+  elseif v.is_narrow and (unpacks or v.gathers) and not unpacks_blocks(v) then
     return "family 'wgmma' takes narrow dtypes as it multiplies them, with no cache, holes or custom mask;"
       .. " or with those, as an FP8 K and V beside a 16-bit Q"
   end
@@ -340,7 +342,7 @@ function family.derive(given)
     tile_cycles = costs.tile + costs.tile_per_consumer * consumers,
     reading_cycles = resident * reading_cycles(given),
     join_cycles = costs.join + costs.join_per_row * v.tile_q,
-    tests_signs = true,
+    tests_signs = not family.weighs_integers(v),
   })
 end
 

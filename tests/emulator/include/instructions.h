@@ -8,7 +8,7 @@ namespace emulator {
 using u32 = unsigned;
 using u64 = unsigned long long;
 
-enum class Dtype { FP16, BF16, E4M3, E5M2, E2M1, S8 };
+enum class Dtype { FP16, BF16, E4M3, E5M2, E2M1, S8, S4 };
 
 u32 encode(Dtype dtype, float value, bool clamp_to_finite);
 float decode(Dtype dtype, u32 bits);
@@ -43,7 +43,7 @@ struct NarrowMma {
 };
 
 void mma_narrow(const NarrowMma& mma);
-void mma_m8n8k16(float* d, u32 a, u32 b);
+void mma_m8n8(Dtype dtype, float* d, u32 a, u32 b);
 
 // These loads, stores and copies move 16 bytes at a time.
 void load_shared(u32 address, void* to);

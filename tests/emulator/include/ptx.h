@@ -301,6 +301,7 @@ struct E5m2;
 struct Mxfp8;
 struct Nvfp4;
 struct Int8;
+struct Int4;
 
 template <class Format>
 inline constexpr emulator::Dtype DTYPE_OF = Format::DTYPE;
@@ -314,6 +315,8 @@ template <>
 inline constexpr emulator::Dtype DTYPE_OF<Nvfp4> = emulator::Dtype::E2M1;
 template <>
 inline constexpr emulator::Dtype DTYPE_OF<Int8> = emulator::Dtype::S8;
+template <>
+inline constexpr emulator::Dtype DTYPE_OF<Int4> = emulator::Dtype::S4;
 
 template <class Format, int BITS = 8>
 u32 pack_four(float a, float b, float c, float d) {
@@ -349,7 +352,10 @@ struct ScaledMma {
   }
 };
 
-using emulator::mma_m8n8k16;
+template <class Format>
+void mma_m8n8(float* d, u32 a, u32 b) {
+  emulator::mma_m8n8(DTYPE_OF<Format>, d, a, b);
+}
 
 // ---- wgmma.cuh, and the headers for each shape
 

@@ -1,4 +1,4 @@
-// This Restore turns the accumulators of an INT8 Q K' into floats. They are integers, and lack the scales of their
+// This Restore turns the accumulators of an INT8 or INT4 Q K' into floats. They are integers, and lack the scales of their
 // query and of their key's group.
 #pragma once
 
@@ -7,11 +7,11 @@
 #include "scales.cuh"
 
 template <class Where>
-class Restore {
+class RestoreIntegers {
   using Scores = typename Where::Scores;
 
  public:
-  DEVICE Restore(const Arguments& args, const Work& work, const Where& place) {
+  DEVICE RestoreIntegers(const Arguments& args, const Work& work, const Where& place) {
     const Span queries = work.sequence.queries(args), keys = work.sequence.keys(args);
     const float *const of_queries = args.q_scales.first_row(queries, work.head), *const of_keys = args.k_scales.row(
                                                                                      keys.batch, 0, work.kv_head);
@@ -22,7 +22,7 @@ class Restore {
     UNROLL
     for (int i = 0; i < Scores::WIDTH / 2; i++) {
       if (first_of_group(i) != i) continue;
-      const int key = place.key(i), group = int8_group_of_key(keys, work.sequence.batch, key);
+      const int key = place.key(i), group = group_of_key(keys, work.sequence.batch, key);
       k_scale[i] = load_global_if(of_keys + group * args.k_scales.token_stride, keys.has(key));
     }
   }
