@@ -24,7 +24,7 @@ from torch.overrides import TorchFunctionMode
 
 import flashkiln
 
-MODES = "bf16", "int8", "int8/e4m3", "e4m3", "mxfp8", "mxfp8/nvfp4", "nvfp4"
+MODES = "bf16", "int8", "int8/e4m3", "e4m3", "mxfp8", "int4", "int4/e4m3", "mxfp8/nvfp4", "nvfp4"
 
 
 class Layer(NamedTuple):
@@ -41,7 +41,7 @@ class Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is scaled_dot_product_attention:
             if kwargs.get("attn_mask") is not None:
-                raise SystemExit("this model passes a mask, which low precision does not take")
+                raise SystemExit("this model passes a mask, which this benchmark does not record")
             self.layers.append(Layer([x.to(flashkiln.DEVICE_TYPE, torch.bfloat16) for x in args[:3]], kwargs))
         return func(*args, **kwargs)
 

@@ -1,7 +1,9 @@
 """What the scoreboard does not say of low precision, timed as it does.
 
-video  BF16 in and out at Wan 2.2's shape, quantising included, beside the fastest BF16 peer
-cache  16-bit queries on FP8 caches of about 500 MB, as a share of what a plain sum reads
+video     BF16 in and out at Wan 2.2's shape, quantising included, beside the fastest BF16 peer
+masks     that shape with padded keys, and with one block of 128 x 128 in eight
+launches  the time of each launch at that shape
+cache     16-bit queries on FP8 caches of about 500 MB, as a share of what a plain sum reads
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from contenders import dense_contenders
 from serving import HEADS, KV_HEADS, check_alike, draw, in_pages
 from timing import run_parts, time_calls
 
-from flashkiln import attention
+from flashkiln import attention, prepare_mask
 
 WAN = Case("forward", "bf16", 1, 32760, 32760, 40, 40, 128, "none")
 
@@ -35,6 +37,32 @@ def video() -> None:
         print(f"{name}: {micros[name]:.0f} us, cosine {cosine:.5f} => {peer / micros[name]:.2f}x")
 
 
+def masks() -> None:
+    ((q, k, v),) = make_inputs(WAN)
+    tokens, blocks = k.size(1), -(-k.size(1) // 128)
+    valid = (torch.arange(tokens) < tokens - 200)[None]  # as after a short prompt in HunyuanVideo
+    layout = prepare_mask(torch.rand(q.size(2), blocks, blocks) < 1 / 8, block=128, lengths=(tokens, tokens))
+    for mode in None, "e4m3", ("int8", "e4m3"):
+        call = partial(attention, q, k, v, precision=mode)
+        micros = time_calls(dense=call, padded=partial(call, valid_keys=valid), sparse=partial(call, mask=layout))
+        cells = (f"{name} {taken:.0f} us ({taken / micros['dense']:.3f})" for name, taken in micros.items())
+        print(f"{mode}: {' | '.join(cells)}")
+
+
+def launches() -> None:
+    ((q, k, v),) = make_inputs(WAN)
+    for mode in "e4m3", ("int8", "e4m3"):
+        attention(q, k, v, precision=mode)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            attention(q, k, v, precision=mode)
+            torch.cuda.synchronize()
+        # A launch may begin while the one before it runs, so its time counts from the end of that one.
+        kernels = [event for event in profile.events() or () if event.device_type.name == "CUDA"]
+        kernels.sort(key=lambda event: event.time_range.end)
+        ends = [kernels[0].time_range.start, *(event.time_range.end for event in kernels)]
+        print(f"{mode}: " + " | ".join(f"{x.name} {ends[i + 1] - ends[i]:.0f} us" for i, x in enumerate(kernels)))
+
+
 def cache() -> None:
     big = torch.randn(1 << 30)
     for batch, length in ((1, 262144), (16, 16384), (128, 2048)):
@@ -51,7 +79,7 @@ def cache() -> None:
         print(f"batch {batch}, {length} keys, of {ceiling / 1e3:.0f} GB/s: {shares}")
 
 
-PARTS = {part.__name__: part for part in (video, cache)}
+PARTS = {part.__name__: part for part in (video, masks, launches, cache)}
 
 if __name__ == "__main__":
     run_parts(__doc__, PARTS)

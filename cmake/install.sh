@@ -140,10 +140,11 @@ install_python_packages() {
 }
 
 install_test_packages() {
-  install_python_packages "$TORCH" numpy pytest pytest-xdist nvidia-cuda-nvdisasm transformers==5.27.1 einops kernels==0.19.3
+  install_python_packages "$TORCH" numpy pytest pytest-xdist nvidia-cuda-nvdisasm transformers==5.27.1 einops kernels==0.19.3 \
+    diffusers==0.44.0
   # Tests start many interpreters, so what they import gets its bytecode, also where Python is told to write none.
   [[ -e $VENV/has_bytecode ]] ||
-    PYTHONDONTWRITEBYTECODE='' "$VENV/bin/python" -c 'import pytest, torch._inductor.compile_fx, transformers.modeling_utils'
+    PYTHONDONTWRITEBYTECODE='' "$VENV/bin/python" -c 'import pytest, torch._inductor.compile_fx, transformers.modeling_utils, diffusers.models.modeling_utils'
   touch "$VENV/has_bytecode"
   [[ ${FLASHKILN_TEST_LONG:-} != 1 ]] || install_vllm
 }

@@ -38,6 +38,13 @@ def read_precision(precision: Precision) -> tuple[int, int] | None:
     return (qk, pv) if qk or pv else None
 
 
+def precision_names(precision: Precision) -> tuple[str, str] | None:
+    """Return a precision's one spelling as a pair of names, or None if it quantises nothing."""
+    pair = read_precision(precision)
+    names = {dtype: name for name, dtype in reversed(_PRECISIONS.items())} | {0: "none"}
+    return None if pair is None else (names[pair[0]], names[pair[1]])
+
+
 def read_descale(name: str, descale: Tensor | float | None, shape: tuple[int, int], like: Tensor) -> Tensor | None:
     if descale is None:
         return None

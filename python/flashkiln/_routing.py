@@ -45,13 +45,27 @@ def report_once(message: str) -> None:
         logger.warning("%s", message)
 
 
-def chosen_precision(q: Tensor, k: Tensor, v: Tensor, kv_len: int, obstacle: str | None) -> Precision:
-    """Return the precision for a call with about `kv_len` keys in each sequence, or None to stay in 16 bits.
+def mask_obstacle(mask: Tensor | None, dropout: float) -> str | None:
+    """Name what keeps a call with these out of low precision. The quantiser cannot tell which keys a bias hides."""
+    return "an additive mask" if mask is not None and mask.dtype != torch.bool else "dropout" if dropout else None
+
+
+def chosen_precision(
+    q: Tensor, k: Tensor, v: Tensor, kv_len: int, obstacle: str | None, usual: Precision = None
+) -> Precision:
+    """Apply `usable_precision` to the user's choice, or to `usual` if the user has made none."""
+    blocks = threads_choice.blocks or choice.blocks
+    precision = blocks[-1].precision if blocks else choice.precision
+    return usable_precision(usual if precision is None else precision, q, k, v, kv_len, obstacle)
+
+
+def usable_precision(
+    precision: Precision, q: Tensor, k: Tensor, v: Tensor, kv_len: int, obstacle: str | None
+) -> Precision:
+    """Return `precision` for a call with about `kv_len` keys in each sequence, or None to stay in 16 bits.
 
     `obstacle` names what the call has that low precision cannot serve, such as "dropout".
     """
-    blocks = threads_choice.blocks or choice.blocks
-    precision = blocks[-1].precision if blocks else choice.precision
     if precision is None or kv_len <= SHORT_KEYS or k.itemsize == 1:
         return None
     if wants_gradient(q, k, v):

@@ -25,7 +25,7 @@ from ._kernels import Problem, is_supported
 from ._library import DEVICE_TYPE
 from ._masks import is_causal_bias
 from ._narrow import Precision, read_precision
-from ._routing import Block, choice, chosen_precision, report_once, threads_choice
+from ._routing import Block, choice, chosen_precision, mask_obstacle, report_once, threads_choice
 from ._sdpa import scaled_dot_product_attention
 
 _NAME = "scaled_dot_product_attention"
@@ -75,7 +75,7 @@ def _watcher() -> str | None:
     return None if _wants_flash_attention() else "sdpa_kernel has chosen another backend than flash attention"
 
 
-def _obstacle(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> str | None:
+def input_obstacle(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> str | None:
     """Return why flashkiln cannot serve these inputs, or None. It checks before the call, so it works when compiled."""
     for x in (q, k, v):
         if x.is_nested or x.layout != torch.strided or x.dim() < 2:
@@ -133,8 +133,7 @@ def _serve(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, *others: Any, **keywords: Any
 ) -> Tensor:
     mask_tensor = None if is_causal_bias(mask) else mask
-    obstacle = "a mask tensor" if mask_tensor is not None else "dropout" if dropout else None
-    precision = chosen_precision(q, k, v, k.size(-2), obstacle)
+    precision = chosen_precision(q, k, v, k.size(-2), mask_obstacle(mask_tensor, dropout))
     out = scaled_dot_product_attention(q, k, v, mask, dropout, *others, **keywords, precision=precision)
     if not out.requires_grad or dropout or is_compiling():  # PyTorch's dropout would drop other weights
         return out
@@ -166,7 +165,7 @@ def _routed(
         if obstacle is None:
             q, k, v = autocast(query, key, value)
             mask = autocast(attn_mask)[0] if has_mask_tensor and attn_mask is not None else attn_mask
-            obstacle = _obstacle(q, k, v, mask if has_mask_tensor else None, dropout_p)
+            obstacle = input_obstacle(q, k, v, mask if has_mask_tensor else None, dropout_p)
         if obstacle is None:
             try:
                 return _serve(q, k, v, mask, dropout_p, *others, **keywords)

@@ -25,7 +25,7 @@ from ._attention import attention
 from ._continuous_batching import admit_to_continuous_batching, decode_from_pages
 from ._documents import begin_forward, document_features, is_band, may_read
 from ._masks import pack_bits, prepare_mask
-from ._routing import chosen_precision
+from ._routing import chosen_precision, mask_obstacle
 
 NAME = "kiln"
 
@@ -181,9 +181,7 @@ def _unsupported(mask: Tensor | None, given: dict[str, Any]) -> str | None:
 
 def _obstacle(q: Tensor, features: dict[str, Any]) -> str | None:
     """Name what keeps a call out of low precision."""
-    if features.get("mask") is not None or features.get("bias") is not None or features.get("valid_keys") is not None:
-        return "a mask tensor"
-    return "dropout" if features["dropout"] else "one query" if q.size(1) == 1 else None
+    return mask_obstacle(features.get("bias"), features["dropout"]) or ("one query" if q.size(1) == 1 else None)
 
 
 def attend(

@@ -13,7 +13,7 @@ import flashkiln
 
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 TESTED_ELSEWHERE = {"install.md", "c.md", "pytorch.md", "transformers.md", "flash-attn.md", "context-parallel.md"}
-TESTED_ELSEWHERE |= {"hub.md", "tuning-inside.md", "vllm.md"}
+TESTED_ELSEWHERE |= {"diffusers.md", "hub.md", "tuning-inside.md", "vllm.md"}
 
 # Lines that install, or need a GPU's own tools or speed.
 CANNOT_RUN = re.compile(

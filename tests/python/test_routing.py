@@ -79,11 +79,11 @@ def test_long_keys_are_quantised_unless_one_named_cause_prevents_it(caplog):
         assert torch.equal(traced(*inputs), scaled_dot_product_attention(*inputs, is_causal=True))
         with route_sdpa():
             assert torch.equal(traced(*inputs), scaled_dot_product_attention(*inputs, is_causal=True))
-        scaled_dot_product_attention(*inputs, torch.ones(8, 1100, dtype=torch.bool, device=DEVICE))
+        scaled_dot_product_attention(*inputs, torch.zeros(8, 1100, dtype=q.dtype, device=DEVICE))
         wide = flashkiln.scaled_dot_product_attention(*inputs, is_causal=True)
         assert torch.equal(scaled_dot_product_attention(q.requires_grad_(), k, v, is_causal=True), wide)
     causes = [message for message in caplog.messages if "16 bits" in message]
-    assert causes == [f"calls with {cause} stay in 16 bits" for cause in ("a mask tensor", "gradients")]
+    assert causes == [f"calls with {cause} stay in 16 bits" for cause in ("an additive mask", "gradients")]
     with pytest.raises(ValueError, match="precision is 'fp3'"), route_sdpa("fp3"):
         pass
 

@@ -1,4 +1,4 @@
-"""A stand-in for the flash_attn package: after `install()`, `import flash_attn` gives flashkiln's functions."""
+"""Stand-ins for flash_attn and sageattention: after `install()`, `import flash_attn` gives flashkiln's functions."""
 
 import importlib
 import importlib.metadata
@@ -13,7 +13,7 @@ from .._narrow import Precision, read_precision
 from .._routing import choice
 from . import flash_attn
 
-_VERSIONS = {"flash_attn": flash_attn.__version__, "flash_attn_3": "3.0.0+flashkiln"}
+_VERSIONS = {"flash_attn": flash_attn.__version__, "flash_attn_3": "3.0.0+flashkiln", "sageattention": "2.2.0+flashkiln"}
 
 
 class _Distribution(importlib.metadata.Distribution):
@@ -61,20 +61,23 @@ def _modules_of(package: ModuleType) -> dict[str, ModuleType]:
     return {name.removeprefix(f"{__name__}."): importlib.import_module(name) for name in (package.__name__, *inner)}
 
 
-def install(*, precision: Precision = None, replace: bool = False, flash_attn_3: bool = False) -> None:
+def install(*, precision: Precision = None, replace: bool = False, flash_attn_3: bool = False, sageattention: bool = False) -> None:
     """Make `flash_attn` importable in this process. Call it before the model's code is imported.
 
     Args:
         precision: as `route_sdpa` takes it. Inside a `route_sdpa` block, that block's precision applies instead.
-        replace: shadow a real flash_attn, if one is installed.
+        replace: shadow the real packages, if they are installed.
         flash_attn_3: also offer FlashAttention 3, as `flash_attn_interface` and `flash_attn_3`. Code that finds it
             usually takes another path, which is why it is a choice.
+        sageattention: also offer `sageattention`. Its functions quantise even if no precision is chosen.
     """
     read_precision(precision)
     wanted = {"flash_attn": _modules_of(flash_attn)}
     if flash_attn_3:
         modules = _modules_of(importlib.import_module(f"{__name__}.flash_attn_3"))
         wanted["flash_attn_3"] = modules | {"flash_attn_interface": modules["flash_attn_3.flash_attn_interface"]}
+    if sageattention:
+        wanted["sageattention"] = _modules_of(importlib.import_module(f"{__name__}.sageattention"))
     missing = [
         _Distribution(package, [name for name in modules if "." not in name])
         for package, modules in wanted.items()

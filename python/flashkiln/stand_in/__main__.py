@@ -16,8 +16,9 @@ def main() -> None:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser("python -m flashkiln.stand_in", description=__doc__, formatter_class=formatter)
     parser.add_argument("--precision", help="such as e4m3 or mxfp8; or int8,e4m3 for Q K' and P V")
-    parser.add_argument("--replace", action="store_true", help="shadow a real flash_attn")
+    parser.add_argument("--replace", action="store_true", help="shadow the real packages")
     parser.add_argument("--flash-attn-3", action="store_true", help="also offer FlashAttention 3's interface")
+    parser.add_argument("--sageattention", action="store_true", help="also offer sageattention")
     parser.add_argument("script", type=Path)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's")
     given = parser.parse_args()
@@ -26,7 +27,7 @@ def main() -> None:
         parser.error(f"{given.script} is not a file")
     sys.path[0], sys.argv = str(given.script.resolve().parent), [str(given.script), *given.arguments]
     try:
-        install(precision=precision, replace=given.replace, flash_attn_3=given.flash_attn_3)
+        install(precision=precision, replace=given.replace, flash_attn_3=given.flash_attn_3, sageattention=given.sageattention)
     except (RuntimeError, ValueError) as error:
         parser.error(str(error).removeprefix("flashkiln: "))
     with route_sdpa(precision):

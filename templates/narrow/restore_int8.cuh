@@ -1,5 +1,5 @@
-// This Restore turns the accumulators of an INT8 or INT4 Q K' into floats. They are integers, and lack the scales of their
-// query and of their key's group.
+// This Restore turns the accumulators of an INT8 Q K' into floats. They are integers, and lack the scales of their
+// query and of their key's group. INT4 has the same scales.
 #pragma once
 
 #include "../ptx/memory.cuh"
@@ -7,11 +7,11 @@
 #include "scales.cuh"
 
 template <class Where>
-class RestoreIntegers {
+class RestoreInt8 {
   using Scores = typename Where::Scores;
 
  public:
-  DEVICE RestoreIntegers(const Arguments& args, const Work& work, const Where& place) {
+  DEVICE RestoreInt8(const Arguments& args, const Work& work, const Where& place) {
     const Span queries = work.sequence.queries(args), keys = work.sequence.keys(args);
     const float *const of_queries = args.q_scales.first_row(queries, work.head), *const of_keys = args.k_scales.row(
                                                                                      keys.batch, 0, work.kv_head);

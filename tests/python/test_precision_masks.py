@@ -1,0 +1,138 @@
+"""Quantising beside padded keys and masks, the centring of V, and the softmax that takes INT8's integers."""
+
+import math
+import random
+
+import pytest
+import torch
+from reference import one_sequence
+from support import DEVICE, FULL, SEEDS, command, needs_full, randn, random_qkv, write_spec
+
+from flashkiln import attention, prepare_mask
+
+BEST = ("int8", "e4m3")
+LEAST_COSINE = {BEST: 0.999, "e4m3": 0.998, "int8": 0.9995, "mxfp8": 0.998, "nvfp4": 0.98, "int4": 0.97}  # on random data
+
+
+def coins(*shape, odds=0.5):
+    return (torch.rand(shape) < odds).to(DEVICE)
+
+
+def exactly(q, k, v, visible, **features):
+    """O and LSE in FP64."""
+    visible = visible.expand(q.size(0), -1, -1, -1)
+    results = [
+        one_sequence(*(x[b].double() for x in (q, k, v)), None, None, None, mask=visible[b], **features)
+        for b in range(q.size(0))
+    ]
+    return [torch.stack(part) for part in zip(*results, strict=True)]
+
+
+def cosine(a, b):
+    return torch.cosine_similarity(a.double().flatten(), b.double().flatten(), dim=0).item()
+
+
+def draw_mask(form, draw, batch, heads, q_len, kv_len):
+    """Return the keywords of a mask that hides some keys from every query, and its [batch, head, query, key] booleans."""
+    if form == "padding":
+        valid = coins(batch, kv_len, odds=draw.choice([0.5, 0.99]))
+        valid[:, draw.randrange(kv_len // 3, kv_len) :] = False
+        return {"valid_keys": valid}, valid[:, None, None]
+    if form == "boolean":
+        visible = coins(batch, heads, q_len, kv_len) & coins(batch, 1, 1, kv_len, odds=0.7)
+        return {"mask": visible}, visible
+    if form == "layout":
+        layout = coins(1, heads, -(-q_len // 64), -(-kv_len // 64), odds=0.7)
+        layout[..., 0], layout[..., 1] = True, False
+        visible = layout.repeat_interleave(64, 2).repeat_interleave(64, 3)[..., :q_len, :kv_len]
+        return {"mask": prepare_mask(layout, block=64, lengths=(q_len, kv_len))}, visible
+    lengths = torch.tensor([draw.randrange(kv_len // 3, kv_len) for _ in range(batch)], device=DEVICE)
+    queries, keys = torch.arange(q_len, device=DEVICE)[:, None], torch.arange(kv_len, device=DEVICE)
+    visible = (keys < lengths.view(-1, 1, 1, 1)) & (keys + 40 > queries)
+    return {"mask_mod": lambda b, h, i, j: (j < lengths[b]) & (j + 40 > i), "diagonal": "top_left"}, visible
+
+
+QUICK = [("padding", BEST), ("boolean", BEST), ("layout", BEST)]
+OTHERS = [("function", BEST), ("padding", "e4m3"), ("padding", "int8"), ("layout", "int8"), ("boolean", "nvfp4")]
+ON_A_GPU = [(form, mode) for form in ("padding", "boolean", "layout", "function") for mode in LEAST_COSINE]
+
+
+@pytest.mark.parametrize(("form", "precision"), ON_A_GPU if DEVICE == "cuda" else QUICK + OTHERS * FULL, ids=str)
+def test_what_hidden_keys_hold_changes_no_bit(form, precision):
+    for seed in range(max(SEEDS // 5, 1)):
+        draw = random.Random(seed)
+        q_len, kv_len = draw.randint(20, 150), draw.randint(200, 600)
+        q, k, v = random_qkv(q_len, kv_len, batch=2, heads=2, kv_heads=1, dim=32)
+        k += 3  # so that a hidden key which counted as 0 would move the mean
+        keywords, visible = draw_mask(form, draw, 2, 2, q_len, kv_len)
+        out, lse = attention(q, k, v, precision=precision, return_lse=True, **keywords)
+        exact, exact_lse = exactly(q, k, v, visible)
+        assert LEAST_COSINE[precision] <= cosine(out, exact) < 0.999995  # which 16 bits would exceed
+        torch.testing.assert_close(lse.double(), exact_lse, atol=0.5, rtol=0)
+
+        is_hidden = ~visible.any(2).any(1).expand(2, -1)
+        assert is_hidden.any()
+        for garbage in (1e4,) if (form, precision) == ("function", "int8") or (form, precision) == ("function", "int4") else (1e4, math.nan):
+            k[is_hidden], v[is_hidden] = garbage, garbage
+            assert torch.equal(attention(q, k, v, precision=precision, **keywords), attention(q, k.where(~is_hidden[..., None, None], 0), v.where(~is_hidden[..., None, None], 0), precision=precision, **keywords))
+
+
+def test_a_sequence_with_no_valid_key_gives_zeros():
+    q, k, v = random_qkv(20, 300, batch=2, dim=32)
+    valid = torch.tensor([[False], [True]], device=DEVICE).expand(2, 300)
+    out, lse = attention(q, k, v + 30, valid_keys=valid, precision=BEST, return_lse=True)
+    assert not out[0].any()
+    assert (lse[0] == -math.inf).all()
+    assert (out[1] - 30).abs().max() < 2
+
+
+@pytest.mark.parametrize("precision", [BEST, *FULL * ["e4m3", "nvfp4"]], ids=str)
+def test_an_offset_of_v_costs_no_accuracy(precision):
+    q, k, v = random_qkv(64, 600, dim=32)
+    v = (30 + 0.3 * v.float()).to(v.dtype) * torch.tensor([1, -1], device=DEVICE).repeat(16)
+    valid = torch.ones(1, 600, dtype=torch.bool, device=DEVICE)
+    out = attention(q, k, v, valid_keys=valid, precision=precision)
+    exact = exactly(q, k, v, valid[:, None, None])[0]
+    assert (out - exact).abs().max() <= 2**-4 + 0.02  # half a step of BF16 at 30, and the noise's own error
+
+
+@needs_full
+def test_a_sink_takes_its_share_of_the_centre_too():
+    q, k, v = random_qkv(8, 300, dim=32)
+    sinks = torch.tensor([math.log(300)], device=DEVICE)
+    out = attention(q.zero_(), k, v.fill_(30), sinks=sinks, precision="e4m3", variant="q128-kv128")
+    assert (out == 15).all()
+
+
+@pytest.mark.parametrize("keys", [128, 256])
+@pytest.mark.parametrize("scores", ["random", "negative", "rising", "uneven keys", "far"])
+def test_integer_scores_weigh_as_restored_ones_do(scores, keys):
+    """A block that has a hole is restored before the softmax, and one that has none is not."""
+    q, k, v = random_qkv(40, 1024, dim=32)
+    along = torch.linspace(-1, 1, 1024, device=DEVICE).view(1, -1, 1)
+    if scores == "uneven keys":
+        k *= 2.0 ** randn(1, 128, 1, 1).repeat_interleave(8, 1).round().clamp(-2, 2) * torch.tensor([1, 1, 0.25, 0.25], device=DEVICE).repeat(256).view(1, -1, 1, 1)
+    elif scores != "random":
+        q[..., 0], k[..., 0] = {"negative": 3, "rising": 20, "far": 4000}[scores], 12 * along if scores != "negative" else 4 * along.sign()
+    every = torch.ones(1, 1024, dtype=torch.bool, device=DEVICE)
+    given = {"precision": BEST, "return_lse": True, "valid_keys": every, "tile": (128, keys), "scale": 0.18}
+    out, lse = attention(q, k, v, **given)
+    # With a negative scale, every block takes the path of a masked one.
+    restored, restored_lse = attention(-q, k, v, **given | {"scale": -0.18})
+    torch.testing.assert_close(lse, restored_lse, atol=1e-4, rtol=1e-6)
+    assert cosine(out, restored) > 0.99999
+
+
+@needs_full
+@pytest.mark.parametrize(
+    ("target", "kind"),
+    [
+        ("sm_90a", 'precision = "int8", v_precision = "e4m3", mask = "custom_causal", tile = { q = 128, kv = 64 }'),
+        ("sm_90a", 'precision = "int8", v_precision = "e4m3", mask = "causal", packed = true, holes = true, v_head_dim = 160'),
+        ("sm_89", 'precision = "int8", v_precision = "e4m3", mask = "custom_causal"'),
+    ],
+)
+def test_quantising_beside_masks_passes_check(target, kind, tmp_path):
+    spec = write_spec(tmp_path, f'dtype = "bf16", head_dim = 32, {kind}')
+    place = {"FLASHKILN_TARGET" if DEVICE == "cuda" else "FLASHKILN_EMULATE": target}
+    assert " 0 failed, 0 skipped" in command("check", spec, "--target", target, env=place)
