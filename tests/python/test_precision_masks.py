@@ -72,9 +72,12 @@ def test_what_hidden_keys_hold_changes_no_bit(form, precision):
 
         is_hidden = ~visible.any(2).any(1).expand(2, -1)
         assert is_hidden.any()
-        for garbage in (1e4,) if (form, precision) == ("function", "int8") or (form, precision) == ("function", "int4") else (1e4, math.nan):
-            k[is_hidden], v[is_hidden] = garbage, garbage
-            assert torch.equal(attention(q, k, v, precision=precision, **keywords), attention(q, k.where(~is_hidden[..., None, None], 0), v.where(~is_hidden[..., None, None], 0), precision=precision, **keywords))
+        # Beside a mask function, a V in 16 bits is read where it lies, and a weight of 0 does not hide a NaN.
+        reads_v = form == "function" and precision in ("int8", "int4")
+        for garbage in 1e4, math.nan:
+            k[is_hidden], v[is_hidden] = garbage, 1e4 if reads_v else garbage
+            again = attention(q, k, v, precision=precision, return_lse=True, **keywords)
+            assert all(map(torch.equal, again, (out, lse)))
 
 
 def test_a_sequence_with_no_valid_key_gives_zeros():
@@ -111,9 +114,11 @@ def test_integer_scores_weigh_as_restored_ones_do(scores, keys):
     q, k, v = random_qkv(40, 1024, dim=32)
     along = torch.linspace(-1, 1, 1024, device=DEVICE).view(1, -1, 1)
     if scores == "uneven keys":
-        k *= 2.0 ** randn(1, 128, 1, 1).repeat_interleave(8, 1).round().clamp(-2, 2) * torch.tensor([1, 1, 0.25, 0.25], device=DEVICE).repeat(256).view(1, -1, 1, 1)
+        sizes = 2 ** randn(16, 1, 4, 1).clamp(-2, 2)  # one for each group of keys that share a scale
+        k *= sizes.expand(-1, 8, -1, 2).reshape(1, -1, 1, 1)
     elif scores != "random":
-        q[..., 0], k[..., 0] = {"negative": 3, "rising": 20, "far": 4000}[scores], 12 * along if scores != "negative" else 4 * along.sign()
+        q[..., 0] = {"negative": 3, "rising": 20, "far": 4000}[scores]
+        k[..., 0] = 4 * along.sign() if scores == "negative" else 12 * along
     every = torch.ones(1, 1024, dtype=torch.bool, device=DEVICE)
     given = {"precision": BEST, "return_lse": True, "valid_keys": every, "tile": (128, keys), "scale": 0.18}
     out, lse = attention(q, k, v, **given)
