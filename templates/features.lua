@@ -32,7 +32,6 @@ local MOST_INT = (1 << 31) - 1
 local PROPERTIES = {
   "is_ragged", -- sequences have lengths of their own, which the kernel reads
   "gathers", -- keys are looked up one by one, since they lie in pages or must not all be read
-  "has_unread_keys", -- a key that fails `may_read` may hold anything; the kernel gathers, or the quantiser zeroes it
   "clamps_keys", -- the kernel indexes a tensor by key, and needs the last valid index
   "needs_diagonal", -- the kernel needs the offset of the diagonal as a number
   "reads_score_tensor", -- each score reads an element of a tensor of queries x keys
@@ -108,7 +107,7 @@ local records = {
       return v.is_ragged and ("mask '%s' is not supported with %s"):format(v.mask, v.packed and "packed" or "cached")
     end,
     registers = 14,
-    properties = { has_unread_keys = true, needs_plain_tiles = true },
+    properties = { gathers = true, needs_plain_tiles = true },
     filter = "CustomMask<Side, Where>",
     may_read = "is_seen(args, work, key)",
     arguments = {
@@ -126,7 +125,7 @@ local records = {
     registers = function(v)
       return v.quantises and 2 or 6
     end,
-    properties = { has_unread_keys = true, clamps_keys = true },
+    properties = { gathers = true, clamps_keys = true },
     headers = "features/holes.cuh",
     filter = function(v)
       return v.quantises and "HolesInLanes<Where>" or "Holes<Where>"
@@ -299,7 +298,9 @@ function features.complete(p)
       p[property] = p[property] or properties[property] or false
     end
   end
-  p.gathers = p.gathers or p.has_unread_keys and not p.quantises
+  -- The quantiser writes zeros for the keys that must not be read, so the attention kernel may then read them all.
+  p.has_unread_keys = features.collect(p.features, "may_read", p)[1] ~= nil
+  p.gathers = p.gathers and not p.quantises
 
   -- A window's lower bound takes registers too, and so does restoring the scores and the LSE of quantised inputs.
   p.lookup_registers = (p.is_ragged and 4 or 0) + (p.gathers and 6 or 0)
