@@ -42,10 +42,10 @@ def draw_mask(form, draw, batch, heads, q_len, kv_len):
         visible = coins(batch, heads, q_len, kv_len) & coins(batch, 1, 1, kv_len, odds=0.7)
         return {"mask": visible}, visible
     if form == "layout":
-        layout = coins(1, heads, -(-q_len // 64), -(-kv_len // 64), odds=0.7)
+        layout = coins(1, heads, -(-q_len // 96), -(-kv_len // 96), odds=0.7)
         layout[..., 0], layout[..., 1] = True, False
-        visible = layout.repeat_interleave(64, 2).repeat_interleave(64, 3)[..., :q_len, :kv_len]
-        return {"mask": prepare_mask(layout, block=64, lengths=(q_len, kv_len))}, visible
+        visible = layout.repeat_interleave(96, 2).repeat_interleave(96, 3)[..., :q_len, :kv_len]
+        return {"mask": prepare_mask(layout, block=96, lengths=(q_len, kv_len))}, visible
     lengths = torch.tensor([draw.randrange(kv_len // 3, kv_len) for _ in range(batch)], device=DEVICE)
     queries, keys = torch.arange(q_len, device=DEVICE)[:, None], torch.arange(kv_len, device=DEVICE)
     visible = (keys < lengths.view(-1, 1, 1, 1)) & (keys + 40 > queries)

@@ -87,8 +87,7 @@ end
 -- than by power, would lose by it.
 local function clusters(v)
   local gains = shape.is_lean(v) and (not v.is_narrow or product_waits(v))
-  local walks_alone = v.is_ragged or v.has_lower or v.skips_blocks or v.needs_plain_tiles
-  return gains and not (walks_alone or v.gathers or v.reads_score_tensor)
+  return gains and not (v.is_ragged or v.gathers or v.has_lower or v.reads_score_tensor or v.skips_blocks)
 end
 
 local function shared_bytes(v, q_stages, o_stages)
