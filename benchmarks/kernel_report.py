@@ -82,9 +82,10 @@ def resident_warps(target: str, warps: int, registers: int, shared_bytes: int) -
     return warps * min(65536 // (32 * warps * -(-registers // 8) * 8), sm_shared_bytes // shared_bytes)
 
 
-def report(target: str, dtype: str, head_dim: int, folder: Path) -> str:
+def report(target: str, dtype: str, precision: str, head_dim: int, folder: Path) -> str:
     spec, bundle, cubin = folder / "spec.lua", folder / "kernel.fkb", folder / "kernel.cubin"
-    spec.write_text(f'attention {{ target = "{target}", dtype = "{dtype}", head_dim = {head_dim} }}')
+    dtypes = f'dtype = "{dtype}"' + (f', precision = "{precision}"' if precision else "")
+    spec.write_text(f'attention {{ target = "{target}", {dtypes}, head_dim = {head_dim} }}')
     listed = flashkiln("build", spec, "-o", bundle, FLASHKILN_EMULATE="").splitlines()[1]
     name, registers, shared_bytes = listed.split()[:3]
     cubin.write_bytes(first_cubin(bundle.read_bytes()))
@@ -106,6 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("targets", nargs="+")
     parser.add_argument("--dtype", default="fp16")
+    parser.add_argument("--precision", default="", help="what the call first quantises to")
     parser.add_argument("--head-dim", type=int, nargs="+", default=[64, 128, 256])
     args = parser.parse_args()
     columns = "Target", "Head size", "Tiling", "Product", *KINDS, "other", "Bank conflicts", "Registers", "Warps an SM"
@@ -113,7 +115,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for target in args.targets:
             for head_dim in args.head_dim:
-                print(report(target, args.dtype, head_dim, Path(folder)), flush=True)
+                print(report(target, args.dtype, args.precision, head_dim, Path(folder)), flush=True)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,10 @@ class RestoreSmoothed {
     const int segment = min(max(place.rows[0], 0) / segment_length(queries.count), SEGMENTS - 1u);
     const float* const products = args.mean_products.first_row(keys, work.head * SEGMENTS + segment);
     UNROLL
-    for (int i = 0; i < Scores::COUNT; i++) mean_product[i] = keys.has(place.key(i)) ? products[place.key(i)] : 0.f;
+    for (int i = 0; i < Scores::COUNT; i++) {
+      if (Scores::row_of(i) > 0) continue;
+      mean_product[Scores::column_of(i)] = load_global_if(products + place.key(i), keys.has(place.key(i)));
+    }
     UNROLL
     for (int r = 0; r < Scores::ROWS; r++) {
       const float* const product = args.first_products.first_row(queries, work.head) + place.rows[r];
@@ -29,11 +32,11 @@ class RestoreSmoothed {
     UNROLL
     for (int i = 0; i < Scores::COUNT; i++) {
       const bool is_first = Scores::column_of(i) == 0 && has_first_key;
-      scores.value[i] = is_first ? first_product[Scores::row_of(i)] : scores.value[i] + mean_product[i];
+      scores.value[i] = is_first ? first_product[Scores::row_of(i)] : scores.value[i] + mean_product[Scores::column_of(i)];
     }
   }
 
  private:
   bool has_first_key;
-  float mean_product[Scores::COUNT], first_product[Scores::ROWS];  // values of one column share a register
+  float mean_product[Scores::WIDTH], first_product[Scores::ROWS];  // only this thread's columns take registers
 };

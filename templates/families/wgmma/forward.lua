@@ -201,6 +201,18 @@ local function lean_tilings(v, widest)
   return { tiling(128, 64, widest <= 192 and 3 or 2) }
 end
 
+-- Returns the default tilings for an FP8 P V. Where no score needs restoring, the registers that quantising reserves for
+-- that can go to a mask, or to a varlen batch.
+local function fp8_tilings(v, widest)
+  local restores = v.k_format.instruction ~= "fp8" and not family.weighs_integers(util.merge(v, { tile_kv = 256 }))
+  local has_spare = v.quantises and not restores and v.scores_are_plain and widest <= 128
+  local spare = not has_spare and 0 or v.is_ragged and 1 or 11 -- a ragged batch's dealer takes most of them
+  local is_tight = v.feature_registers >= (v.v_head_dim <= 64 and 50 or 10 + spare)
+  local is_lean = shape.is_lean(v) or has_spare and v.feature_registers - v.lookup_registers < 10
+  local has_room = widest <= 128 and not restores and is_lean
+  return { tiling(128, is_tight and 64 or 128, widest <= 128 and 3 or 2), has_room and tiling(128, 256, 2) or nil }
+end
+
 -- Returns a default tiling that leaves registers for the features.
 local function roomy_tiling(v, widest)
   local registers = v.feature_registers
@@ -222,10 +234,7 @@ function family.default(v)
     local tile_kv = v.feature_registers >= 30 and math.min(keys, widest <= 128 and 64 or 16) or keys
     return { tiling(128, cells.fit(v, tile_kv), widest > 64 and widest <= 128 and 3 or 4) }
   elseif v.v_format.is_narrow then
-    local is_tight = v.feature_registers >= (v.v_head_dim <= 64 and 50 or 10)
-    local is_direct = v.k_format.instruction == "fp8" or family.weighs_integers(util.merge(v, { tile_kv = 256 }))
-    local has_room = widest <= 128 and is_direct and shape.is_lean(v)
-    return { tiling(128, is_tight and 64 or 128, widest <= 128 and 3 or 2), has_room and tiling(128, 256, 2) or nil }
+    return fp8_tilings(v, widest)
   end
   -- Three consumer warpgroups have no registers to spare for features, except for a cache alone with blocks of 64 keys.
   local only_looks_up = v.is_ragged and v.gathers and v.feature_registers == v.lookup_registers

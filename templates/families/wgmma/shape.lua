@@ -19,7 +19,8 @@ function shape.registers(v, consumers, wanted)
   local surveys = v.skips_blocks and v.is_ragged and v.pass == "forward" -- its dealer evaluates a mask's bounds too
   local finds_much = v.gathers or v.is_ragged and wanted and wanted <= 224 or v.skips_blocks and v.pass == "backward"
   local spares_some = v.pass == "backward" or v.skips_blocks or wanted and wanted <= (v.is_ragged and 232 or 200)
-  local producer = surveys and 72 or finds_much and 56 or spares_some and 40 or 24
+  local deals_quantised = v.is_ragged and v.quantises and v.v_format.is_narrow -- its dealer would spill with the least
+  local producer = surveys and 72 or finds_much and 56 or (spares_some or deals_quantised) and 40 or 24
   local two = { consumer = (504 - producer) // 2, producer = producer }
   local three = v.is_ragged and wanted and wanted <= 152 and { consumer = 152, producer = 56 }
   return ({ {}, two, three or { consumer = 160, producer = 32 } })[consumers]
