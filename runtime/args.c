@@ -21,6 +21,14 @@ static fk_tensor contiguous(int64_t tokens, int64_t heads, int64_t channels) {
   return (fk_tensor){NULL, tokens * heads * channels, heads * channels, channels};
 }
 
+// A layout and its counts are contiguous as [batch, head, block of queries, item], and the batch shares the lengths.
+static void lay_out_blocks(const int64_t* fact, fk_args* args) {
+  const int64_t rows = (args->q_len - 1) / fact[FK_FACT_block_queries] + 1, heads = fact[FK_FACT_layout_heads];
+  const int64_t items = fk_given_or(fact[FK_FACT_list_length], (args->kv_len - 1) / fact[FK_FACT_block_keys] + 1);
+  args->layout = (fk_tensor){NULL, heads * rows * items, items, rows * items};
+  args->layout_counts = (fk_tensor){NULL, heads * rows, 1, rows};
+}
+
 fk_status fk_default_args(const fk_plan* plan, fk_args* args) {
   if (!plan) return FK_FAIL(FK_INVALID, "plan is NULL");
   fk_args filled;
@@ -44,6 +52,7 @@ fk_status fk_default_args(const fk_plan* plan, fk_args* args) {
   filled.new_k = contiguous(q_len, fact[FK_FACT_kv_heads], fact[FK_FACT_head_dim]);
   filled.new_v = contiguous(q_len, fact[FK_FACT_kv_heads], fact[FK_FACT_v_head_dim]);
   filled.rotated_q = filled.q, filled.other_o = filled.o, filled.other_lse = filled.lse;
+  if (fact[FK_FACT_block_sparse]) lay_out_blocks(fact, &filled);
   memcpy(args, &filled, args->size < sizeof filled ? args->size : sizeof filled);
   return FK_OK;
 }

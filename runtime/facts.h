@@ -47,7 +47,12 @@
   X(latent, SWITCH, NULL)               \
   X(indices, SWITCH, NULL)              \
   X(scaled_rows, SWITCH, NULL)          \
-  X(functions, OPTION, NULL)
+  X(functions, OPTION, NULL)            \
+  X(block_sparse, SWITCH, NULL)         \
+  X(block_queries, OPTION, NULL)        \
+  X(block_keys, OPTION, NULL)           \
+  X(layout_heads, OPTION, NULL)         \
+  X(list_length, OPTION, NULL)
 
 // As facts, `scale` and `soft_cap` are the bits of an FP32, and `dropout` is the probability times 2^32.
 // clang-format off
@@ -57,11 +62,11 @@
   X(errors) X(valid_keys) X(valid_keys_stride) X(positions) X(positions_stride) X(tree) X(tree_stride) X(mask)      \
   X(mask_bytes) X(mask_batch) X(mask_heads) X(slots) X(new_positions) X(rotary_cos) X(rotary_sin) X(rotary_dtype)   \
   X(rotary_len) X(rotary_dim) X(rotary_interleaved) X(tiled_scales) X(indices) X(indices_stride) X(tail_dim)        \
-  X(scale_block) X(scale_bytes) X(spare) X(spare_bytes)
+  X(scale_block) X(scale_bytes) X(block_lengths) X(block_lengths_stride) X(spare) X(spare_bytes)
 #define FK_TENSORS(X)                                                                                               \
   X(q) X(k) X(v) X(o) X(lse) X(slopes) X(d_o) X(d_lse) X(d_q) X(d_k) X(d_v) X(bias) X(d_bias) X(mask_source)        \
   X(new_k) X(new_v) X(rotated_q) X(other_o) X(other_lse) X(q_descale) X(k_descale) X(v_descale) X(q_scales)     \
-  X(k_scales) X(v_scales) X(q_v) X(k_tail)
+  X(k_scales) X(v_scales) X(q_v) X(k_tail) X(layout) X(layout_counts)
 
 enum {
 #define X(field, kind, names) FK_FACT_##field,

@@ -50,6 +50,25 @@ static fk_status check_diagonal(fk_problem* p) {
                  p->window_left, p->window_right);
 }
 
+static fk_status check_layout(fk_problem* p) {
+  if (!p->block_sparse) {
+    for (int fact = FK_FACT_block_queries; fact <= FK_FACT_list_length; fact++) {
+      if (*fk_problem_field(p, fact)) return FK_FAIL(FK_INVALID, "%s is set, but block_sparse is off", fk_fact_name(fact));
+    }
+    return FK_OK;
+  }
+  if (!p->block_keys) p->block_keys = 128;
+  if (!p->block_queries) p->block_queries = p->block_keys;
+  if (!p->layout_heads) p->layout_heads = p->heads;
+  if (p->block_queries % 64 || p->block_keys % 64) {
+    return FK_FAIL(FK_UNSUPPORTED, "a block has %" PRId64 " queries and %" PRId64 " keys; each must be a multiple of 64",
+                   p->block_queries, p->block_keys);
+  }
+  if (p->heads % p->layout_heads == 0) return FK_OK;
+  return FK_FAIL(FK_INVALID, "layout_heads is %" PRId64 "; it must divide heads, which is %" PRId64, p->layout_heads,
+                 p->heads);
+}
+
 fk_status fk_problem_read(const fk_problem* given, fk_problem* problem) {
   const size_t least = offsetof(fk_problem, accumulate) + sizeof problem->accumulate;
   FK_TRY(fk_read_sized("problem", given, least, problem, sizeof *problem));
@@ -80,6 +99,7 @@ fk_status fk_problem_read(const fk_problem* given, fk_problem* problem) {
     return FK_FAIL(FK_INVALID, "q_len is %" PRId64 "; with indices it is 1, and batch counts the queries",
                    problem->q_len);
   }
+  FK_TRY(check_layout(problem));
   return check_diagonal(problem);
 }
 
@@ -120,6 +140,10 @@ const char* fk_problem_text(const fk_facts* facts, char text[FK_PROBLEM_TEXT_BYT
                                 p.out_dtype != p.dtype && p.out_dtype == FK_DTYPE_FP32 ? "to fp32" : NULL};
   for (size_t i = 0; i < FK_COUNT(extras); i++) {
     if (extras[i]) snprintf(text + strlen(text), FK_PROBLEM_TEXT_BYTES - strlen(text), ", %s", extras[i]);
+  }
+  if (p.block_sparse) {
+    snprintf(text + strlen(text), FK_PROBLEM_TEXT_BYTES - strlen(text), ", block sparse %" PRId64 "x%" PRId64,
+             p.block_queries, p.block_keys);
   }
   for (int fact = FK_FACT_k_dtype; fact <= FK_FACT_v_precision; fact++) {
     if (!facts->value[fact]) continue;

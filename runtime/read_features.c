@@ -59,6 +59,19 @@ static fk_status read_custom_mask(const fk_args* args, int64_t* slots, bool has_
   return fk_read_number(slots, FK_FACT_args_mask_bytes, (int64_t)args->mask_bytes, 0, INT64_MAX);
 }
 
+static fk_status read_layout(const fk_args* args, int64_t* slots, bool has_scores) {
+  FK_TRY(fk_check_planned(slots, FK_FACT_args_layout, args->layout.data, FK_FACT_block_sparse));
+  FK_TRY(fk_check_planned(slots, FK_FACT_args_layout_counts, args->layout_counts.data, FK_FACT_list_length));
+  FK_TRY(OPTIONAL(block_lengths, block_sparse));
+  if (!slots[FK_FACT_block_sparse] || !has_scores) return FK_OK;
+  slots[FK_FACT_args_block_lengths_stride] = args->block_lengths_stride;
+  const fk_shape rows = {args->batch, (args->q_len - 1) / slots[FK_FACT_block_queries] + 1, slots[FK_FACT_layout_heads],
+                         slots[FK_FACT_list_length] ? sizeof(int32_t) : 1};
+  FK_TRY(fk_read_tensor(slots, FK_FACT_args_layout, &args->layout, rows, FK_READ));
+  if (!args->layout_counts.data) return FK_OK;
+  return fk_read_tensor(slots, FK_FACT_args_layout_counts, &args->layout_counts, rows, FK_READ);
+}
+
 static fk_status read_masks(const fk_args* args, int64_t* slots, bool has_scores) {
   FK_TRY(POINTER(valid_keys, holes, !has_scores));
   FK_TRY(POINTER(positions, positions, !has_scores));
@@ -66,6 +79,7 @@ static fk_status read_masks(const fk_args* args, int64_t* slots, bool has_scores
   slots[FK_FACT_args_valid_keys_stride] = args->valid_keys_stride;
   slots[FK_FACT_args_positions_stride] = args->positions_stride;
   slots[FK_FACT_args_tree_stride] = args->tree_stride;
+  FK_TRY(read_layout(args, slots, has_scores));
   return read_custom_mask(args, slots, has_scores);
 }
 

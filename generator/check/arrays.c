@@ -106,6 +106,29 @@ static fk_status add_mask(fk_trial* trial, const fk_problem* p) {
   return FK_OK;
 }
 
+static fk_status add_layout(fk_trial* trial, const fk_problem* p) {
+  const int64_t rows = (p->q_len + p->block_queries - 1) / p->block_queries;
+  const int64_t columns = (p->kv_len + p->block_keys - 1) / p->block_keys, items = fk_given_or(p->list_length, columns);
+  const int64_t count = p->batch * p->layout_heads * rows * items;
+  trial->args.layout = (fk_tensor){NULL, p->layout_heads * rows * items, items, rows * items};
+  uint8_t* flags = NULL;
+  ARRAY(flags, FK_LAYOUT, count * (p->list_length ? 4 : 1), 0, layout.data);
+  int32_t* const numbers = trial->arrays[FK_LAYOUT].host;
+  for (int64_t i = 0; i < count; i++) {
+    const int64_t row = i / items % rows, plane = i / items / rows % p->layout_heads;
+    const int64_t entry = i / items / rows / p->layout_heads;
+    if (p->list_length) {
+      numbers[i] = (int32_t)fk_listed_block(p, entry, plane, row, i % items);
+    } else {
+      flags[i] = fk_layout_keeps(p, entry, plane, row, i % items);
+    }
+  }
+  int32_t* lengths = NULL;
+  ARRAY(lengths, FK_BLOCK_LENGTHS, columns, 0, block_lengths);
+  for (int64_t column = 0; column < columns; column++) lengths[column] = (int32_t)fk_block_length(p, column);
+  return FK_OK;
+}
+
 static fk_status add_dropout(fk_trial* trial, const fk_problem* p) {
   uint64_t* seed = NULL;
   ARRAY(seed, FK_SEED, 1, 0, dropout_seed);
@@ -151,6 +174,7 @@ fk_status fk_trial_add_arrays(fk_trial* trial) {
   if (p->positions) FK_TRY(add_positions(trial, p));
   if (p->tree) FK_TRY(add_tree(trial, p));
   if (fk_is_custom(p->mask)) FK_TRY(add_mask(trial, p));
+  if (p->block_sparse) FK_TRY(add_layout(trial, p));
   if (p->dropout) FK_TRY(add_dropout(trial, p));
   for (int i = 0; trial->setup.graph && i < trial->setup.graph->input_count; i++) FK_TRY(add_input(trial, p, i));
   for (int array = 0; array < FK_TRIAL_ARRAYS; array++) FK_TRY(fk_mirror_upload(p->device, &trial->arrays[array]));

@@ -115,6 +115,7 @@ fk_status fk_case_run(const fk_case* c, fk_runtime* runtime, const fk_device* de
   if (p->packed) p->q_len *= p->batch, p->kv_len *= p->cached ? 1 : p->batch;
   if (fk_reads_diagonal(p)) p->diagonal = c->diagonal, p->causal_offset = c->causal_offset;
   if (p->mask == FK_MASK_WINDOW) p->window_left = c->kv_len * 2 / 3, p->window_right = c->q_len % 3;
+  if (p->block_sparse) p->list_length = c->kv_len % 2 * 2, p->layout_heads = c->batch > 2 ? c->kv_heads : c->heads;
   p->accumulate = p->pass == FK_PASS_BACKWARD && p->out_dtype == FK_DTYPE_FP32 && c->q_len % 2;
   if ((c->flags & FK_CASE_TWO_SMS) && device->sm_count > 2) p->spare_sms = device->sm_count - 2;
 

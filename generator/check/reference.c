@@ -45,6 +45,11 @@ static bool is_visible(const fk_head* head, int64_t query, int64_t key) {
     if (other_query >= 0 && other_query < 64 && !fk_tree_shows(query, other_query)) return false;
   }
   if (fk_is_custom(p->mask) && !fk_custom_shows(head->plane, query, key)) return false;
+  if (p->block_sparse) {
+    const int64_t plane = head->index / (p->heads / p->layout_heads), column = key / p->block_keys;
+    if (!fk_layout_keeps(p, head->sequence, plane, query / p->block_queries, column)) return false;
+    if (key % p->block_keys >= fk_block_length(p, column)) return false;
+  }
   if (head->graph && head->graph->mask != FK_NO_NODE && evaluate(head, head->graph->mask, 0, query, key).value == 0) {
     return false;
   }

@@ -52,6 +52,7 @@ int64_t fk_key_position(int64_t key) { return key - key / 5; }
 static bool is_unseen(int64_t key) { return key < 256 && key % UNSEEN_EVERY == UNSEEN_KEY; }
 
 bool fk_key_is_used(const fk_problem* p, const fk_sequence* s, int64_t key) {
+  if (p->block_sparse && key % p->block_keys >= fk_block_length(p, key / p->block_keys)) return false;
   return fk_key_is_valid(p, s->kv_entry, s->kv_start + key) && !(fk_is_custom(p->mask) && is_unseen(key));
 }
 
@@ -67,6 +68,27 @@ int64_t fk_plane_count(const fk_problem* p) {
 bool fk_custom_shows(int64_t plane, int64_t query, int64_t key) {
   const int64_t kind = (plane + query / 128 + key / 128 * 2) % 3;
   return !is_unseen(key) && (kind == 1 || (kind == 0 && draw(3 + plane, query, key) % 2));
+}
+
+static int64_t key_blocks(const fk_problem* p) { return (p->kv_len + p->block_keys - 1) / p->block_keys; }
+
+static int64_t list_step(const fk_problem* p) {
+  return p->list_length < key_blocks(p) ? key_blocks(p) / p->list_length : 1;
+}
+
+int64_t fk_listed_block(const fk_problem* p, int64_t entry, int64_t plane, int64_t row, int64_t place) {
+  if (place >= key_blocks(p)) return -1;
+  return (int64_t)((draw(entry, plane, row) % 65536 + (uint64_t)(place * list_step(p))) % (uint64_t)key_blocks(p));
+}
+
+bool fk_layout_keeps(const fk_problem* p, int64_t entry, int64_t plane, int64_t row, int64_t column) {
+  if (!p->list_length) return draw(entry * p->layout_heads + plane, row, column) % 3;
+  const int64_t ahead = (column + key_blocks(p) - fk_listed_block(p, entry, plane, row, 0)) % key_blocks(p);
+  return ahead % list_step(p) == 0 && ahead / list_step(p) < p->list_length;
+}
+
+int64_t fk_block_length(const fk_problem* p, int64_t column) {
+  return column % 3 == 1 ? (int64_t)(draw(4, 0, column) % (uint64_t)p->block_keys) : p->block_keys;
 }
 
 // The bias is a multiple of 1/16 from -2 to 2, and so is exact in FP16, BF16 and FP32.

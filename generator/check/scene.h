@@ -23,7 +23,7 @@ fk_sequence fk_sequence_of(const fk_problem* problem, int64_t index);
 bool fk_key_is_valid(const fk_problem* problem, int64_t entry, int64_t key);
 int64_t fk_key_position(int64_t key);
 
-// Returns whether holes and the custom mask leave the key visible to some query. A trial leaves the other keys NaN.
+// Returns whether holes, the custom mask and a short block leave the key visible. A trial leaves the other keys NaN.
 bool fk_key_is_used(const fk_problem* problem, const fk_sequence* sequence, int64_t key);
 
 bool fk_tree_shows(int64_t query, int64_t other_query);
@@ -33,6 +33,12 @@ bool fk_tree_shows(int64_t query, int64_t other_query);
 int64_t fk_plane_count(const fk_problem* problem);
 bool fk_custom_shows(int64_t plane, int64_t query, int64_t key);
 double fk_bias_of(int64_t plane, int64_t query, int64_t key);
+
+// A block-sparse layout keeps about two blocks in three, or with lists as many as each holds, at even steps. The batch
+// shares the lengths of its blocks of keys, of which one in three is short.
+int64_t fk_listed_block(const fk_problem* problem, int64_t entry, int64_t plane, int64_t row, int64_t place);
+bool fk_layout_keeps(const fk_problem* problem, int64_t entry, int64_t plane, int64_t row, int64_t column);
+int64_t fk_block_length(const fk_problem* problem, int64_t column);
 
 // The inputs of users' functions are contiguous tensors of these sizes. `index` counts all of an input's elements.
 int64_t fk_input_size(const fk_graph_input* input, int axis);

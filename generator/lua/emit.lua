@@ -3,6 +3,7 @@ local features = require "templates/features"
 local formats = require "generator/lua/formats"
 local operands = require "templates/narrow/operands"
 local targets = require "generator/lua/targets"
+local units = require "templates/features/block_sparse/units"
 local util = require "generator/lua/util"
 local variant = require "generator/lua/variant"
 
@@ -75,7 +76,8 @@ return function(v, files)
     return features.collect(chosen or v.features, field, v, ...)
   end
   values.fuses = v.dq == "fused"
-  for _, ability in ipairs { "clusters", "deals_hands", "packs_heads", "splits_keys" } do
+  values.unit = v.walks_lists and units.of(values)
+  for _, ability in ipairs { "clusters", "deals_hands", "packs_heads", "splits_keys", "trims_blocks" } do
     values[ability] = values[ability] or false
   end
   values.notice = values.notice or values.machine.notice or false

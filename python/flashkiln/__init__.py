@@ -16,6 +16,7 @@ from ._flash_attn import (
 from ._flash_attn_cache import flash_attn_with_kvcache
 from ._flex import flex_attention
 from ._kernels import Problem, allow_jit, load_bundle, load_tuning, precompile
+from ._layouts import BlockLayout
 from ._library import DEVICE_TYPE, VERSION
 from ._masks import PreparedMask, pack_bits, prepare_mask
 from ._merge import merge_states
@@ -28,6 +29,7 @@ from .hub import forward
 __version__ = VERSION
 __all__ = [
     "DEVICE_TYPE",
+    "BlockLayout",
     "PreparedMask",
     "Problem",
     "Rotary",

@@ -18,6 +18,7 @@ from ._helpers import check_tensors
 from ._kernels import forced_variant, window_sides
 from ._latent import as_single_queries, with_indices, with_latent
 from ._library import DIAGONALS
+from ._layouts import BlockLayout
 from ._masks import PreparedMask
 from ._narrow import Precision, with_channels_paired, with_narrow
 from ._operators import dispatched_backward
@@ -41,7 +42,7 @@ class Features(TypedDict, total=False):
     sinks: Tensor | None
     dropout: float
     dropout_seed: Tensor | None
-    mask: Tensor | PreparedMask | None
+    mask: Tensor | PreparedMask | BlockLayout | None
     bias: Tensor | None
     score_mod: Callable[..., Any] | None
     mask_mod: Callable[..., Any] | None
@@ -240,8 +241,8 @@ def attention(
             zero. The sinks have a gradient.
         dropout: the probability that an attention weight is dropped.
         dropout_seed: one int64 on the device. By default it is drawn from PyTorch's generator.
-        mask: booleans that broadcast to [batch, head, query, key] and are true where the key is visible, or the result
-            of `prepare_mask`.
+        mask: booleans that broadcast to [batch, head, query, key] and are true where the key is visible; the result of
+            `prepare_mask`; or a `BlockLayout`, for block-sparse attention.
         bias: floats that broadcast to [batch, head, query, key] and are added to the scores. It has a gradient.
         score_mod, mask_mod: functions of (score, b, h, p, key index) and (b, h, p, key index), written as for
             FlexAttention; see docs/functions.md. The floating-point tensors that score_mod indexes have gradients.

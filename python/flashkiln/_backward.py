@@ -20,6 +20,7 @@ from ._call import (
     strides_like,
 )
 from ._dispatch import mark_written
+from ._masks import as_custom_mask
 from ._options import Extras, Options
 
 
@@ -109,6 +110,8 @@ def backward(
     if torch.are_deterministic_algorithms_enabled():
         options = options.with_on(deterministic=True)
     call = call_for(q, k, v, options)
+    if call.must_pack:
+        return backward(inputs, outputs, *as_custom_mask(q, k, options, extras), into, of_bias)
     outputs = _checked(call, q, outputs)
     for name, total, like in zip(Gradients._fields, into or (), (q, k, v, extras.sinks, extras.bias), strict=False):
         if total is not None:

@@ -34,6 +34,7 @@ _run, _pack_args, _ARGS_BYTES = c.library.fk_run, c.ARGS.pack, c.ARGS.size
 NO_STRIDES = c.STRIDES.pack(0, 0, 0)
 _NO_GRADIENTS = bytes(c.GRADIENTS.size)
 _BEFORE_INPUTS = c.HelperArgs.inputs.offset - _ARGS_BYTES
+_BEFORE_LAYOUT = c.HelperArgs.blocks.offset - _ARGS_BYTES
 _NO_HELPERS = bytes(c.HelperArgs.scales.offset - c.HelperArgs.mask_source.offset)
 
 
@@ -109,6 +110,15 @@ def _scores_tensor(x: Tensor) -> c.CTensor:
     return c.CTensor(x.data_ptr(), batch, query, head)
 
 
+def _layout_fields(layout: Tensor, counts: Tensor | None, lengths: Tensor | None) -> c.Layout:
+    fields = c.Layout(layout=_scores_tensor(layout))
+    if counts is not None:
+        fields.layout_counts = _scores_tensor(counts)
+    if lengths is not None:
+        fields.block_lengths, fields.block_lengths_stride = lengths.data_ptr(), lengths.stride(0) * (len(lengths) > 1)
+    return fields
+
+
 def _check_inputs(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
         if x.dim() != 4:
@@ -145,7 +155,10 @@ def _plan(problem: c.Problem, v_starts_k: bool) -> c.Plan:
 
 
 class Call:
-    """A plan, with the arguments that do not change from run to run. `plan` is None if the inputs must be copied."""
+    """A plan, with the arguments that do not change from run to run.
+
+    `plan` is None if the inputs must be copied, or if the call `must_pack` its layout into a custom mask.
+    """
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
         _check_inputs(q, k, v, options)
@@ -169,14 +182,22 @@ class Call:
         self.keeps_dtype = self.out_dtype == q.dtype
         self.steps = (1, 1) if any(options.scaled) else channel_steps(dtypes, options)  # scales cannot be padded
 
-        self.plan = None
+        self.plan, self.must_pack = None, False
         needs_padding = any(n % step or not n for n, step in zip((head_dim, v_head_dim), self.steps, strict=True))
         if needs_padding or any(x.stride(3) != 1 and x.numel() for x in (q, k, v)):
             return
         self.sequences = sequences = batch if options.sequences is None else options.sequences
         sizes = {"head_dim": head_dim, "v_head_dim": v_head_dim, "batch": sequences, "q_len": q_len, "kv_len": kv_len}
         sizes |= {"heads": heads or 1, "kv_heads": kv_heads if heads else 1}
-        self.plan = _plan(problem_for(dtypes, options, device=self.ordinal, **sizes), v_starts_k)
+        try:
+            self.plan = _plan(problem_for(dtypes, options, device=self.ordinal, **sizes), v_starts_k)
+        except (RuntimeError, ValueError) as error:
+            if "may_pack" not in options.features:
+                raise
+            # A forced variant, or a bundle with no compiler, may have only the kernels of custom masks.
+            c.logger.info("a layout runs as a custom mask: %s", error)
+            self.must_pack = True
+            return
         lengths = (sequences, q_len, kv_len) if heads else (0, 0, 0)
         self.lengths_and_scale = c.LENGTHS_AND_SCALE.pack(*lengths, self.scale)
         self.strides = [pack_strides(tuple(n * per_item(x) for n in x.stride()), options) for x in (q, k, v)]
@@ -193,14 +214,19 @@ class Call:
         d_captured: Sequence[Tensor | None] = (),
     ) -> bytes:
         """Pack the fields of fk_args that follow the LSE, stopping after the last group that this call needs."""
+        packed, inputs = self._pack_features(k, extras, gradients, d_bias), None
         if extras.captured is not None:
             inputs = array("Q", _pack_inputs(extras.captured, d_captured))
             count = len(extras.captured.tensors) + len(extras.captured.numbers)
-            before = self._pack_features(k, extras, gradients, d_bias).ljust(_BEFORE_INPUTS, b"\0")
-            tail = _TailWithInputs(before + c.INPUTS.pack(inputs.buffer_info()[0], count))
-            tail.inputs = inputs
-            return tail
-        return self._pack_features(k, extras, gradients, d_bias)
+            packed = packed.ljust(_BEFORE_INPUTS, b"\0") + c.INPUTS.pack(inputs.buffer_info()[0], count)
+        if extras.layout is not None:
+            layout = _layout_fields(extras.layout, extras.layout_counts, extras.block_lengths)
+            packed = packed.ljust(_BEFORE_LAYOUT, b"\0") + bytes(layout)
+        if inputs is None:
+            return packed
+        tail = _TailWithInputs(packed)
+        tail.inputs = inputs
+        return tail
 
     def _pack_features(self, k: Tensor, extras: Extras, gradients: bytes, d_bias: Tensor | None) -> bytes:
         q_starts, kv_starts, slopes, sinks, seed = map(address, extras[:5])

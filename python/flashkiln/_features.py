@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ._dispatch import refuse_derivative
-from ._helpers import adjacent, check_tensors
+from ._helpers import adjacent, check_tensors, narrowed
+from ._layouts import BlockLayout, with_layout
 from ._masks import PreparedMask, check_mask_type, pack_bits, prepare_mask
 from ._options import Cache, Cells, Extras, Options, axes
 
@@ -19,24 +20,19 @@ def _check(name: str, x: Tensor, q: Tensor, fits: bool, wanted: str) -> None:
         raise ValueError(f"flashkiln: {name} is {given}; it must be {wanted}, on {q.device}")
 
 
-def _narrowed(x: Tensor) -> Tensor:
-    """Convert x to int32, saturating, so that a value that was out of range stays out of range."""
-    return x if x.dtype == torch.int32 else x.clamp(-(2**31), 2**31 - 1).to(torch.int32)
-
-
 def integers(name: str, x: Tensor | None, shape: tuple[int, ...], q: Tensor) -> Tensor | None:
     if x is None:
         return None
     check_tensors(**{name: x})
     _check(name, x, q, x.dtype in _INTEGERS and x.shape == shape, f"integers of shape {shape}")
-    return _narrowed(x).contiguous()
+    return narrowed(x).contiguous()
 
 
 def read_starts(name: str, starts: Tensor, like: Tensor, q: Tensor) -> Tensor:
     check_tensors(**{name: starts})
     fits = starts.dtype in _INTEGERS and starts.shape == like.shape and starts.dim() == 1
     _check(name, starts, q, fits and starts.size(0) > 0, "integers, one more than there are sequences")
-    return _narrowed(starts).contiguous()
+    return narrowed(starts).contiguous()
 
 
 def as_batch(*tensors: Tensor) -> list[Tensor]:
@@ -108,7 +104,7 @@ def read_cache(cache: Cache, batch: int, k: Tensor) -> tuple[Cache, int]:
         check_tensors(page_table=table)
         fits = table.dtype in _INTEGERS and table.dim() == 2 and table.size(0) == batch
         _check("the page table", table, k, fits, f"integers, with {batch} rows")
-        table = _narrowed(table)
+        table = narrowed(table)
         table = adjacent(table) if table.stride(0) >= table.size(1) else table.contiguous()
     lengths = integers("the cache's lengths", cache.lengths, (batch,), k)
     left_pads = integers("the left pads", cache.left_pads, (batch,), k)
@@ -143,7 +139,7 @@ def with_masks(
     options: Options,
     extras: Extras,
     *,
-    mask: Tensor | PreparedMask | None = None,
+    mask: Tensor | PreparedMask | BlockLayout | None = None,
     bias: Tensor | None = None,
     valid_keys: Tensor | None = None,
     positions: Tensor | None = None,
@@ -160,17 +156,26 @@ def with_masks(
         is_packed = valid_keys.dtype == torch.int32
         _per_entry("valid_keys", valid_keys, q, entries, words if is_packed else kv_len, (torch.bool, torch.int32))
         valid_keys = valid_keys if is_packed else pack_bits(valid_keys)
-    if mask is not None:
+    is_ragged = options.sequences is not None or options.capacity is not None
+    if isinstance(mask, BlockLayout):
+        if is_ragged:
+            raise NotImplementedError("flashkiln: a BlockLayout is not supported with a varlen batch or a KV cache")
+        options, extras = with_layout(q, kv_len, options, extras, mask)
+    elif mask is not None:
         mask = mask if isinstance(mask, PreparedMask) else prepare_mask(mask)
         if mask.device != q.device:
             raise ValueError(f"flashkiln: the mask is on {mask.device}, but q is on {q.device}")
         packed = mask._for_call(entries, heads, q_len, kv_len)
-        if isinstance(packed, Cells):
+        if isinstance(packed, Cells) and packed.block and packed.block % 64 == 0 and not is_ragged:
+            blocks = packed.data.expand(-1, -1, -(-q_len // packed.block), -(-kv_len // packed.block))
+            options, extras = with_layout(q, kv_len, options, extras, BlockLayout(blocks, block=packed.block))
+            options = options.with_on(may_pack=True)
+        elif isinstance(packed, Cells):
             cells = packed
         else:
             valid_keys = packed if valid_keys is None else packed & valid_keys
     if positions is not None:
-        positions = _narrowed(_per_entry("positions", positions, q, entries, kv_len, _INTEGERS))
+        positions = narrowed(_per_entry("positions", positions, q, entries, kv_len, _INTEGERS))
     if tree is not None:
         if tree.dtype == torch.bool and tree.dim() > 1 and 0 < tree.size(-1) <= 64:
             tree = pack_bits(tree, torch.int64).squeeze(-1)

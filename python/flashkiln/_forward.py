@@ -8,6 +8,7 @@ from torch import Tensor
 from . import _library as c
 from ._call import Call, call_for, check_like, cropped, is_plain, pack_strides, plain_copy
 from ._dispatch import mark_written
+from ._masks import as_custom_mask
 from ._options import Extras, Options
 
 
@@ -37,6 +38,8 @@ def forward(
 ) -> tuple[Tensor, Any]:
     """Return O, and the LSE as [batch, head, token] if the options ask for it."""
     call = call_for(q, k, v, options)
+    if call.must_pack and extras is not None:
+        return forward(q, k, v, *as_custom_mask(q, k, options, extras), out)
     if out is not None:
         check_like("out", out, call.out_shape, call.out_dtype, q.device)
     # A kernel may still be reading an input when it writes its first rows, so it cannot write straight into one.

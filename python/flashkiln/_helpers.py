@@ -31,6 +31,11 @@ def adjacent(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 or x.size(-1) <= 1 else x.contiguous()
 
 
+def narrowed(x: Tensor) -> Tensor:
+    """Convert x to int32, saturating, so that a value that was out of range stays out of range."""
+    return x if x.dtype == torch.int32 else x.clamp(-(2**31), 2**31 - 1).to(torch.int32)
+
+
 def rows_of(x: Tensor | None) -> c.CTensor:
     """Describe a [batch, token, head, ...] tensor to C. None becomes a null tensor."""
     return c.CTensor() if x is None else c.CTensor(x.data_ptr(), *x.stride()[:3])

@@ -4,13 +4,14 @@ import ctypes
 import operator
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 
 from . import _library as c
 from ._call import forget_plans
+from ._layouts import block_sides
 from ._narrow import Precision, read_precision
 from ._options import Options, channel_steps, problem_for
 from ._rows import RowLayout
@@ -60,6 +61,7 @@ class Problem:
     sinks: bool = False
     dropout: bool = False
     mask: bool = False  # a boolean mask that differs from query to query
+    block: int | tuple[int, int] | None = None  # the mask is a BlockLayout; only `tune` depends on its block's size
     bias: torch.dtype | None = None
     cached: bool = False
     holes: bool = False
@@ -114,8 +116,10 @@ def _to_c(problem: Problem) -> list[c.Problem]:
         scaled=tuple(role in problem.scales for role in "qkv"),
         row_layout=RowLayout() if problem.scaled_rows else None,  # one kernel serves every layout
         half=torch.float16 if problem.out_dtype == torch.float16 else None,
+        layout=None if problem.block is None else block_sides(problem.block),
     ).with_on(
         custom=problem.mask,
+        block_sparse=problem.block is not None,
         bias=problem.bias is not None,
         fp32_bias=problem.bias not in (None, problem.dtype),
         **{
@@ -137,7 +141,10 @@ def _to_c(problem: Problem) -> list[c.Problem]:
 
 def precompile(problems: Iterable[Problem]) -> None:
     """Compile the kernels of all the problems at once, so that no later call of those kinds waits for a compiler."""
-    given = [part for problem in problems for part in _to_c(problem)]
+    wanted = list(problems)
+    # A mask from `prepare_mask` may be a layout of blocks.
+    layouts = [replace(problem, mask=False, block=128) for problem in wanted if problem.mask]
+    given = [part for problem in (*wanted, *filter(is_supported, layouts)) for part in _to_c(problem)]
     c.check(c.library.fk_jit_precompile(c.runtime, (c.Problem * len(given))(*given), len(given)))
     forget_plans()
 

@@ -20,7 +20,7 @@ _PROBLEM_NUMBERS = """device pass_ dtype out_dtype head_dim v_head_dim heads kv_
     mask diagonal causal_offset deterministic batch_invariant spare_sms workspace_limit
     window_left window_right packed soft_cap alibi sinks dropout accumulate
     cached holes positions tree bias fp32_bias mask_block k_dtype v_dtype precision v_precision
-    latent indices scaled_rows functions"""
+    latent indices scaled_rows functions block_sparse block_queries block_keys layout_heads list_length"""
 
 
 class Problem(ctypes.Structure):
@@ -43,7 +43,7 @@ ARGS = struct.Struct(f"6Q{LENGTHS_AND_SCALE.size}s" + f"Q{STRIDES.size}s" * 5)
 # What may follow: the features, and then the backward's five tensors and the sinks' gradient.
 FEATURES = struct.Struct(f"2QdQ{STRIDES.size}sQdQ")
 GRADIENTS = struct.Struct(f"Q{STRIDES.size}s" * 5 + "Q")
-INPUTS = struct.Struct("2Q")  # the last two fields
+INPUTS = struct.Struct("2Q")  # the functions' inputs and their count
 # An fk_input that is a tensor, and one that is a scalar.
 INPUT = struct.Struct(f"QdQ{2 * INPUT_AXES}qQ")
 SCALAR_INPUT = struct.Struct(f"Qd{INPUT.size - 16}x")
@@ -84,6 +84,12 @@ class Latent(ctypes.Structure):
     )
 
 
+class Layout(ctypes.Structure):
+    """What follows the functions' inputs."""
+
+    _fields_ = (*_fields("", "layout layout_counts"), *_fields("block_lengths block_lengths_stride"))
+
+
 class HelperArgs(ctypes.Structure):
     """All of fk_args, with names for what the helper passes read."""
 
@@ -98,6 +104,7 @@ class HelperArgs(ctypes.Structure):
         ("scales", Scales),
         ("latent", Latent),
         *_fields("inputs input_count"),
+        ("blocks", Layout),
     )
 
 

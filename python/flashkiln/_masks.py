@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from . import _library as c
 from ._dispatch import is_watched
 from ._helpers import adjacent, check_devices, check_tensors, helper_plan, rows_of, run_helper
-from ._options import Cells
+from ._options import Cells, Extras, Options, axes
 
 
 def is_causal_bias(mask: object) -> bool:
@@ -54,9 +54,22 @@ def packed_cells(cells: Cells, q_len: int, kv_len: int) -> Cells:
     return Cells(data, batch, heads or 1)
 
 
+def as_custom_mask(q: Tensor, k: Tensor, options: Options, extras: Extras) -> tuple[Options, Extras]:
+    """Pack a layout from `prepare_mask`, for a program that has only the kernels of custom masks."""
+    assert options.layout is not None
+    assert extras.layout is not None
+    source = Cells(extras.layout, extras.layout.size(0), extras.layout.size(1), options.layout[0])
+    cells = packed_cells(source, axes(q.shape, options)[1], axes(k.shape, options)[1])
+    options = options._replace(features=options.features - {"block_sparse", "may_pack"}, layout=None)
+    return options.with_on(custom=True), extras._replace(layout=None, cells=cells)
+
+
 def _prepare_cells(source: Tensor, block: int, q_len: int, kv_len: int) -> Cells:
-    """Pack the mask now, or, in a watched call, keep a private copy of the booleans for each operator to pack."""
-    if is_watched(source):
+    """Pack the mask now, or keep a private copy of the booleans.
+
+    The block-sparse kernels read a layout's booleans as they are, and in a watched call each operator packs them.
+    """
+    if block % 64 == 0 or is_watched(source):
         return Cells(source if is_compiling() else source.clone(), source.size(0), source.size(1), block)
     return packed_cells(Cells(source, source.size(0), source.size(1), block), q_len, kv_len)
 
@@ -79,7 +92,7 @@ class PreparedMask:
             raise ValueError(f"flashkiln: the mask has shape {self.shape}, which does not broadcast to {wanted}")
         if self._source is not None and self.shape[2:] != (q_len, kv_len):
             return _prepare_cells(self._source, 1, q_len, kv_len)
-        if isinstance(self._packed, Cells) and self._packed.block:
+        if isinstance(self._packed, Cells) and self._packed.block % 64:
             return _prepare_cells(self._packed.data, self._packed.block, q_len, kv_len)
         return self._packed
 
@@ -91,7 +104,7 @@ def prepare_mask(mask: Tensor, *, block: int = 1, lengths: tuple[int, int] | Non
         mask: [batch, head, query, key], true where the key is visible. Leading axes may be left out, and any axis may
             be 1. Its number of heads must divide that of q.
         block: makes this a block mask, in which each element stands for a square of this many queries and keys. With a
-            multiple of 64, the prepared mask also takes only a few words for each square.
+            multiple of 64, it runs as a `BlockLayout` of a copy of the booleans.
         lengths: the numbers of queries and keys, if the last squares are cut short.
     """
     check_mask_type("the mask", mask)

@@ -15,6 +15,7 @@ from ._call import check_like, strides_like, v_head_dim_of
 from ._dispatch import define_operator, refuse_second_derivative, with_derivative
 from ._features import capacity_of
 from ._forward import forward
+from ._layouts import sized_for_layout
 from ._masks import packed_cells
 from ._options import (
     MAX_CAPTURED_TENSORS,
@@ -40,12 +41,12 @@ _FIELDS = ", ".join(
         *(f"Tensor? captured{i}" for i in range(MAX_CAPTURED_TENSORS)),
         "float[]? numbers, int[] flags, str diagonal, SymInt? left, SymInt? right, float? scale, SymInt causal_offset",
         "str? variant, SymInt spare_sms, float soft_cap, float dropout, SymInt? sequences, SymInt? capacity",
-        "str features, int[]? precision, int[] scaled, ScalarType? half, int[]? row_layout, str? functions",
+        "str features, int[]? precision, ScalarType? half, int[]? row_layout, str? functions, int[]? block",
     )
 )
-# An operator takes at most 64 arguments, so these options share one.
+# An operator takes at most 64 arguments, so these options share one, with `scaled` after them.
 _FLAGS = ("heads_first", "lse", "wide", "batch_invariant", "backward", "accumulate")
-_OTHER_OPTIONS = tuple(name for name in Options._fields if name not in _FLAGS)
+_OTHER_OPTIONS = tuple(name for name in Options._fields if name not in (*_FLAGS, "scaled"))
 _CELLS = TENSOR_EXTRAS + len(Cache._fields)
 _SCALES = _CELLS + len(Cells._fields)
 _CAPTURED = _SCALES + len(Scales._fields)
@@ -54,33 +55,36 @@ _OPTIONS = _CAPTURED + MAX_CAPTURED_TENSORS + 1
 
 def flatten(options: Options, extras: Extras) -> tuple[Any, ...]:
     features: Any = " ".join(sorted(options.features))
-    scaled: Any = tuple(map(int, options.scaled))  # torch.jit.trace takes no list of booleans
-    layout: Any = options.row_layout and list(options.row_layout)
+    rows: Any = options.row_layout and list(options.row_layout)
+    block: Any = options.layout and list(options.layout[:2])
     scale: Any = options.scale
     if isinstance(scale, torch.SymFloat):  # float() does not take a SymFloat in PyTorch 2.4
         scale = scale.node.guard_float(__file__, 0)
     scale = None if scale is None else float(scale)
     parts = *(extras.cache or Cache()), *(extras.cells or (None, 0, 0, 0)), *(extras.scales or Scales())
-    flat = options._replace(features=features, scale=scale, scaled=scaled, row_layout=layout)
+    flat = options._replace(features=features, scale=scale, row_layout=rows, layout=block)
     return (
         *extras[:TENSOR_EXTRAS],
         *parts,
         *(*extras.captured_tensors(), *(None,) * MAX_CAPTURED_TENSORS)[:MAX_CAPTURED_TENSORS],
         None if extras.captured is None else [float(number) for number in extras.captured.numbers] or None,
-        [int(bool(getattr(flat, name))) for name in _FLAGS],
+        # torch.jit.trace takes no list of booleans.
+        [int(bool(flag)) for flag in (*[getattr(flat, name) for name in _FLAGS], *options.scaled)],
         *[getattr(flat, name) for name in _OTHER_OPTIONS],
     )
 
 
 def gather(fields: Sequence[Any]) -> tuple[Options, Extras]:
     flags, *others = fields[_OPTIONS:]
+    flags, scaled = flags[: len(_FLAGS)], flags[len(_FLAGS) :]
     named: dict[str, Any] = dict(zip(_FLAGS + _OTHER_OPTIONS, (*map(bool, flags), *others), strict=True))
     flat: Any = Options(**named)
     precision = flat.precision and tuple(flat.precision)
     options = flat._replace(
         features=frozenset(flat.features.split()),
         precision=precision,
-        scaled=tuple(map(bool, flat.scaled)),
+        scaled=tuple(map(bool, scaled)),
+        layout=flat.layout and tuple(flat.layout),
         row_layout=flat.row_layout and RowLayout(*flat.row_layout),
     )
     cache = None if options.capacity is None else Cache(*fields[TENSOR_EXTRAS:_CELLS])
@@ -103,7 +107,7 @@ def _gather_to_run(q: Tensor, k: Tensor, fields: Sequence[Any]) -> tuple[Options
         options = options._replace(capacity=capacity_of(extras.cache, k))
     kv_len = axes(k.shape, options)[1] if options.capacity is None else options.capacity
     cells = extras.cells and packed_cells(extras.cells, axes(q.shape, options)[1], kv_len)
-    return options, extras._replace(cells=cells)
+    return sized_for_layout(q, options, extras), extras._replace(cells=cells)
 
 
 def _empty_result(like: Tensor, channels: int, dtype: torch.dtype, options: Options) -> Tensor:

@@ -15,6 +15,9 @@ _STORED = {
     **{torch.float16: c.FP16, torch.bfloat16: c.BF16, torch.float8_e4m3fn: c.E4M3, torch.float8_e5m2: c.E5M2},
     **{torch.int8: c.INT8, torch.uint8: c.NVFP4, getattr(torch, "float4_e2m1fn_x2", torch.uint8): c.NVFP4},
 }
+# A call has a custom mask; and its layout came from `prepare_mask`, so that it may run as a custom mask instead.
+_NO_SWITCHES = {"custom", "may_pack"}
+_LAYOUT_FIELDS = ("block_queries", "block_keys", "layout_heads", "list_length")
 
 
 class Options(NamedTuple):
@@ -35,7 +38,7 @@ class Options(NamedTuple):
     dropout: float = 0.0
     sequences: int | None = None  # the number of sequences in a varlen batch, whose tensors have a batch of 1
     capacity: int | None = None  # the keys that each sequence of a KV cache has room for
-    features: frozenset[str] = frozenset()  # the other switches of fk_problem that are on, and "custom"
+    features: frozenset[str] = frozenset()  # the other switches of fk_problem that are on, and those of _NO_SWITCHES
     backward: bool = False
     accumulate: bool = False
     precision: tuple[int, int] | None = None  # the fk_dtypes to quantise Q and K to, and V to; 0 for none
@@ -43,6 +46,7 @@ class Options(NamedTuple):
     half: torch.dtype | None = None  # the result's 16-bit dtype, where neither q nor v has 16 bits
     row_layout: RowLayout | None = None  # k and v are the bytes of scaled rows
     functions: str | None = None  # the text of the graph of a mask_mod and a score_mod
+    layout: tuple[int, ...] | None = None  # the _LAYOUT_FIELDS of a block-sparse call
 
     def with_on(self, **switches: bool) -> "Options":
         return self._replace(features=self.features | {name for name, is_on in switches.items() if is_on})
@@ -64,8 +68,8 @@ class Cache(NamedTuple):
 class Cells(NamedTuple):
     """A prepared mask as the kernels read it, in cells of 128 x 128 scores.
 
-    A traced call cannot know the packed size, so there `data` is still the booleans, and `block` is the side of the
-    square that each stands for. `block` is 0 once the mask is packed.
+    A traced call cannot know the packed size, and a block-sparse layout needs no packing. There `data` is still the
+    booleans, and `block` is the side of the square that each stands for. `block` is 0 once the mask is packed.
     """
 
     data: Tensor
@@ -110,6 +114,9 @@ class Extras(NamedTuple):
     bias: Tensor | None = None  # [batch, head, query, key], of which the first three may be 1
     q_v: Tensor | None = None  # the channels of each query that meet v
     indices: Tensor | None = None  # [batch, entry], where each query is an entry of the batch
+    layout: Tensor | None = None  # [batch, head, block of queries, flag or entry], of which the first two may be 1
+    layout_counts: Tensor | None = None  # [batch, head, block of queries]
+    block_lengths: Tensor | None = None  # [batch, block of keys]
     cache: Cache | None = None
     cells: Cells | None = None
     scales: Scales | None = None
@@ -208,5 +215,6 @@ def problem_for(dtypes: tuple[torch.dtype, ...], options: Options, **fields: int
         dropout=bool(options.dropout),
         accumulate=options.accumulate,
         functions=0 if options.functions is None else c.define_functions(options.functions),
-        **dict.fromkeys(options.features - {"custom"}, 1) | _mask_fields(options) | fields,
+        **dict(zip(_LAYOUT_FIELDS, options.layout or (), strict=False)),
+        **dict.fromkeys(options.features - _NO_SWITCHES, 1) | _mask_fields(options) | fields,
     )

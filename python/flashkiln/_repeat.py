@@ -99,7 +99,7 @@ def may_repeat(options: Options, extras: Extras | None, given: Mapping[str, Any]
     pairs = (*(given.get("window") or ()), *(given.get("tile") or ()))
     if any(isinstance(x, Tensor) for x in pairs) or (out is not None and out.stride(-1) != 1):
         return False
-    return extras is None or (extras.cells is None and extras.indices is None and options.row_layout is None)
+    return extras is None or all(x is None for x in (extras.cells, extras.indices, options.row_layout, options.layout))
 
 
 class RepeatedForward:

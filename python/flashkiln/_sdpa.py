@@ -8,11 +8,12 @@ from torch import Tensor
 
 from ._attend import attend, autocast
 from ._features import with_features, with_masks
+from ._layouts import BlockLayout
 from ._masks import PreparedMask, check_mask_type, is_causal_bias
 from ._narrow import Precision, read_precision
 from ._options import Options
 
-Mask = Tensor | PreparedMask | None
+Mask = Tensor | PreparedMask | BlockLayout | None
 _UNMASKED, _CAUSAL = (Options(True, "top_left", None, right) for right in (None, 0))  # made once, to save host time
 
 
@@ -21,7 +22,7 @@ def _on_batches(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options, d
     if isinstance(mask, Tensor) and mask.dtype != torch.bool:
         features = with_masks(q, k, *features, bias=mask)
     elif mask is not None:
-        if len(mask.shape) > 2 and mask.shape[-3] not in (1, q.size(1)):
+        if not isinstance(mask, BlockLayout) and len(mask.shape) > 2 and mask.shape[-3] not in (1, q.size(1)):
             raise ValueError(f"flashkiln: attn_mask has {mask.shape[-3]} heads; it must have 1 or {q.size(1)}")
         features = with_masks(q, k, *features, mask=mask)
     return attend(q, k, v, *features)[0]
@@ -89,8 +90,8 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Attention on [..., head, token, channel] tensors, with the causal diagonal at the top left.
 
-    attn_mask is a boolean or additive tensor, or the result of `prepare_mask`, and may be combined with is_causal. It
-    may also be one of PyTorch's CausalBias objects. `precision` is as in `attention`.
+    attn_mask is a boolean or additive tensor, the result of `prepare_mask` or a `BlockLayout`, and may be combined with
+    is_causal. It may also be one of PyTorch's CausalBias objects. `precision` is as in `attention`.
     """
     options = _CAUSAL if is_causal else _UNMASKED
     if scale is not None:
@@ -99,13 +100,13 @@ def scaled_dot_product_attention(
         options = options._replace(precision=read_precision(precision))
     if attn_mask is not None and is_causal_bias(attn_mask):
         options, attn_mask = _with_causal_bias(options, attn_mask, query, key), None
-    elif attn_mask is not None and not isinstance(attn_mask, PreparedMask):
+    elif attn_mask is not None and not isinstance(attn_mask, PreparedMask | BlockLayout):
         check_mask_type("attn_mask", attn_mask)
     query, key, value = autocast(query, key, value)
     q, k, v = query.shape, key.shape, value.shape
     if len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1]):
         if not (dropout_p or attn_mask is not None):
             return attend(query, key, value, options)[0]
-        if attn_mask is None or len(attn_mask.shape) <= 4:
+        if attn_mask is None or isinstance(attn_mask, BlockLayout) or len(attn_mask.shape) <= 4:
             return _on_batches(query, key, value, attn_mask, options, dropout_p)
     return _on_any_shapes((query, key, value), attn_mask, options, dropout_p, enable_gqa)

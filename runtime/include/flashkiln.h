@@ -131,6 +131,12 @@ typedef struct fk_problem {
   int64_t scaled_rows; /* a latent cache has FP8 rows with scales of their own, and may end them in 16 bits */
   /* The id of your own mask and score functions, from fk_find_functions or fk_define_functions. */
   int64_t functions;
+  /* Block-sparse attention, in which args.layout says which blocks of queries x keys are kept; see docs/sparse.md. */
+  int64_t block_sparse;
+  int64_t block_queries; /* a block's queries: a multiple of 64; 0 means block_keys */
+  int64_t block_keys;    /* a block's keys: a multiple of 64; 0 means 128 */
+  int64_t layout_heads;  /* the layout's count of heads, which must divide heads; 0 means heads */
+  int64_t list_length;   /* the entries in each of the layout's lists; 0 means that it has a flag for every block */
 } fk_problem;
 
 /* ---- The runtime holds the loaded variants. Threads may share it. */
@@ -333,11 +339,21 @@ typedef struct fk_args {
   /* An array in host memory, in any order. It must have each input that the functions read, and may have others. */
   const fk_input* inputs;
   int64_t input_count;
+
+  /* Under block_sparse, the layout is [batch, block of queries, head of the layout, item], and a stride of 0 broadcasts.
+   * An item is a byte for each block of keys, where 0 drops the block. With a list_length it is instead the int32 number
+   * of a kept block; the order is free, and a number that repeats or is out of range, such as -1, adds nothing. */
+  fk_tensor layout;
+  fk_tensor layout_counts; /* optional, int32 [batch, block of queries, head]: the entries of each list that count */
+  /* Optional, [batch, block of keys]: each block's true length. The keys past it are hidden, and may hold NaN. */
+  const int32_t* block_lengths;
+  int64_t block_lengths_stride;
 } fk_args;
 
 /* Fills args, whose `size` must already be set, with the plan's lengths, the scale 1 / sqrt(head_dim), and the
- * strides of contiguous [batch, token, head, channel] tensors, [batch, head, token] LSEs and [head] ALiBi slopes.
- * All pointers become NULL, and the other features' strides 0, including those of scales and descales. */
+ * strides of contiguous [batch, token, head, channel] tensors, [batch, head, token] LSEs, [head] ALiBi slopes, and
+ * [batch, head, block of queries, item] layouts with their counts. All pointers become NULL, and the other features'
+ * strides 0, including those of scales and descales. */
 fk_status fk_default_args(const fk_plan* plan, fk_args* args);
 
 /* Launches the plan's kernels on args->stream, and never allocates, compiles or waits. If it refuses the arguments,

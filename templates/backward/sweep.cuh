@@ -12,8 +12,19 @@ struct SweepOf : Side {
   static constexpr bool GIVES_QK = QK, GIVES_V = V, IS_FIRST = FIRST;
   static constexpr bool ADDS_Q = FUSES_DQ && QK;
 
-  // Returns how many heads a tile walks. A tile of keys walks every query head of its GQA group.
-  DEVICE static int members(const Arguments& args) { return Side::OF_KEYS ? args.group : 1; }
+  // Returns for how many heads a tile walks its path. A tile of keys walks it for every query head of its GQA group,
+  // unless the path has blocks of them all.
+  DEVICE static int members(const Arguments& args) { return Side::OF_KEYS && !LISTS_MEMBERS ? args.group : 1; }
+
+  // Returns the query head, within that group, of a block in the walk for `member`.
+  template <class AnyPath>
+  DEVICE static int member_at(const AnyPath& path, int block, int member) {
+    if constexpr (Side::OF_KEYS && LISTS_MEMBERS) {
+      return path.member(block);
+    } else {
+      return member;
+    }
+  }
 
   DEVICE static Span own_span(const Arguments& args, const Work& work) {
     return Side::OF_KEYS ? work.sequence.keys(args) : work.sequence.queries(args);

@@ -3,6 +3,7 @@
 -- recomputes S and dP. A fused backward has no sweep for dQ.
 local cells = require "templates/features/custom_mask/cells"
 local targets = require "generator/lua/targets"
+local units = require "templates/features/block_sparse/units"
 local util = require "generator/lua/util"
 
 local sweeps = {}
@@ -41,7 +42,8 @@ end
 local function value_sweep(v, fits, bytes)
   for block = 2 * v.tile_q, v.tile_q + 16, -16 do
     local sweep = util.merge(measure(DV, v), { block = block })
-    if fits(sweep) and bytes(sweep) <= v.target.shared_bytes and not cells.check(v, block) then
+    local suits_masks = not cells.check(v, block) and units.are_least(v, block)
+    if fits(sweep) and bytes(sweep) <= v.target.shared_bytes and suits_masks then
       return sweep
     end
   end

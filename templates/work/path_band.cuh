@@ -1,4 +1,4 @@
-// The Path (see work.cuh) of a kernel with neither a custom mask nor a mask function. It walks every block within the
+// The Path (see work.cuh) of a kernel with no custom mask, layout or mask function. It walks every block within the
 // mask's band, from the first column that the tile sees.
 #pragma once
 

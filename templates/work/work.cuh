@@ -40,11 +40,11 @@ DEVICE auto band_of(const Arguments& args, const Work& work) {
   return Side::band(work.sequence.lengths(args));
 }
 
-// The blocks that a tile walks. path_band.cuh, features/custom_mask/path_cells.cuh and
-// features/functions/path_shown.cuh each give a Path, with these members:
+// The blocks that a tile walks. path_band.cuh and, under features/, custom_mask/path_cells.cuh,
+// block_sparse/path_listed.cuh and functions/path_shown.cuh each give a Path, with these members:
 //   count(args, work)                     the number of the whole tile's blocks
-//   skip_hidden<LANES>(args, work)        takes from a whole tile's `blocks` those that a mask function hides; LANES is
-//                                         32 if a whole warp calls it with one tile, and else 1
+//   skip_hidden<LANES>(args, work)        leaves a whole tile's `blocks` only those that a mask function or a layout
+//                                         shows; LANES is 32 if a whole warp calls it with one tile, and else 1
 //   blocks(args, work, first_row, rows)   the Blocks of the whole tile that some of its rows see
 //   Path(args, work).column(block)        the column at which one of the Work's blocks begins
 template <class Side>

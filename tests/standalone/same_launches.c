@@ -171,6 +171,8 @@ static void add_features(const fk_problem* p, fk_args* a) {
   a->valid_keys = random_address(p->holes), a->positions = random_address(p->positions);
   a->tree = random_address(p->tree), a->indices = random_address(p->indices);
   a->valid_keys_stride = below(99), a->positions_stride = below(99), a->tree_stride = below(99);
+  a->layout = random_tensor(p->block_sparse), a->layout_counts = random_tensor(p->list_length && one_in(2));
+  a->block_lengths = random_address(p->block_sparse && one_in(2)), a->block_lengths_stride = below(99);
   if (fk_is_custom(p->mask)) {
     a->mask = random_address(true), a->mask_bytes = (size_t)1 << 60, a->mask_batch = a->mask_heads = 1;
   }

@@ -5,6 +5,7 @@ local cells = require "templates/features/custom_mask/cells"
 local costs = require("templates/families/warp/costs").backward
 local sweeps = require "templates/backward/sweeps"
 local tile_bytes = require "templates/core/tile_bytes"
+local units = require "templates/features/block_sparse/units"
 local util = require "generator/lua/util"
 
 local BOOKKEEPING_REGISTERS = 56
@@ -73,7 +74,8 @@ return function(forward)
     for i = #choices, 2, -1 do
       local bytes = shared_bytes(v, sweep, choices[i])
       local is_small = bytes <= v.target.shared_bytes and 8 * (bytes + 1024) <= v.warps * v.target.sm_shared_bytes
-      if is_small and not cells.check(v, choices[i] * v.warps) and registers(v, sweep, choices[i]) <= 255 then
+      local suits_masks = not cells.check(v, choices[i] * v.warps) and units.are_least(v, choices[i] * v.warps)
+      if is_small and suits_masks and registers(v, sweep, choices[i]) <= 255 then
         return choices[i]
       end
     end
@@ -141,7 +143,8 @@ return function(forward)
     for _, tiling in ipairs(dq == "fused" and FUSED_TILINGS or TILINGS) do
       choice = { tile_q = tiling[1], tile_kv = tiling[2], warps = tiling[3], stages = 1, dq = dq }
       local tried = util.merge(v, choice, { loader = v.loader or forward.default_loader(v) })
-      local penalty = not family.check(tried) and 0
+      local serves_all = dq == "fused" or units.are_least(v, forward.atom(v).warp_rows[1] * choice.warps)
+      local penalty = serves_all and not family.check(tried) and 0
       for _, sweep in ipairs(penalty and sweeps_of(tried) or {}) do
         penalty = penalty + (is_eager(tried) and 1.4 or 1) + 10 * math.max(sweep.registers - 255, 0)
       end
@@ -189,6 +192,7 @@ return function(forward)
       atom = { header = atom.header, mma = atom.mma, type = atom.type "WARP_ROWS, BLOCK, CHANNELS, CHANNELS" },
       element_type = atom.element.type,
       costs = costs,
+      gathers = v.gathers or v.walks_lists, -- a short block's rows are found one by one
       adding_warps = v.warps,
       deals_in_runs = false,
       is_eager = is_eager(v),

@@ -12,6 +12,7 @@ local costs = require "templates/families/warp/costs"
 local division = require "templates/work/division"
 local operands = require "templates/narrow/operands"
 local tile_bytes = require "templates/core/tile_bytes"
+local units = require "templates/features/block_sparse/units"
 local util = require "generator/lua/util"
 
 local BOOKKEEPING_REGISTERS = 32 -- the least that a thread needs beside its fragments
@@ -96,8 +97,8 @@ return function(family)
       return ("tile.kv is %d; it must be a multiple of %d, at most 256"):format(v.tile_kv, kv_step(v))
     elseif v.loader == "tma" and not atom.reads_tma_tiles then
       return ("loader 'tma' does not suit the %s family on %s"):format(family.name, v.target.name)
-    elseif v.loader == "tma" and (v.gathers or v.is_narrow or v.slice_dim < v.v_head_dim) then
-      return "loader 'tma' does not suit a cache, holes, a custom mask, narrow dtypes or a V head size over 256"
+    elseif v.loader == "tma" and (v.gathers or v.walks_lists or v.is_narrow or v.slice_dim < v.v_head_dim) then
+      return "loader 'tma' does not suit a cache, holes, a custom mask, a layout, narrow dtypes or a V head size over 256"
     end
     local tile = ("tile %dx%d"):format(v.tile_q, v.tile_kv)
     if shared_bytes(v) > v.target.shared_bytes then
@@ -111,9 +112,9 @@ return function(family)
 
   -- Returns the tiling for long sequences: the first that has registers to spare and keeps eight warps on an SM, or
   -- else the first with registers to spare, or else the smallest that fits.
-  local function general_tiling(v)
+  local function general_tiling(v, tilings)
     local roomy, fitting, choice
-    for _, tiling in ipairs(family.tilings(v)) do
+    for _, tiling in ipairs(tilings) do
       choice = { tile_q = tiling[1], tile_kv = tiling[2], warps = tiling[3], stages = 1 }
       local tried = util.merge(v, choice, { loader = v.loader or default_loader(v) })
       fitting = not family.check(tried) and choice or fitting
@@ -127,9 +128,22 @@ return function(family)
     return roomy or fitting or choice
   end
 
+  -- Returns the default tilings for walking lists: one for every layout, and one for larger blocks if that is taller.
+  local function list_tilings(v)
+    local tilings = {}
+    for i, tiling in ipairs(family.tilings(v)) do
+      tilings[i] = { math.min(tiling[1], units.LEAST), math.min(tiling[2], units.LEAST), math.min(tiling[3], 4) }
+    end
+    local small, large = general_tiling(v, tilings), general_tiling(v, family.tilings(v))
+    return { small, large.tile_q > units.LEAST and large or nil }
+  end
+
   -- Returns the default tilings. A variant with few features also gets those for short sequences.
   function family.default(v)
-    local defaults = { general_tiling(v) }
+    if v.walks_lists then
+      return list_tilings(v)
+    end
+    local defaults = { general_tiling(v, family.tilings(v)) }
     local has_short = family.short_tilings and v.feature_registers < 20 and not v.is_narrow
     for _, tiling in ipairs(has_short and family.short_tilings(v) or {}) do
       local choice = { tile_q = tiling[1], tile_kv = tiling[2], warps = tiling[3], stages = 1 }
@@ -217,6 +231,7 @@ return function(family)
         type = atom.type("WARP_ROWS, TILE_KV, QK_COLUMNS, V_HEAD_DIM", v, roomy_registers),
       },
       element = atom.element,
+      gathers = v.gathers or v.walks_lists and not v.quantises, -- a short block's rows are found one by one
       headroom_log2 = v.half.precision_bits, -- this softmax checks every maximum, so more gains nothing
       peels_mixed = peels_mixed(v),
       threads = threads,

@@ -7,6 +7,7 @@ local dtypes = require "specs/dtypes"
 local shape = require "templates/families/wgmma/shape"
 local sweeps = require "templates/backward/sweeps"
 local tile_bytes = require "templates/core/tile_bytes"
+local units = require "templates/features/block_sparse/units"
 local util = require "generator/lua/util"
 
 local family = {
@@ -70,13 +71,23 @@ local function sweeps_of(v)
   end)
 end
 
+-- Returns whether two CTAs that walk lists share an SM, so that one's products run beside the other's softmax.
+local function pairs_lists(v)
+  local pairs_all = v.walks_lists and v.warps == 4
+  for _, sweep in ipairs(pairs_all and sweeps_of(v) or {}) do
+    local has_registers = registers(v, sweep) + v.feature_registers <= shape.PAIRED.consumer_registers
+    pairs_all = pairs_all and has_registers and shape.two_fit(v, shared_bytes(v, sweep, v.stages, 1))
+  end
+  return pairs_all
+end
+
 -- Sets a sweep's buffer counts and shared memory. `v.stages` is a minimum: spare shared memory goes to a third stage,
 -- and then to a second buffer for the CTA's own rows.
 local function set_buffers(v, sweep)
   for _, choice in ipairs { { math.max(v.stages, 3), 2 }, { math.max(v.stages, 3), 1 }, { v.stages, 1 } } do
     sweep.stages, sweep.own_stages = choice[1], choice[2]
     sweep.shared_bytes = shared_bytes(v, sweep, sweep.stages, sweep.own_stages)
-    if sweep.shared_bytes <= v.target.shared_bytes then
+    if sweep.shared_bytes <= v.target.shared_bytes and (sweep.resident == 1 or shape.two_fit(v, sweep.shared_bytes)) then
       return
     end
   end
@@ -145,6 +156,10 @@ function family.default(v)
   local feature_room = shape.is_lean(v) and 0 or v.feature_registers + 10
   local fits = not family.check(fused) and registers(fused, sweeps_of(fused)[1]) + feature_room <= register_limit(fused)
   local defaults = { swept_tiling(v), fits and fused_tiling(v) or nil }
+  if v.walks_lists then -- one tiling serves every layout, and one those with blocks of 128
+    local tile_q, tile_kv = math.min(defaults[1].tile_q, units.LEAST), math.min(defaults[1].tile_kv, units.LEAST)
+    return { util.merge(defaults[1], { tile_q = tile_q, tile_kv = tile_kv, warps = 4 }), defaults[#defaults] }
+  end
   if v.feature_registers == 0 then -- for problems that leave SMs idle
     defaults[#defaults + 1] = { tile_q = 64, tile_kv = 64, stages = 2, warps = 4, dq = "swept" }
   end
@@ -181,14 +196,15 @@ function family.derive(v)
   local most_bytes, sums = 0, sweeps.sum_layout(v)
   for _, sweep in ipairs(list) do
     sweep.tile, widths[sweep.block] = 64 * consumers, true
-    sweep.resident = 1
+    sweep.resident = pairs_lists(v) and 2 or 1
     sweep.held_steps = held_steps(v, sweep)
     set_buffers(v, sweep)
     most_bytes = math.max(most_bytes, sweep.shared_bytes)
     local products = math.max(sweep.block, sweep.block // 2 + 32) * sweep.depth // 32
     local relay = sweep.adds_q and costs.relay_halves_per_row * sweep.block // 2 or 0
     local alone = products + costs.gradient_per_row * sweep.block + costs.gradient_per_block
-    sweep.block_cycles = math.max(consumers * products * costs.tensor_core_eighths // 8, alone) + relay
+    sweep.block_cycles = math.max(consumers * products * costs.tensor_core_eighths // 8, alone // sweep.resident)
+      + relay
   end
   if v.dq == "fused" then
     widths[math.min(sums.sum_dim, 64)] = true
@@ -200,12 +216,13 @@ function family.derive(v)
   if folds(v) and v.dtype.name ~= "bf16" then
     shapes[#shapes + 1] = { dtype = dtypes.bf16, n = v.tile_q }
   end
-  return util.merge(threads(v), sums, {
+  return util.merge(pairs_lists(v) and shape.PAIRED or threads(v), sums, {
     costs = costs,
     adding_warps = 4, -- the warps that add to a fused dQ, each of which counts a tile as finished
     deals_in_runs = true, -- GQA tiles are ordered to share L2, as step.cuh describes
     folds = folds(v),
     holds = holds(v),
+    trims_blocks = shape.trims_blocks(v),
     sweeps = list,
     splits = sweeps.SPLITS,
     shared_bytes = most_bytes,

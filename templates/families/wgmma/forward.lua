@@ -6,6 +6,7 @@ local division = require "templates/work/division"
 local operands = require "templates/narrow/operands"
 local shape = require "templates/families/wgmma/shape"
 local tile_bytes = require "templates/core/tile_bytes"
+local units = require "templates/features/block_sparse/units"
 local util = require "generator/lua/util"
 
 local family = {
@@ -87,6 +88,7 @@ end
 -- than by power, would lose by it.
 local function clusters(v)
   local gains = shape.is_lean(v) and (not v.is_narrow or product_waits(v))
+  gains = gains and not v.walks_lists
   return gains and not (v.is_ragged or v.gathers or v.has_lower or v.reads_score_tensor or v.skips_blocks)
 end
 
@@ -99,12 +101,25 @@ local function shared_bytes(v, q_stages, o_stages)
   return q + kv + o_stages * tile_bytes(64, v.v_head_dim) + shape.barrier_bytes(v)
 end
 
+-- Returns the registers that keep a consumer thread from spilling.
+local function wanted_registers(v)
+  return select(2, product_registers(v)) + COMFORTABLE_REGISTERS + v.feature_registers
+end
+
+-- Returns whether two CTAs that walk lists share an SM. Each list has only 64 rows to serve, so it takes a second CTA to
+-- keep the tensor cores busy during a softmax, and enough loads in flight.
+local function pairs_lists(v)
+  local has_registers = not v.unpacks_blocks and wanted_registers(v) <= shape.PAIRED.consumer_registers
+  return v.walks_lists and v.tile_q == 64 and has_registers and shape.two_fit(v, shared_bytes(v, 1, 1))
+end
+
 -- Returns the numbers of buffers for Q and for O that fit beside the ring of K and V, or nothing if one of each does
 -- not fit.
 local function buffers(v)
   local consumers = v.tile_q // 64
   for _, choice in ipairs { { 2, consumers }, { 1, consumers }, { 1, 1 } } do
-    if shared_bytes(v, choice[1], choice[2]) <= v.target.shared_bytes then
+    local bytes = shared_bytes(v, choice[1], choice[2])
+    if bytes <= v.target.shared_bytes and (shape.two_fit(v, bytes) or not pairs_lists(v)) then
       return choice[1], choice[2]
     end
   end
@@ -174,11 +189,6 @@ local function tiling(tile_q, tile_kv, stages)
   return { tile_q = tile_q, tile_kv = tile_kv, stages = stages }
 end
 
--- Returns the registers that keep a consumer thread from spilling.
-local function wanted_registers(v)
-  return select(2, product_registers(v)) + COMFORTABLE_REGISTERS + v.feature_registers
-end
-
 -- Returns whether the registers let two CTAs share an SM. With one consumer each they hide each other's waits, which
 -- short tiles are full of.
 local function has_pairing_registers(v)
@@ -226,8 +236,8 @@ local function roomy_tiling(v, widest)
   return tiling(128, cells.fit(v, tile_kv), v.gathers and widest <= 64 and 3 or 2)
 end
 
--- Returns the default tilings, which between them serve every length well. The most general is first.
-function family.default(v)
+-- Returns the default tilings for walking a band, which between them serve every length well.
+local function band_tilings(v)
   local widest = math.max(v.head_dim, v.v_head_dim)
   if unpacks_blocks(v) then -- a stage is busy for longer, so there are more of them
     local keys = widest <= 64 and 128 or widest <= 128 and 96 or 32
@@ -252,6 +262,19 @@ function family.default(v)
   local short = tiling(64, 64, 3) -- for short tiles, if two such CTAs can share an SM
   defaults[#defaults + 1] = has_pairing_registers(util.merge(v, short)) and widest <= 64 and short or nil
   return defaults
+end
+
+-- Returns the default tilings for walking lists: one for every layout, and one for those with blocks of 128.
+local function list_tilings(v)
+  local widest = math.max(v.head_dim, v.v_head_dim)
+  local large = v.is_narrow and band_tilings(v)[1] or roomy_tiling(v, widest)
+  local has_small_stages = widest <= 64 and not v.reads_score_tensor or widest <= 128 and v.v_format.is_narrow
+  return { tiling(units.LEAST, math.min(large.tile_kv, units.LEAST), has_small_stages and 4 or 2), large }
+end
+
+-- Returns the default tilings. The most general is first.
+function family.default(v)
+  return v.walks_lists and list_tilings(v) or band_tilings(v)
 end
 
 -- Returns the tuner's candidates; those that `check` refuses are dropped later. One consumer warpgroup wins only on
@@ -322,10 +345,10 @@ function family.derive(given)
   local q_stages, o_stages = buffers(v)
   local scores, values = { dtype = v.k_format, n = v.tile_kv }, { dtype = v.v_format, n = (product_registers(v)) }
   local wanted, cycles = wanted_registers(v), block_cycles(v)
-  local two_fit = 2 * (shared_bytes(v, q_stages, o_stages) + 1024) <= v.target.sm_shared_bytes
-  local resident = two_fit and has_pairing_registers(v) and 2 or 1
+  local two_fit = shape.two_fit(v, shared_bytes(v, q_stages, o_stages))
+  local resident = two_fit and (has_pairing_registers(v) or pairs_lists(v)) and 2 or 1
   local paired_lookup = resident > 1 and v.gathers and costs.paired_lookup_per_block or 0
-  local roles = shape.threads(v, consumers, not v.v_format.is_narrow and wanted)
+  local roles = pairs_lists(v) and shape.PAIRED or shape.threads(v, consumers, not v.v_format.is_narrow and wanted)
   local shapes = scores.dtype ~= values.dtype and { scores, values }
     or shape.products(roles.threads, scores.dtype, { scores.n, values.n })
   return util.merge(roles, division.derive(given, v.v_head_dim), {
@@ -334,9 +357,11 @@ function family.derive(given)
     by_pointer = { o = v.out_dtype == "fp32" }, -- the tensors that TMA does not move
     clusters = clusters(v) and resident == 1,
     -- Other tiles are quick to find, or take long enough to hide that. A mask's survey takes a whole warp for one tile.
-    deals_hands = (v.is_ragged or resident > 1) and not v.skips_blocks,
+    deals_hands = (v.is_ragged or resident > 1) and not (v.skips_blocks or v.walks_lists),
     peels_mixed = peels_mixed(v),
-    starts_early = not (v.is_ragged or v.gathers or v.is_narrow), -- its first tile follows from the arguments alone
+    -- Its first tile follows from the arguments alone.
+    starts_early = not (v.is_ragged or v.gathers or v.is_narrow or v.walks_lists),
+    trims_blocks = shape.trims_blocks(v),
     q_stages = q_stages,
     o_stages = o_stages,
     shared_bytes = shared_bytes(v, q_stages, o_stages),

@@ -18,12 +18,26 @@ function shape.registers(v, consumers, wanted)
   end
   local surveys = v.skips_blocks and v.is_ragged and v.pass == "forward" -- its dealer evaluates a mask's bounds too
   local finds_much = v.gathers or v.is_ragged and wanted and wanted <= 224 or v.skips_blocks and v.pass == "backward"
-  local spares_some = v.pass == "backward" or v.skips_blocks or wanted and wanted <= (v.is_ragged and 232 or 200)
+  local looks_up_blocks = v.skips_blocks or v.walks_lists
+  local spares_some = v.pass == "backward" or looks_up_blocks or wanted and wanted <= (v.is_ragged and 232 or 200)
   local deals_quantised = v.is_ragged and v.quantises and v.v_format.is_narrow -- its dealer would spill with the least
   local producer = surveys and 72 or finds_much and 56 or (spares_some or deals_quantised) and 40 or 24
   local two = { consumer = (504 - producer) // 2, producer = producer }
   local three = v.is_ragged and wanted and wanted <= 152 and { consumer = 152, producer = 56 }
   return ({ {}, two, three or { consumer = 160, producer = 32 } })[consumers]
+end
+
+-- Two CTAs of one consumer each can share an SM. Their threads start with 128 registers, and then divide them so.
+shape.PAIRED = { threads = 256, consumer_registers = 216, producer_registers = 40, unpacker_registers = false }
+
+-- Returns whether an SM has the shared memory for two CTAs that take this much each.
+function shape.two_fit(v, bytes)
+  return 2 * (bytes + 1024) <= v.target.sm_shared_bytes
+end
+
+-- Returns whether TMA trims each block of K and V to its length, as tma/load_trimmed.cuh describes.
+function shape.trims_blocks(v)
+  return v.walks_lists and not (v.gathers or v.is_narrow)
 end
 
 -- Returns the instructions that the target must have.
@@ -36,7 +50,7 @@ function shape.barrier_bytes(v)
   if v.pass == "forward" then
     return 3072
   end
-  return (v.is_ragged and 1536 or 1024) + (v.skips_blocks and 512 or 0)
+  return (v.is_ragged and 1536 or 1024) + ((v.skips_blocks or v.walks_lists) and 512 or 0)
 end
 
 -- Returns the largest N of a wgmma whose accumulator fits the registers that each of a CTA's threads starts with.

@@ -35,5 +35,7 @@ struct Step {
     if (++member == Sweep::members(args)) member = 0, block += descends(args) ? -1 : 1;
   }
 
-  DEVICE int head(const Work& work) const { return Sweep::walked_head(work, member); }
+  DEVICE int head(const Work& work, const Path<Sweep>& path) const {
+    return Sweep::walked_head(work, Sweep::member_at(path, block, member));
+  }
 };
