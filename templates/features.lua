@@ -23,6 +23,7 @@
 --                    As a function, it also gets pointer(tensor, item), which returns the lines of a strided tensor.
 --   backward_step    one more launch of the backward: its name, its struct of arguments and its descriptor part
 --   determinism      descriptor lines that say when its backward can be deterministic
+local block_sparse = require "templates/features/block_sparse/record"
 local functions = require "templates/features/functions/records"
 local util = require "generator/lua/util"
 
@@ -41,6 +42,7 @@ local PROPERTIES = {
   "shares_keys", -- V is the start of K, and the kernel gets Q and K in two parts: those channels, and the rest
   "has_row_scales", -- each key's FP8 codes have scales, and its last channels may have 16 bits
   "skips_blocks", -- a tile leaves out the blocks that a mask function hides, so tiles differ in cost
+  "walks_lists", -- a tile walks a list of blocks that an earlier launch made, and a block of keys may be short
   "has_wild_scores", -- any score may be infinite or NaN, and so may its derivative
   "learns_inputs", -- the sweep of queries adds each score's gradient to the tensors that a score function read
   "reads_early", -- finding a tile or preparing a block may read the caller's memory, so no launch may overlap another
@@ -120,6 +122,7 @@ local records = {
       "u32 plane_heads = heads / args.mask_heads",
     },
   },
+  block_sparse,
   {
     name = "holes",
     registers = function(v)

@@ -39,9 +39,10 @@ local mask = {
     return v.pass == "backward" and 4 or (v.scores_are_plain and 12 or 4) + (v.is_ragged and 8 or 0)
   end,
   properties = function(v)
-    -- A custom mask and the decode kernel choose their blocks in ways of their own. With wide heads in a ragged batch,
-    -- shared memory has no room for the list of blocks.
-    local skips_blocks = not (v.is_custom or v.pass == "decode" or v.is_wide and (v.packed or v.cached))
+    -- A custom mask, a layout and the decode kernel choose their blocks in ways of their own. With wide heads in a
+    -- ragged batch, shared memory has no room for the list of blocks.
+    local has_own_path = v.is_custom or v.block_sparse or v.pass == "decode"
+    local skips_blocks = not (has_own_path or v.is_wide and (v.packed or v.cached))
     return { needs_diagonal = true, reads_early = reads_tensors(v), skips_blocks = skips_blocks }
   end,
   headers = HEADER,
