@@ -16,7 +16,7 @@ struct alignas(16) List {
   int first_full, end_full;  // the band hides nothing in this range of its entries
 };
 
-// An entry has a unit's number along the list, and above that its member.
+// An entry of a row is its unit's first key. One of a column has its unit's row, and above that its member.
 constexpr u32 UNIT_BITS = 20;
 
 // A tile whose list is empty still walks one unit, with all of its keys hidden and unread. This entry is for that.

@@ -26,10 +26,10 @@ class ListWriter {
       : args(args), band(band), has_entries(has_entries), list{first, 0, 0, 0} {}
 
   // Appends the units of the lanes that keep theirs.
-  DEVICE Marks add(bool keeps, int unit, u32 member) {
+  DEVICE Marks add(bool keeps, int unit, u32 entry) {
     const Marks marks = {lanes_where(keeps), static_cast<u32>(list.count)};
     const u32 place = list.first + marks.before + count_bits(marks.kept & low_bits(lane_index()));
-    if (keeps && has_entries) args.entries[place] = unit | member << UNIT_BITS;
+    if (keeps && has_entries) args.entries[place] = entry;
     list.count += count_bits(marks.kept);
     list.first_full += count_bits(lanes_where(keeps && unit < band.first_full));
     list.end_full += count_bits(lanes_where(keeps && unit < band.end_full));
@@ -91,7 +91,7 @@ DEVICE void list_row(const ListArguments& args, u32 index) {
     UNROLL
     for (int w = 0; w < WORDS; w++) {
       const u32 unit = first + 32 * w + lane_index();
-      const Marks marks = writer.add(keeps[w], static_cast<int>(unit), 0);
+      const Marks marks = writer.add(keeps[w], static_cast<int>(unit), unit * KEY_UNIT);
       if (WALKS_COLUMNS && lane_index() == 0 && unit < args.key_units) marks_at(args, plane, row, unit) = marks;
     }
   }
@@ -122,7 +122,8 @@ DEVICE void list_column(const ListArguments& args, u32 index) {
   ListWriter writer(args, BLANK_ENTRY + 1 + rows_before * args.row_room + before, band, true);
   NO_UNROLL
   for (u32 pair = lane_index(); pair - lane_index() < pairs; pair += 32) {
-    writer.add(marks_of(pair).kept >> column % 32 & 1, static_cast<int>(pair / args.group), pair % args.group);
+    const u32 row = pair / args.group;
+    writer.add(marks_of(pair).kept >> column % 32 & 1, static_cast<int>(row), row | pair % args.group << UNIT_BITS);
   }
   writer.finish(args.row_lists + index);
 }

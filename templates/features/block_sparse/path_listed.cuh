@@ -16,8 +16,8 @@ class Path {
       : entries(args.entries), first(work.first_entry), last_block(work.blocks - 1) {}
 
   DEVICE int column(u32 block) const {
-    const u32 unit = Side::OF_KEYS ? entry(block) % (1 << UNIT_BITS) : entry(block);
-    return static_cast<int>(unit * UNIT + block % UNIT_BLOCKS * Side::BLOCK);
+    const u32 start = Side::OF_KEYS ? entry(block) % (1 << UNIT_BITS) * UNIT : entry(block);
+    return static_cast<int>(start + block % UNIT_BLOCKS * Side::BLOCK);
   }
 
   // Returns the query head, within its GQA group, that a tile of keys meets in this block.

@@ -23,7 +23,9 @@ return {
     return { walks_lists = true, needs_plain_tiles = true, gathers = v.is_narrow or v.is_wide }
   end,
   headers = "features/block_sparse/short_block.cuh",
-  filter = "ShortBlock<Where>",
+  filter = function(v)
+    return ("ShortBlock<Where, /*LOOKS_LATE=*/%s>"):format(v.pass == "forward")
+  end,
   may_read = "(key < keys_end(args, work, key))",
   arguments = {
     "u32* lists = lists",

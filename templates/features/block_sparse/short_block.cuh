@@ -9,21 +9,34 @@ DEVICE int keys_end(const Arguments& args, const Work& work, int key) {
   return min(work.key_limit, block_end(args, work.sequence.batch, key));
 }
 
-template <class Where>
+// Finding a block's end takes its entry in the list, and then a load that depends on it. The forward would wait for
+// those before it issued Q K'. So it looks late, in is_mixed, when it has to wait for P V anyway.
+template <class Where, bool LOOKS_LATE>
 class ShortBlock {
   using Scores = typename Where::Scores;
 
  public:
   DEVICE ShortBlock(const Arguments& args, const Work& work, const Where& place)
-      : room(Where::OF_KEYS ? work.key_limit - place.rows[0]
-                            : keys_end(args, work, place.first_column) - place.column(0)) {}
+      : args(args), work(work), first_key(Where::OF_KEYS ? place.rows[0] : place.first_column) {
+    if (!LOOKS_LATE) look();
+  }
 
-  DEVICE bool is_mixed() const { return any_lane(hides(Scores::COUNT - 1)); }
+  DEVICE bool is_mixed() const {
+    if (LOOKS_LATE) look();
+    return any_lane(hides(Scores::COUNT - 1));
+  }
 
   DEVICE bool hides(int i) const {
     return (Where::OF_KEYS ? Scores::row(Scores::row_of(i)) - Scores::row(0) : Scores::column_of(i)) >= room;
   }
 
  private:
-  int room;  // the keys from this thread's first one up to the block's end
+  const Arguments& args;
+  const Work& work;
+  int first_key;
+  mutable int room = 0;  // the keys from this thread's first one up to the block's end
+
+  DEVICE void look() const {
+    room = (Where::OF_KEYS ? work.key_limit : keys_end(args, work, first_key) - Scores::first_column()) - first_key;
+  }
 };
