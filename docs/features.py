@@ -37,8 +37,8 @@ flashkiln explain --target sm_80 --dtype bf16 --head-dim 128 --mask causal --cac
 
 The names in the table are the fields of a [spec](specs.md), and the [glossary](glossary.md) explains them. Grouped
 query heads (GQA and MQA), causal masks and sliding windows go with every feature, except that a window does not go with
-a custom mask. `tree` needs a causal mask or a window, `positions` a window or ALiBi, and `fp32_bias` needs `bias`.
-`indices` goes with no mask, and `latent` and `scaled_rows` need [wide heads](latent.md).
+a custom mask or `block_sparse`. `tree` needs a causal mask or a window, `positions` a window or ALiBi, and `fp32_bias`
+needs `bias`. `indices` goes with no mask, and `latent` and `scaled_rows` need [wide heads](latent.md).
 """
 
 
@@ -52,6 +52,8 @@ def block(fields: Fields) -> str:
     usual = {"target": '"sm_90a"', "dtype": '"fp16"', "head_dim": "32", "mask": '"window"'}
     if fields.keys() & {"latent", "scaled_rows"}:
         usual |= {"head_dim": "576", "v_head_dim": "512"} | ({"k_dtype": '"e4m3"'} if "scaled_rows" in fields else {})
+    if "block_sparse" in fields:
+        usual["mask"] = '"causal"'
     if "indices" in fields:
         usual["mask"] = '"none"'
     fields = usual | fields

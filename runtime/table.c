@@ -129,7 +129,13 @@ static fk_status check_separator(fk_text line) {
 }
 
 // A column name that is nearly one of ours is refused as a typing mistake, since ignoring the column would change what
-// the rows mean.
+// the rows mean. The layout's columns do not count, because stored tables may have their own "block" or "layout".
+static bool is_misspelt(fk_text name) {
+  const fk_names before = {"column", column_names, DEVICE_COLUMNS + FK_FACT_block_sparse, 0};
+  const fk_names after = {"column", column_names + VARIANT_COLUMN, COLUMN_COUNT - VARIANT_COLUMN, 0};
+  return fk_name_is_near(&before, name) || fk_name_is_near(&after, name);
+}
+
 static fk_status parse_header(fk_table_reader* r, fk_text line) {
   fk_table_header* header = &r->header;
   uint64_t present = 0;
@@ -139,7 +145,7 @@ static fk_status parse_header(fk_table_reader* r, fk_text line) {
     size_t column = 0;
     header->columns[i] = NO_COLUMN;
     if (!fk_text_length(name)) continue;
-    if (!fk_name_is_known(&known_columns, name, &column) && !fk_name_is_near(&known_columns, name)) {
+    if (!fk_name_is_known(&known_columns, name, &column) && !is_misspelt(name)) {
       header->columns[i] = USERS_COLUMN, header->users_names[i] = name;
       fk_set_error("the column '%.*s' is not one of flashkiln's, and is ignored", FK_TEXT_ARGUMENTS(name));
       warn(r);

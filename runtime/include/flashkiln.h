@@ -131,7 +131,7 @@ typedef struct fk_problem {
   int64_t scaled_rows; /* a latent cache has FP8 rows with scales of their own, and may end them in 16 bits */
   /* The id of your own mask and score functions, from fk_find_functions or fk_define_functions. */
   int64_t functions;
-  /* Block-sparse attention, in which args.layout says which blocks of queries x keys are kept; see docs/sparse.md. */
+  /* Block-sparse attention, in which args.layout says which blocks are kept; see docs/block-sparse.md. */
   int64_t block_sparse;
   int64_t block_queries; /* a block's queries: a multiple of 64; 0 means block_keys */
   int64_t block_keys;    /* a block's keys: a multiple of 64; 0 means 128 */

@@ -107,7 +107,8 @@ def test_every_switch_has_a_record_and_every_record_a_switch(tmp_path):
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_a_problems_text_names_each_feature(feature):
-    head_dim, mask = 512 if feature in ("latent", "scaled_rows") else 16, "none" if feature == "indices" else "window"
+    head_dim = 512 if feature in ("latent", "scaled_rows") else 16
+    mask = "none" if feature in ("indices", "block_sparse") else "window"
     problem = "--target", "sm_90a", "--dtype", "fp16", "--head-dim", head_dim, "--mask", mask, "--q-len", 1
     needs = {"fp32_bias": ["--bias"], "scaled_rows": ["--k-dtype", "e4m3"]}
     flags = f"--{feature.replace('_', '-')}", *needs.get(feature, [])

@@ -101,7 +101,7 @@ def test_random_layouts_beside_other_features(seed):
     torch.manual_seed(seed)
     dim, dtype = draw.choice([16, 72, 128, 256]), draw.choice([torch.bfloat16, torch.float16])
     q_len, kv_len = draw.randint(100, 300), draw.randint(100, 300)
-    offers = {"window": (100, 30), "soft_cap": 3.0, "dropout": 0.25, "sinks": randn(4).float()}
+    offers = {"causal": True, "soft_cap": 3.0, "dropout": 0.25, "sinks": randn(4).float()}
     offers |= {"alibi_slopes": randn(4).float().abs() / 8, "bias": randn(1, 4, q_len, kv_len, dtype=dtype)}
     features = dict(draw.sample(list(offers.items()), 3), dropout_seed=torch.tensor([seed], device=DEVICE))
     inputs = random_qkv(q_len, kv_len, 1, 4, 2, dim, dtype=dtype)
@@ -224,6 +224,14 @@ def test_the_other_schedules_pass_check(fields, tmp_path):
     assert ", 0 failed, 0 skipped" in command("check", spec, *SWEEP_CASES)
 
 
+@needs_full
+@pytest.mark.skipif(DEVICE == "cuda", reason="only compiles")
+def test_hoppers_defaults_neither_spill_nor_serialise(tmp_path):
+    spec = write_spec(tmp_path, 'dtype = "bf16", head_dim = 128, block_sparse = true, pass = { "forward", "backward" }')
+    report = command("build", spec, "--strict", "-o", tmp_path / "sparse.fkb", env={"FLASHKILN_EMULATE": ""})
+    assert report.count(".wgmma-") == 4
+
+
 def test_a_prepared_layout_runs_as_a_custom_mask_where_only_those_kernels_are_loaded(tmp_path):
     spec = write_spec(tmp_path, 'dtype = "bf16", head_dim = 16, mask = "custom"')
     command("build", spec, "-o", tmp_path / "custom.fkb")
@@ -273,6 +281,12 @@ def test_c_runs_lists_with_the_default_strides():
     assert torch.equal(run(), attention(q, k, v, mask=BlockLayout(lists, block=64, counts=counts, key_lengths=lengths)))
 
 
+def test_a_stored_table_may_have_its_own_columns_named_block_and_layout(tmp_path):
+    names, cells = "dtype head_dim heads batch q_len kv_len block layout", "bf16 64 1 1 8 8 7 bshd"
+    (tmp_path / "t.tsv").write_text(f"{names}\n{cells}\n".replace(" ", "\t"))
+    assert "fwd-bf16-d64-none.sm90a" in command("generate", tmp_path / "t.tsv", "-o", tmp_path / "out")
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
@@ -281,6 +295,7 @@ def test_c_runs_lists_with_the_default_strides():
         ({"block_sparse": 0}, "block_keys is set, but block_sparse is off"),
         ({"list_length": -1}, "list_length is -1"),
         ({"mask": c.MASK_CUSTOM}, "block_sparse is not supported with a custom mask"),
+        ({"mask": c.MASK_WINDOW}, "put the window into the layout"),
         ({"packed": 1}, "block_sparse is not supported with packed"),
         ({"variant": b"q128-kv128"}, "block_queries is 64; this variant needs a multiple of 128"),
         ({"q_len": 2**26 + 1}, r"must be at most 2\^26"),

@@ -68,6 +68,8 @@ def given_to(page):
         visible = torch.ones(1, 1, 64, 64, dtype=torch.bool, device=DEVICE).tril()
         given |= {"visible": visible, "layout": visible[..., :1, :1], "pair_bias": randn(1, 1, 64, 64)}
         given |= {"q_len": 64, "kv_len": 64}
+    if page == "block-sparse.md":
+        given["key_lengths"] = integers([[50]])
     if page == "functions.md":
         given |= dict(zip(("query", "key", "value"), randn(3, 1, 1, 64, 64), strict=True))
         given |= {"document": integers([[0] * 20 + [1] * 44]), "table": randn(1, 257)}

@@ -67,6 +67,16 @@ def test_a_block_sparse_layout(block, mask_heads, causal):
     assert_trains_accurately(ours, *inputs, mask=square[..., :q_len, :kv_len], causal=causal)
 
 
+def test_a_layout_packed_as_a_custom_mask_gives_the_same_result(caplog):
+    caplog.set_level("INFO", "flashkiln")
+    layout, inputs = coins(2, 5, 7), random_qkv(300, 410, heads=2)
+    square = layout.repeat_interleave(64, 1).repeat_interleave(64, 2)[..., :300, :410]
+    prepared = prepare_mask(layout, block=64, lengths=(300, 410))
+    out = attention(*inputs, mask=prepared, tile=(128, 128))  # a tile that no layout of such blocks can have
+    assert "a layout runs as a custom mask" in caplog.text
+    assert torch.equal(out, attention(*inputs, mask=square, tile=(128, 128)))
+
+
 def test_a_layout_needs_no_square_of_bits():
     prepared = prepare_mask(coins(40, 40), block=256)
     assert prepared.shape == (1, 1, 10240, 10240)

@@ -4,7 +4,7 @@
 // The lists count in "units" of QUERY_UNIT queries by KEY_UNIT keys. A layout's block is made of whole units, and a
 // unit of whole tiles and blocks of the kernel. Each row of units has a list of the kept ones that lie within the
 // mask's band, in rising order. In the backward each column has one too, with an entry for each query head ("member")
-// of the KV head that keeps the unit.
+// of the KV head that keeps the unit. A forward that quantises has only the counts of those.
 #pragma once
 
 #include "../../core/span.cuh"
@@ -30,6 +30,16 @@ struct Skips {
   int first_full = 0, end_full = 0;  // in blocks
   int key_limit = NO_END;            // the keys from this one on are hidden from the whole tile
 };
+
+DEVICE const List& row_list(const Arguments& args, u32 batch, u32 head, u32 query) {
+  const u32 plane = batch * args.list_heads + head / args.plane_heads;
+  return reinterpret_cast<const List*>(args.lists)[plane * args.query_units + query / QUERY_UNIT];
+}
+
+DEVICE const List& column_list(const Arguments& args, u32 batch, u32 kv_head, u32 key) {
+  const u32 plane = batch * args.column_heads + kv_head / args.column_kv_heads;
+  return reinterpret_cast<const List*>(args.lists)[args.row_lists + plane * args.key_units + key / KEY_UNIT];
+}
 
 // Returns the key at which a key's block of the layout truly ends. The rest of a "short" block may hold anything.
 template <class AnyArguments>

@@ -92,7 +92,7 @@ DEVICE void list_row(const ListArguments& args, u32 index) {
     for (int w = 0; w < WORDS; w++) {
       const u32 unit = first + 32 * w + lane_index();
       const Marks marks = writer.add(keeps[w], static_cast<int>(unit), unit * KEY_UNIT);
-      if (WALKS_COLUMNS && lane_index() == 0 && unit < args.key_units) marks_at(args, plane, row, unit) = marks;
+      if (COUNTS_COLUMNS && lane_index() == 0 && unit < args.key_units) marks_at(args, plane, row, unit) = marks;
     }
   }
   writer.finish(index);
@@ -109,7 +109,7 @@ DEVICE void list_column(const ListArguments& args, u32 index) {
   };
   u32 before = 0;
   UNROLL_BY(4)
-  for (u32 pair = lane_index(); pair < pairs; pair += 32) {
+  for (u32 pair = lane_index(); WALKS_COLUMNS && pair < pairs; pair += 32) {
     const Marks marks = marks_of(pair);
     before += marks.before + count_bits(marks.kept & low_bits(static_cast<int>(column % 32)));
   }
@@ -119,7 +119,7 @@ DEVICE void list_column(const ListArguments& args, u32 index) {
   const Mask mask = {args.q_len, args.kv_len, args.lower, args.upper};
   const Blocks band = mask.transposed().blocks<QUERY_UNIT>(0, static_cast<int>(column) * KEY_UNIT, KEY_UNIT);
   const u32 rows_before = (WALKS_ROWS ? args.row_lists : 0) + batch_head * pairs;
-  ListWriter writer(args, BLANK_ENTRY + 1 + rows_before * args.row_room + before, band, true);
+  ListWriter writer(args, BLANK_ENTRY + 1 + rows_before * args.row_room + before, band, WALKS_COLUMNS);
   NO_UNROLL
   for (u32 pair = lane_index(); pair - lane_index() < pairs; pair += 32) {
     const u32 row = pair / args.group;

@@ -33,12 +33,9 @@ class Path {
   template <int LANES>
   DEVICE static void skip_hidden(const Arguments& args, Work& work) {
     if (work.blocks <= 0) return;
-    const u32 batch = work.sequence.batch, line = work.row / OWN_UNIT;
-    const u32 index = Side::OF_KEYS
-                          ? args.row_lists +
-                                (batch * args.column_heads + work.kv_head / args.column_kv_heads) * args.key_units
-                          : (batch * args.list_heads + work.head / args.plane_heads) * args.query_units;
-    const List list = reinterpret_cast<const List*>(args.lists)[index + line];
+    const u32 batch = work.sequence.batch;
+    const List list =
+        Side::OF_KEYS ? column_list(args, batch, work.kv_head, work.row) : row_list(args, batch, work.head, work.row);
     work.first_entry = list.count ? list.first : BLANK_ENTRY;
     work.first_full = list.first_full * UNIT_BLOCKS, work.end_full = list.end_full * UNIT_BLOCKS;
     work.key_limit = !list.count ? 0 : Side::OF_KEYS ? block_end(args, work.sequence.batch, work.row) : NO_END;

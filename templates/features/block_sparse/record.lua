@@ -15,6 +15,7 @@ return {
   refuses = "precision",
   check = function(v)
     local other = v.is_custom and "a custom mask" or v.packed and "packed" or v.cached and "cached"
+    other = other or v.mask == "window" and "a window; put the window into the layout"
     return other and ("block_sparse is not supported with %s"):format(other)
   end,
   registers = 4,
@@ -26,7 +27,10 @@ return {
   filter = function(v)
     return ("ShortBlock<Where, /*LOOKS_LATE=*/%s>"):format(v.pass == "forward")
   end,
-  may_read = "(key < keys_end(args, work, key))",
+  may_read = function(v)
+    -- A tile never meets a block that no row keeps, but the quantiser would.
+    return { "(key < keys_end(args, work, key))", v.quantises and "is_kept(args, work, key)" or nil }
+  end,
   arguments = {
     "u32* lists = lists",
     "u32* entries = entries",
