@@ -25,10 +25,14 @@ from ._operators import dispatched_backward, dispatched_forward
 from ._options import DTYPES, TENSOR_EXTRAS, Extras, Options
 
 
+def is_autocasting() -> bool:
+    # Without an argument, is_autocast_enabled asks about CUDA and takes half the time.
+    return torch.is_autocast_enabled() if DEVICE_TYPE == "cuda" else torch.is_autocast_enabled(DEVICE_TYPE)
+
+
 def autocast(*inputs: Tensor) -> list[Tensor]:
     """Cast the inputs to autocast's dtype, if autocast is on. Inputs of 8 bits or fewer stay as they are."""
-    # Without an argument, is_autocast_enabled asks about CUDA and takes half the time.
-    if not (torch.is_autocast_enabled() if DEVICE_TYPE == "cuda" else torch.is_autocast_enabled(DEVICE_TYPE)):
+    if not is_autocasting():
         return [*inputs]
     dtype = torch.get_autocast_dtype(DEVICE_TYPE)
     return [x.to(dtype) if x.dtype in DTYPES else x for x in inputs]

@@ -13,7 +13,7 @@ from ._backward import Gradients, Outputs, backward
 from ._call import check_like
 from ._dispatch import is_watched, refuse_derivative
 from ._features import as_batch, with_cache, with_features, with_masks
-from ._functions import with_functions
+from ._functions import Traced, trace_functions, with_functions
 from ._helpers import check_tensors
 from ._kernels import forced_variant, window_sides
 from ._latent import as_single_queries, with_indices, with_latent
@@ -23,7 +23,7 @@ from ._masks import PreparedMask
 from ._narrow import Precision, with_channels_paired, with_narrow
 from ._operators import dispatched_backward
 from ._options import Cache, Extras, Options, half_dtype
-from ._repeat import RepeatedForward, may_repeat, recall, remember, signature_of
+from ._repeat import RepeatedForward, attention_signature, may_repeat, recall, remember
 from ._rows import RowLayout
 
 
@@ -110,7 +110,7 @@ def _check_indexed(q: Tensor, given: Features) -> None:
             )
 
 
-def _read_extras(inputs: list[Tensor], given: Features, options: Options) -> tuple[list[Tensor], Options, Extras]:
+def _read_extras(inputs: list[Tensor], given: Features, options: Options, traced: Traced | None) -> tuple[list[Tensor], Options, Extras]:
     check_tensors(**{name: value for name, value in given.items() if name in _TENSOR_KEYWORDS})
     q_starts, kv_starts, cache = given.get("q_starts"), given.get("kv_starts"), _read_cache(given)
     if q_starts is None and kv_starts is not None:
@@ -142,7 +142,7 @@ def _read_extras(inputs: list[Tensor], given: Features, options: Options) -> tup
     if indices is not None:
         options, extras = with_indices(listers, k, options, extras, indices)
     options, extras = with_latent(inputs, options, extras, q_v, given.get("row_layout"))
-    options, extras = with_functions(q, options, extras, given.get("mask_mod"), given.get("score_mod"))
+    options, extras = with_functions(options, extras, traced)
     masks: dict[str, Any] = {name: value for name, value in given.items() if name in _MASK_KEYWORDS}
     narrow: dict[str, Any] = {name: value for name, value in given.items() if name in _NARROW_KEYWORDS}
     if narrow:
@@ -151,7 +151,7 @@ def _read_extras(inputs: list[Tensor], given: Features, options: Options) -> tup
     return inputs, *(with_masks(q, k, options, extras, **masks) if masks else (options, extras))
 
 
-def _read(inputs: list[Tensor], given: Features, lse: bool) -> tuple[list[Tensor], Options, Extras | None]:
+def _read(inputs: list[Tensor], given: Features, lse: bool, traced: Traced | None) -> tuple[list[Tensor], Options, Extras | None]:
     if not given.keys() <= _KEYWORDS:
         known = ", ".join(Features.__annotations__)
         raise TypeError(f"flashkiln: unknown keyword {min(given.keys() - _KEYWORDS)!r}; known: {known}")
@@ -169,7 +169,7 @@ def _read(inputs: list[Tensor], given: Features, lse: bool) -> tuple[list[Tensor
             raise NotImplementedError(f"flashkiln: out_dtype is {out_dtype}; it must be the inputs' or torch.float32")
     if given.get("deterministic"):
         options = options.with_on(deterministic=True)
-    return (inputs, options, None) if given.keys() <= _PLAIN_KEYWORDS else _read_extras(inputs, given, options)
+    return (inputs, options, None) if given.keys() <= _PLAIN_KEYWORDS else _read_extras(inputs, given, options, traced)
 
 
 def _attend_listed(
@@ -278,13 +278,12 @@ def attention(
         tile, warps: force a kernel with this tile of (queries, keys), or this many warps.
     """
     q, k, v = autocast(q, k, v)
-    signature, repeat = signature_of(q, k, v, out, return_lse, *features.values()), None
-    if signature is not None:
-        signature += (k.data_ptr() == v.data_ptr(), *features)
-        if (repeat := recall(signature)) and (results := repeat(q, k, v, out, features)) is not None:
-            return results
+    traced = trace_functions(q, features.get("mask_mod"), features.get("score_mod"))
+    signature = attention_signature(q, k, v, features, out, return_lse, traced)
+    if (repeat := recall(signature)) and (results := repeat(q, k, v, out, features, traced)) is not None:
+        return results
 
-    inputs, options, extras = _read([q, k, v], features, return_lse)
+    inputs, options, extras = _read([q, k, v], features, return_lse, traced)
     if extras is not None and extras.indices is not None:
         return _attend_listed(inputs, options, extras, q.shape[:-1], out)
     q, k, v = inputs
@@ -330,7 +329,8 @@ def attention_backward(
         raise ValueError(
             f"flashkiln: add_to has {len(add_to)} tensors; it takes q's, k's and v's, then the sinks' and the bias's"
         )
-    inputs, options, extras = _read([q, k, v], features, False)
+    traced = trace_functions(q, features.get("mask_mod"), features.get("score_mod"))
+    inputs, options, extras = _read([q, k, v], features, False, traced)
     outputs, sums = Outputs(out, d_out, lse, d_lse), None if add_to is None else Gradients(*add_to)
     refuse_derivative("scale", options.scale)
     watched = is_watched(q, k, v, *outputs, *add_to or (), *(extras or Extras()).tensors())

@@ -81,7 +81,8 @@ def _input_name(letter: str, index: int) -> tuple[int, object]:
     return ctypes.addressof(name), name
 
 
-def _pack_inputs(captured: Captured, gradients: Sequence[Tensor | None]) -> bytes:
+def pack_inputs(captured: Captured, gradients: Sequence[Tensor | None] = ()) -> "array[int]":
+    """Return an array of fk_input."""
     packed = b""
     for i, x in enumerate(captured.tensors):
         unused, gradient = (0,) * (c.INPUT_AXES - x.dim()), address(gradients[i]) if gradients else 0
@@ -90,7 +91,7 @@ def _pack_inputs(captured: Captured, gradients: Sequence[Tensor | None]) -> byte
         )
     for i, number in enumerate(captured.numbers):
         packed += c.SCALAR_INPUT.pack(_input_name("n", i)[0], number)
-    return packed
+    return array("Q", packed)
 
 
 class _TailWithInputs(bytes):
@@ -216,7 +217,7 @@ class Call:
         """Pack the fields of fk_args that follow the LSE, stopping after the last group that this call needs."""
         packed, inputs = self._pack_features(k, extras, gradients, d_bias), None
         if extras.captured is not None:
-            inputs = array("Q", _pack_inputs(extras.captured, d_captured))
+            inputs = pack_inputs(extras.captured, d_captured)
             count = len(extras.captured.tensors) + len(extras.captured.numbers)
             packed = packed.ljust(_BEFORE_INPUTS, b"\0") + c.INPUTS.pack(inputs.buffer_info()[0], count)
         if extras.layout is not None:

@@ -10,10 +10,11 @@ from torch import Tensor
 from ._attend import attend, autocast
 from ._dispatch import is_watched
 from ._features import with_masks
-from ._functions import Function, with_functions
+from ._functions import Function, trace_functions, with_functions
 from ._helpers import check_tensors
 from ._masks import PreparedMask, prepare_mask
 from ._options import Extras, Options
+from ._repeat import RepeatedForward, attention_signature, may_repeat, recall, remember
 
 _LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
 
@@ -112,9 +113,19 @@ def flex_attention(
         raise ValueError(f"flashkiln: query has {q.size(1)} heads and key {k.size(1)}; that needs enable_gqa=True")
     if k.size(0) == v.size(0) == 1 < q.size(0):
         k, v = (x.expand(q.size(0), -1, -1, -1) for x in (k, v))
-    options, extras = Options(heads_first=True, scale=scale, lse=return_lse), Extras()
+    given: dict[str, Any] = {"heads_first": True, "scale": scale}
+    listed = None
     if block_mask is not None:
         listed, mask_mod = _with_block_mask(block_mask, q, k, mask_mod)
+        given |= {"layout": listed._packed.data, "block": math.gcd(*block_mask.BLOCK_SIZE)}
+    traced = trace_functions(q, mask_mod, score_mod)
+    signature = attention_signature(q, k, v, given, None, return_lse, traced)
+    if (repeat := recall(signature)) and (results := repeat(q, k, v, None, given, traced)) is not None:
+        return results
+    options, extras = with_functions(Options(heads_first=True, scale=scale, lse=return_lse), Extras(), traced)
+    if listed is not None:
         options, extras = with_masks(q, k, options, extras, mask=listed)
-    out, lse = attend(q, k, v, *with_functions(q, options, extras, mask_mod, score_mod))
+    out, lse = attend(q, k, v, options, extras)
+    if signature is not None and repeat is None and may_repeat(options, extras, given, None):
+        remember(signature, RepeatedForward([q, k, v], options, extras, given, (out, lse)))
     return (out, lse) if return_lse else out

@@ -14,6 +14,13 @@ from ._trace import Graph, TracingMode
 Function = Callable[..., Any]
 
 
+class Traced(NamedTuple):
+    """A call's functions, as the text of their graph and its inputs."""
+
+    text: str
+    captured: Captured
+
+
 class _Trace(NamedTuple):
     text: str
     places: list[int]  # of each of the graph's tensors, among those of the functions' fingerprint
@@ -33,7 +40,7 @@ def _result_of(function: Function, arguments: list[Any]) -> Any:
         return function(*arguments)
 
 
-def _trace(device: torch.device, mask_mod: Function | None, score_mod: Function | None) -> tuple[str, Captured]:
+def _trace(device: torch.device, mask_mod: Function | None, score_mod: Function | None) -> Traced:
     graph, results = Graph(device), []
     score, *indices = [graph.add(argument) for argument in "sbhqk"]
     for role, function, arguments in (("score", score_mod, [score, *indices]), ("mask", mask_mod, indices)):
@@ -43,10 +50,10 @@ def _trace(device: torch.device, mask_mod: Function | None, score_mod: Function 
             results.append(f"{role} {graph.node_of(_result_of(function, arguments))}")
         if role == "score":  # a tensor that only the mask reads has no gradient
             results += [f"learn t{i}" for i, x in enumerate(graph.tensors) if x.requires_grad]
-    return "; ".join(graph.statements + results), Captured(tuple(graph.tensors), tuple(graph.numbers))
+    return Traced("; ".join(graph.statements + results), Captured(tuple(graph.tensors), tuple(graph.numbers)))
 
 
-def _trace_or_recall(device: torch.device, *functions: Any) -> tuple[str, Captured]:
+def _trace_or_recall(device: torch.device, *functions: Any) -> Traced:
     """Tracing takes as long as the rest of a call, so functions that have not changed are not traced again."""
     tensors: list[Tensor] = []
     try:
@@ -60,7 +67,7 @@ def _trace_or_recall(device: torch.device, *functions: Any) -> tuple[str, Captur
             _latest.clear()
         _latest[codes] = found, None
     elif trace:
-        return trace.text, Captured(tuple([tensors[i] for i in trace.places]), trace.numbers)
+        return Traced(trace.text, Captured(tuple([tensors[i] for i in trace.places]), trace.numbers))
     elif trace is None:
         with EagerWatch() as watch:
             text, captured = _trace(device, *functions)
@@ -69,14 +76,17 @@ def _trace_or_recall(device: torch.device, *functions: Any) -> tuple[str, Captur
         is_pure = all(x.device == device for x in tensors) and all(id(x) in places for x in captured.tensors)
         keeps = is_pure and not watch.saw_eager
         _latest[codes] = found, keeps and _Trace(text, [places[id(x)] for x in captured.tensors], captured.numbers)
-        return text, captured
+        return Traced(text, captured)
     return _trace(device, *functions)
 
 
-def with_functions(
-    q: Tensor, options: Options, extras: Extras, mask_mod: Function | None, score_mod: Function | None
-) -> tuple[Options, Extras]:
+def trace_functions(q: Tensor, mask_mod: Function | None, score_mod: Function | None) -> Traced | None:
     if mask_mod is None and score_mod is None:
+        return None
+    return (_trace if is_compiling() else _trace_or_recall)(q.device, mask_mod, score_mod)
+
+
+def with_functions(options: Options, extras: Extras, traced: Traced | None) -> tuple[Options, Extras]:
+    if traced is None:
         return options, extras
-    text, captured = (_trace if is_compiling() else _trace_or_recall)(q.device, mask_mod, score_mod)
-    return options._replace(functions=text), extras._replace(captured=captured)
+    return options._replace(functions=traced.text), extras._replace(captured=traced.captured)

@@ -6,7 +6,7 @@ call with that signature only fills in its addresses. A call that copies or conv
 """
 
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from ctypes import sizeof
 from typing import Any
 
@@ -15,8 +15,9 @@ from torch import Tensor
 
 from . import _call
 from . import _library as c
-from ._call import MAX_PREPARED, call_for, pack_strides
+from ._call import MAX_PREPARED, call_for, pack_inputs, pack_strides
 from ._dispatch import is_watched, mark_written
+from ._functions import Traced
 from ._options import Extras, Options
 from ._state import current_stream
 
@@ -42,7 +43,9 @@ _FORWARD_PLACES = {
     **{"kv_starts": _STARTS + 8, "alibi_slopes": _STARTS + 24, "sinks": _STARTS + 56, "dropout_seed": _STARTS + 72},
     **_offsets("serving", c.Serving, "valid_keys", "positions", "tree", "bias"),
     **_offsets("latent", c.Latent, "q_v"),
+    **_offsets("blocks", c.Layout, "layout"),
 }
+_INPUTS_WORD = (c.HelperArgs.inputs.offset - c.ARGS.size) // 8
 _APPEND_FIELDS = {"k_cache": "k", "v_cache": "v", "k": "new_k", "v": "new_v", "slots": "slots"}
 _APPEND_PLACES = _SHARED_PLACES | {name: getattr(c.HelperArgs, field).offset for name, field in _APPEND_FIELDS.items()}
 
@@ -60,6 +63,18 @@ def signature_of(*arguments: Any) -> Signature | None:
         else:
             return None
     return tuple(parts)
+
+
+def attention_signature(
+    q: Tensor, k: Tensor, v: Tensor, given: Mapping[str, Any], out: Tensor | None = None, lse: bool = False, traced: Traced | None = None
+) -> Signature | None:
+    """Return a forward's signature. Its functions count by their graph and tensors, so their numbers may change."""
+    values: Iterable[Any] = given.values()
+    if traced is not None:
+        others = [x for name, x in given.items() if name not in ("mask_mod", "score_mod")]
+        values = traced.text, *traced.captured.tensors, *others
+    signature = signature_of(q, k, v, out, lse, *values)
+    return signature and (*signature, k.data_ptr() == v.data_ptr(), *given)
 
 
 class _Template:
@@ -82,16 +97,16 @@ class _Template:
         return words
 
 
-def remember(signature: Signature, repeat: "RepeatedForward | RepeatedAppend") -> None:
+def remember(signature: Signature, repeat: "RepeatedForward | RepeatedAppend | None") -> None:
     """Keep a way to repeat the call, or the finding that there is none."""
     if len(_call.repeats) >= MAX_PREPARED:
         _call.repeats.clear()
-    _call.repeats[signature] = repeat if repeat.template.is_exact else False
+    _call.repeats[signature] = repeat if repeat and repeat.template.is_exact else False
 
 
-def recall(signature: Signature) -> Any:
-    """Return what repeats the call, or False if nothing can, or None if the signature is new."""
-    return _call.repeats.get(signature)
+def recall(signature: Signature | None) -> Any:
+    """Return what repeats the call, or False if nothing can, or None if the signature is new or absent."""
+    return signature and _call.repeats.get(signature)
 
 
 def may_repeat(options: Options, extras: Extras | None, given: Mapping[str, Any], out: Tensor | None) -> bool:
@@ -99,7 +114,7 @@ def may_repeat(options: Options, extras: Extras | None, given: Mapping[str, Any]
     pairs = (*(given.get("window") or ()), *(given.get("tile") or ()))
     if any(isinstance(x, Tensor) for x in pairs) or (out is not None and out.stride(-1) != 1):
         return False
-    return extras is None or all(x is None for x in (extras.cells, extras.indices, options.row_layout, options.layout))
+    return extras is None or all(x is None for x in (extras.cells, extras.indices, options.row_layout))
 
 
 class RepeatedForward:
@@ -123,7 +138,7 @@ class RepeatedForward:
         self.lse_shape = None if lse is None else tuple(lse.shape)
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, given: Mapping[str, Any]
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, given: Mapping[str, Any], traced: Traced | None = None
     ) -> Tensor | tuple[Tensor, Tensor] | None:
         """Return what `attention` does, or None if these addresses need copies, or the run was refused."""
         call = self.call
@@ -136,7 +151,11 @@ class RepeatedForward:
         else:
             result = q.new_empty_strided(self.out_shape, self.out_strides, dtype=call.out_dtype)
         lse = None if self.lse_shape is None else q.new_empty(self.lse_shape, dtype=torch.float32)
-        tail = self.template.filled(given).tobytes()
+        words = self.template.filled(given)
+        if traced is not None:
+            inputs = pack_inputs(traced.captured)
+            words[_INPUTS_WORD] = inputs.buffer_info()[0]
+        tail = words.tobytes()
         if call.launch(call.plan, q, k, v, result, self.o_strides, 0 if lse is None else lse.data_ptr(), tail):
             return None
         if out is not None:

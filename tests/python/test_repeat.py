@@ -3,8 +3,9 @@
 import pytest
 import torch
 from support import DEVICE, assert_accurate, integers, needs_full, randn, random_qkv, starts_of
+from torch.nn.attention.flex_attention import BlockMask
 
-from flashkiln import _attention, _cache, _call, append_to_cache, attention, pack_bits
+from flashkiln import _attention, _cache, _call, _flex, append_to_cache, attention, flex_attention, pack_bits
 
 
 def floats(*shape):
@@ -100,3 +101,27 @@ def test_a_repeated_append_writes_its_own_cache(by_slots, monkeypatch):
     assert torch.equal(caches[:, 2, :3], new)
     assert caches.count_nonzero() == new.count_nonzero()
     assert not first[:, 2].any()
+
+
+@pytest.mark.parametrize("entry", ["attention", "flex_attention", pytest.param("BlockMask", marks=needs_full)])
+def test_a_repeated_call_reads_its_functions_tensors_and_numbers(entry, monkeypatch):
+    inputs = random_qkv(130, 130, 1, 1, dim=32)
+    heads_first = [x.transpose(1, 2) for x in inputs]
+
+    def call(table, slope, seen):
+        def score_mod(score, _b, _h, _i, j):
+            return score * slope + table[j]
+
+        if entry == "attention":
+            return attention(*inputs, score_mod=score_mod)
+        lists = integers([[[1, 1]]]), integers([[[[seen, 0], [1 - seen, 0]]]])
+        blocks = BlockMask.from_kv_blocks(*lists, seq_lengths=(130, 130)) if entry == "BlockMask" else None
+        return flex_attention(*heads_first, score_mod, blocks)
+
+    table = floats(130)
+    wanted = call(table, 0.25, 0)
+    _call.forget_plans()
+    assert not torch.equal(call(floats(130), 0.75, 1), wanted)
+    monkeypatch.setattr(_attention, "_read", None)
+    monkeypatch.setattr(_flex, "attend", None)
+    assert torch.equal(call(table, 0.25, 0), wanted)

@@ -300,3 +300,17 @@ def test_pretrained_gpt2_is_as_close_to_fp32_as_with_sdpa():
     usual, ours = ((logits(torch.float16, backend) - exact).norm() for backend in ("sdpa", "kiln"))
     print(f"error of the logits: SDPA {usual / exact.norm():.2e}, flashkiln {ours / exact.norm():.2e}")
     assert ours <= 1.25 * usual  # the other layers' roundings differ by chance
+
+
+@pytest.mark.parametrize("form", ["band", "booleans"])
+def test_a_generating_layer_reads_its_own_tensors(form):
+    def layer():
+        q, k, v = (torch.randn(2, 2, length, DIM, device=DEVICE).bfloat16() for length in (1, 40, 40))
+        valid, sinks = torch.rand(2, 1, 1, 40, device=DEVICE) > 0.4, torch.randn(2, device=DEVICE)
+        mask = flashkiln.pack_bits(valid).expand(-1, -1, 40, -1) if form == "band" else valid
+        got, _ = flashkiln.transformers.attend(SimpleNamespace(layer_idx=0), q, k, v, mask, s_aux=sinks)
+        inputs = [x.transpose(1, 2) for x in (q, k, v)]
+        return got, flashkiln.attention(*inputs, causal=True, valid_keys=valid[:, 0, 0], sinks=sinks)
+
+    for got, wanted in [layer() for _ in range(3)]:
+        torch.testing.assert_close(got, wanted)
