@@ -105,6 +105,10 @@ def per_item(x: Tensor) -> int:
     return 2 if stored_dtype(x.dtype) == c.NVFP4 else 1
 
 
+def _channel_strides(x: Tensor) -> tuple[int, ...]:
+    return x.stride() if per_item(x) == 1 else tuple(2 * n for n in x.stride())
+
+
 def _scores_tensor(x: Tensor) -> c.CTensor:
     """Describe a [batch, head, query, key] tensor to C. Axes of size 1 get a stride of 0, so that they broadcast."""
     batch, head, query = (0 if size == 1 else stride for size, stride in zip(x.shape[:3], x.stride(), strict=False))
@@ -201,7 +205,7 @@ class Call:
             return
         lengths = (sequences, q_len, kv_len) if heads else (0, 0, 0)
         self.lengths_and_scale = c.LENGTHS_AND_SCALE.pack(*lengths, self.scale)
-        self.strides = [pack_strides(tuple(n * per_item(x) for n in x.stride()), options) for x in (q, k, v)]
+        self.strides = [pack_strides(_channel_strides(x), options) for x in (q, k, v)]
         if layout:
             self.strides[1:] = [c.STRIDES.pack(*code_strides(k, layout))] * 2
         self.strides += [pack_strides(self.out_strides, options), c.STRIDES.pack(heads * q_len, 1, q_len)]

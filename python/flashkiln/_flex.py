@@ -107,12 +107,13 @@ def flex_attention(
     """
     check_tensors(query=query, key=key, value=value)
     q, k, v = autocast(query, key, value)
-    if not q.dim() == k.dim() == v.dim() == 4:
+    of_q, of_k, of_v = q.shape, k.shape, v.shape
+    if not len(of_q) == len(of_k) == len(of_v) == 4:
         raise ValueError(f"flashkiln: query, key and value have {q.dim()}, {k.dim()} and {v.dim()} axes; each needs 4")
-    if q.size(1) != k.size(1) and not enable_gqa:
-        raise ValueError(f"flashkiln: query has {q.size(1)} heads and key {k.size(1)}; that needs enable_gqa=True")
-    if k.size(0) == v.size(0) == 1 < q.size(0):
-        k, v = (x.expand(q.size(0), -1, -1, -1) for x in (k, v))
+    if of_q[1] != of_k[1] and not enable_gqa:
+        raise ValueError(f"flashkiln: query has {of_q[1]} heads and key {of_k[1]}; that needs enable_gqa=True")
+    if of_k[0] == of_v[0] == 1 < of_q[0]:
+        k, v = (x.expand(of_q[0], -1, -1, -1) for x in (k, v))
     given: dict[str, Any] = {"heads_first": True, "scale": scale}
     listed = None
     if block_mask is not None:

@@ -242,6 +242,8 @@ def attend(
     if "q_starts" in features:
         out = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **features)
         return out.unflatten(0, q.shape[:2]), None
+    # Even an idle keyword takes time to read, and each token's first layer has a new length to plan for.
+    features = {name: x for name, x in features.items() if x is not None and (name != "dropout" or x)}
     out = attention(q, k, v, **features)
     if signature is not None and repeat is None:
         remember(signature, _repeat_of({"q": q, "k": k, "v": v}, features, models))
