@@ -5,6 +5,7 @@ import math
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
 from functools import cache
 from typing import Any
 
@@ -159,6 +160,11 @@ def _plan(problem: c.Problem, v_starts_k: bool) -> c.Plan:
     return c.Plan(problem)
 
 
+def planned_keys(kv_len: int) -> int:
+    """Round up a single query's count of keys, by under an eighth or to 64, so that the next tokens share its plan."""
+    return kv_len + -kv_len % max(1 << kv_len.bit_length() >> 4, 64)
+
+
 class Call:
     """A plan, with the arguments that do not change from run to run.
 
@@ -192,7 +198,8 @@ class Call:
         if needs_padding or any(x.stride(3) != 1 and x.numel() for x in (q, k, v)):
             return
         self.sequences = sequences = batch if options.sequences is None else options.sequences
-        sizes = {"head_dim": head_dim, "v_head_dim": v_head_dim, "batch": sequences, "q_len": q_len, "kv_len": kv_len}
+        sizes = {"head_dim": head_dim, "v_head_dim": v_head_dim, "batch": sequences, "q_len": q_len}
+        sizes["kv_len"] = planned_keys(kv_len) if q_len == 1 and options.capacity is None else kv_len
         sizes |= {"heads": heads or 1, "kv_heads": kv_heads if heads else 1}
         try:
             self.plan = _plan(problem_for(dtypes, options, device=self.ordinal, **sizes), v_starts_k)
@@ -209,6 +216,15 @@ class Call:
         if layout:
             self.strides[1:] = [c.STRIDES.pack(*code_strides(k, layout))] * 2
         self.strides += [pack_strides(self.out_strides, options), c.STRIDES.pack(heads * q_len, 1, q_len)]
+
+    def with_keys(self, k: Tensor, v: Tensor) -> "Call":
+        """Return this call for a K and V of another length, which its plan must cover."""
+        call = copy(self)
+        batch, q_len, _, scale = c.LENGTHS_AND_SCALE.unpack(self.lengths_and_scale)
+        call.lengths_and_scale = c.LENGTHS_AND_SCALE.pack(batch, q_len, axes(k.shape, self.options)[1], scale)
+        call.strides = self.strides[:]
+        call.strides[1:3] = [pack_strides(_channel_strides(x), self.options) for x in (k, v)]
+        return call
 
     def pack_tail(
         self,

@@ -42,11 +42,12 @@ def fingerprint(x: Any, tensors: list[Tensor], depth: int = 0) -> Any:
         scope = x.__globals__
         reached = [scope[name] for name in _names_in(x.__code__) if name in scope]
         reached += [cell.cell_contents for cell in x.__closure__ or ()]
-        reached += (*(x.__defaults__ or ()), *(x.__kwdefaults__ or {}).values())
+        if x.__defaults__ or x.__kwdefaults__:
+            reached += (*(x.__defaults__ or ()), *(x.__kwdefaults__ or {}).values())
         return x.__code__, [fingerprint(y, tensors, depth + 1) for y in reached]
     if kind is Tensor or kind is torch.nn.Parameter:
         tensors.append(x)
-        first = [y is x for y in tensors].index(True)
+        first = len(tensors) > 1 and [y is x for y in tensors].index(True)
         return first, x.dtype, x.device, x.shape, x.requires_grad
     if kind in _PLAIN or (kind is ModuleType and x in _MODULES) or (kind is BuiltinFunctionType and x.__self__ is math):
         return kind, x

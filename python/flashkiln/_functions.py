@@ -14,7 +14,7 @@ from ._trace import Graph, TracingMode
 Function = Callable[..., Any]
 
 
-class Traced(NamedTuple):
+class TracedFunctions(NamedTuple):
     """A call's functions, as the text of their graph and its inputs."""
 
     text: str
@@ -40,7 +40,7 @@ def _result_of(function: Function, arguments: list[Any]) -> Any:
         return function(*arguments)
 
 
-def _trace(device: torch.device, mask_mod: Function | None, score_mod: Function | None) -> Traced:
+def _trace(device: torch.device, mask_mod: Function | None, score_mod: Function | None) -> TracedFunctions:
     graph, results = Graph(device), []
     score, *indices = [graph.add(argument) for argument in "sbhqk"]
     for role, function, arguments in (("score", score_mod, [score, *indices]), ("mask", mask_mod, indices)):
@@ -50,14 +50,14 @@ def _trace(device: torch.device, mask_mod: Function | None, score_mod: Function 
             results.append(f"{role} {graph.node_of(_result_of(function, arguments))}")
         if role == "score":  # a tensor that only the mask reads has no gradient
             results += [f"learn t{i}" for i, x in enumerate(graph.tensors) if x.requires_grad]
-    return Traced("; ".join(graph.statements + results), Captured(tuple(graph.tensors), tuple(graph.numbers)))
+    return TracedFunctions("; ".join(graph.statements + results), Captured(tuple(graph.tensors), tuple(graph.numbers)))
 
 
-def _trace_or_recall(device: torch.device, *functions: Any) -> Traced:
+def _trace_or_recall(device: torch.device, *functions: Any) -> TracedFunctions:
     """Tracing takes as long as the rest of a call, so functions that have not changed are not traced again."""
     tensors: list[Tensor] = []
     try:
-        found = device, fingerprint(functions, tensors)
+        found = device, fingerprint(functions[0], tensors), fingerprint(functions[1], tensors)
     except (Unstable, ValueError):  # a closure's cell may be empty
         return _trace(device, *functions)
     codes = getattr(functions[0], "__code__", None), getattr(functions[1], "__code__", None)
@@ -67,7 +67,7 @@ def _trace_or_recall(device: torch.device, *functions: Any) -> Traced:
             _latest.clear()
         _latest[codes] = found, None
     elif trace:
-        return Traced(trace.text, Captured(tuple([tensors[i] for i in trace.places]), trace.numbers))
+        return TracedFunctions(trace.text, Captured(tuple([tensors[i] for i in trace.places]), trace.numbers))
     elif trace is None:
         with EagerWatch() as watch:
             text, captured = _trace(device, *functions)
@@ -76,17 +76,17 @@ def _trace_or_recall(device: torch.device, *functions: Any) -> Traced:
         is_pure = all(x.device == device for x in tensors) and all(id(x) in places for x in captured.tensors)
         keeps = is_pure and not watch.saw_eager
         _latest[codes] = found, keeps and _Trace(text, [places[id(x)] for x in captured.tensors], captured.numbers)
-        return Traced(text, captured)
+        return TracedFunctions(text, captured)
     return _trace(device, *functions)
 
 
-def trace_functions(q: Tensor, mask_mod: Function | None, score_mod: Function | None) -> Traced | None:
+def trace_functions(q: Tensor, mask_mod: Function | None, score_mod: Function | None) -> TracedFunctions | None:
     if mask_mod is None and score_mod is None:
         return None
     return (_trace if is_compiling() else _trace_or_recall)(q.device, mask_mod, score_mod)
 
 
-def with_functions(options: Options, extras: Extras, traced: Traced | None) -> tuple[Options, Extras]:
+def with_functions(options: Options, extras: Extras, traced: TracedFunctions | None) -> tuple[Options, Extras]:
     if traced is None:
         return options, extras
     return options._replace(functions=traced.text), extras._replace(captured=traced.captured)

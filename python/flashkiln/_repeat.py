@@ -17,14 +17,15 @@ from . import _call
 from . import _library as c
 from ._call import MAX_PREPARED, call_for, pack_inputs, pack_strides
 from ._dispatch import is_watched, mark_written
-from ._functions import Traced
-from ._options import Extras, Options
+from ._functions import TracedFunctions
+from ._options import Captured, Extras, Options
 from ._state import current_stream
 
 Signature = tuple[object, ...]
 
 _CONSTANTS = frozenset({bool, int, float, str, tuple, torch.dtype, type(None)})
 _TENSORS = frozenset({Tensor, torch.nn.Parameter})
+_NO_FUNCTIONS = {"mask_mod": None, "score_mod": None}
 
 
 def _offsets(group: str, kind: Any, *names: str) -> dict[str, int]:
@@ -46,6 +47,7 @@ _FORWARD_PLACES = {
     **_offsets("blocks", c.Layout, "layout"),
 }
 _INPUTS_WORD = (c.HelperArgs.inputs.offset - c.ARGS.size) // 8
+_INPUT_WORDS, _INPUT_DATA_WORD = c.INPUT.size // 8, 2  # of fk_input
 _APPEND_FIELDS = {"k_cache": "k", "v_cache": "v", "k": "new_k", "v": "new_v", "slots": "slots"}
 _APPEND_PLACES = _SHARED_PLACES | {name: getattr(c.HelperArgs, field).offset for name, field in _APPEND_FIELDS.items()}
 
@@ -66,13 +68,12 @@ def signature_of(*arguments: Any) -> Signature | None:
 
 
 def attention_signature(
-    q: Tensor, k: Tensor, v: Tensor, given: Mapping[str, Any], out: Tensor | None = None, lse: bool = False, traced: Traced | None = None
+    q: Tensor, k: Tensor, v: Tensor, given: Mapping[str, Any], out: Tensor | None = None, lse: bool = False, traced: TracedFunctions | None = None
 ) -> Signature | None:
     """Return a forward's signature. Its functions count by their graph and tensors, so their numbers may change."""
     values: Iterable[Any] = given.values()
     if traced is not None:
-        others = [x for name, x in given.items() if name not in ("mask_mod", "score_mod")]
-        values = traced.text, *traced.captured.tensors, *others
+        values = traced.text, *traced.captured.tensors, *{**given, **_NO_FUNCTIONS}.values()
     signature = signature_of(q, k, v, out, lse, *values)
     return signature and (*signature, k.data_ptr() == v.data_ptr(), *given)
 
@@ -136,9 +137,18 @@ class RepeatedForward:
         self.out_shape, self.out_strides = tuple(out.shape), out.stride()
         self.o_strides = pack_strides((out if out.dim() == 4 else out.unsqueeze(0)).stride(), options)
         self.lse_shape = None if lse is None else tuple(lse.shape)
+        self.inputs = pack_inputs(extras.captured if extras and extras.captured else Captured())
+
+    def _inputs_of(self, captured: Captured) -> "array[int]":
+        if captured.numbers:
+            return pack_inputs(captured)
+        inputs = self.inputs[:]
+        for i, x in enumerate(captured.tensors):
+            inputs[i * _INPUT_WORDS + _INPUT_DATA_WORD] = x.data_ptr()
+        return inputs
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, given: Mapping[str, Any], traced: Traced | None = None
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, given: Mapping[str, Any], traced: TracedFunctions | None = None
     ) -> Tensor | tuple[Tensor, Tensor] | None:
         """Return what `attention` does, or None if these addresses need copies, or the run was refused."""
         call = self.call
@@ -153,7 +163,7 @@ class RepeatedForward:
         lse = None if self.lse_shape is None else q.new_empty(self.lse_shape, dtype=torch.float32)
         words = self.template.filled(given)
         if traced is not None:
-            inputs = pack_inputs(traced.captured)
+            inputs = self._inputs_of(traced.captured)
             words[_INPUTS_WORD] = inputs.buffer_info()[0]
         tail = words.tobytes()
         if call.launch(call.plan, q, k, v, result, self.o_strides, 0 if lse is None else lse.data_ptr(), tail):

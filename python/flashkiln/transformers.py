@@ -21,12 +21,11 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 
-from ._attend import is_autocasting
 from ._attention import attention
 from ._continuous_batching import admit_to_continuous_batching, decode_from_pages
 from ._documents import begin_forward, document_features, is_band, may_read
+from ._generation import TokenCall
 from ._masks import pack_bits, prepare_mask
-from ._repeat import attention_signature, recall, remember
 from ._routing import chosen_precision, mask_obstacle
 
 NAME = "kiln"
@@ -186,14 +185,6 @@ def _obstacle(q: Tensor, features: dict[str, Any]) -> str | None:
     return mask_obstacle(features.get("bias"), features["dropout"]) or ("one query" if q.size(1) == 1 else None)
 
 
-def _repeat_of(inputs: dict[str, Tensor], features: dict[str, Any], models: dict[str, Any]) -> Any:
-    """Return what repeats a call, provided that it read only the model's own tensors and none that were made for it."""
-    for name, x in (inputs | features).items():
-        if isinstance(x, Tensor) and (models.get(name) is None or models[name].data_ptr() != x.data_ptr()):
-            return None
-    return recall(attention_signature(inputs["q"], inputs["k"], inputs["v"], features))
-
-
 def attend(
     module: torch.nn.Module,
     query: Tensor,
@@ -206,14 +197,12 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Run one layer's attention, from [batch, head, token, channel] inputs to [batch, token, head, channel]."""
     causal = getattr(module, "is_causal", True) if given.get("is_causal") is None else given["is_causal"]
-    # While a model generates, each layer repeats the call of the layer before, which spares it all that follows.
-    signature = None
-    if query.size(2) == 1 and not is_autocasting():
-        named = {"attention_mask": attention_mask, "dropout": dropout, "scaling": scaling, "is_causal": causal}
-        signature = attention_signature(query, key, value, given | named)
-    models = {"q": query, "k": key, "v": value, "valid_keys": attention_mask, "sinks": given.get("s_aux")}
-    if (repeat := recall(signature)) and (out := repeat(query, key, value, None, models)) is not None:
-        return out, None
+    token = None
+    if query.size(2) == 1:
+        keywords = {**given, "dropout": dropout, "scaling": scaling, "is_causal": causal}
+        token = TokenCall(query, key, value, attention_mask, keywords)
+        if (out := token.repeat()) is not None:
+            return out, None
 
     if feature := _unsupported(attention_mask, given):
         raise NotImplementedError(f"flashkiln: the transformers backend does not take {feature}")
@@ -242,11 +231,9 @@ def attend(
     if "q_starts" in features:
         out = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **features)
         return out.unflatten(0, q.shape[:2]), None
-    # Even an idle keyword takes time to read, and each token's first layer has a new length to plan for.
-    features = {name: x for name, x in features.items() if x is not None and (name != "dropout" or x)}
     out = attention(q, k, v, **features)
-    if signature is not None and repeat is None:
-        remember(signature, _repeat_of({"q": q, "k": k, "v": v}, features, models))
+    if token is not None:
+        token.remember(q, k, v, features)
     return out, None
 
 

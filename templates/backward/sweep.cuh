@@ -43,15 +43,18 @@ struct SweepOf : Side {
 template <int CHANNELS, class Item, class Sums, class Sees>
 DEVICE void store_sums(const Strided<Item>& tensor, const Span& span, int head, int first_row, const Sums& sums,
                        float gain, bool accumulates, Sees sees) {
-  const auto row_sees = [&](int i) { return sees(first_row + Sums::row(Sums::row_of(i))); };
   if constexpr (sizeof(Item) == sizeof(float)) {
+    const auto row_sees = [&](int i) { return sees(first_row + Sums::row(Sums::row_of(i))); };
     each_pair<Sums, CHANNELS>(tensor, span, head, first_row, [&](int i, float* at) {
       const float low = row_sees(i) ? sums.value[i] * gain : 0.f, high = row_sees(i) ? sums.value[i + 1] * gain : 0.f;
       store_global(at, accumulates ? at[0] + low : low, accumulates ? at[1] + high : high);
     });
   } else {
+    u32 kept_bits[Sums::ROWS];  // opaque, or else each pair is predicated, and loads the gain again
+    UNROLL
+    for (int r = 0; r < Sums::ROWS; r++) kept_bits[r] = opaque(sees(first_row + Sums::row(r)) ? ~0u : 0u);
     store_pairs<Sums, CHANNELS>(tensor, span, head, first_row, [&](int i) {
-      return row_sees(i) ? Element::pack(sums.value[i] * gain, sums.value[i + 1] * gain) : 0u;
+      return Element::pack(sums.value[i] * gain, sums.value[i + 1] * gain) & kept_bits[Sums::row_of(i)];
     });
   }
 }

@@ -28,9 +28,10 @@ DEVICE void each_pair(RowAt row_at, Visit visit) {
 // Returns a row_at for the rows of one head of a sequence, from `first_row` on.
 template <class Values, class Item>
 DEVICE auto rows_from(const Strided<Item>& tensor, const Span& span, int head, int first_row) {
-  return [&tensor, &span, head, first_row](int r) {
-    const int row = first_row + Values::row(r);
-    return span.has(row) ? tensor.first_row(span, head) + row * tensor.token_stride : nullptr;
+  // The addresses differ by constant multiples of the stride, and so need no branch around their arithmetic.
+  Item* const first = tensor.first_row(span, head) + (first_row + Values::row(0)) * tensor.token_stride;
+  return [&tensor, &span, first, first_row](int r) {
+    return span.has(first_row + Values::row(r)) ? first + (Values::row(r) - Values::row(0)) * tensor.token_stride : nullptr;
   };
 }
 

@@ -61,23 +61,17 @@ class SliceCodes {
     }
   }
 
-  // `block` is a Tile of the slice's channels. The first EARLY panels are unpacked before await_buffer() is called.
-  template <int EARLY = 0, class Block, class Await>
-  DEVICE void store(const Arguments& args, int i, Block& block, Await await_buffer) const {
+  // `block` is a Tile of the slice's channels.
+  template <class Block>
+  DEVICE void store(const Arguments& args, int i, Block& block) const {
     const u32 place = OwnKeys::row(i) * 128 + (own_channel() / 8 ^ swizzle(OwnKeys::row(i))) * 16;
-    Chunk elements[PANELS][2];
-    UNROLL
-    for (int panel = 0; panel < min(EARLY, PANELS); panel++) {
-      scalings[i].unpack(args, panel, codes[i][panel], elements[panel]);
-      if constexpr (EARLY > 0) pin(elements[panel][0].word), pin(elements[panel][1].word);
-    }
-    await_buffer();
     UNROLL
     for (int panel = 0; panel < PANELS; panel++) {
-      if (panel >= EARLY) scalings[i].unpack(args, panel, codes[i][panel], elements[panel]);
+      Chunk elements[2];
+      scalings[i].unpack(args, panel, codes[i][panel], elements);
       UNROLL
       for (int half = 0; half < 2; half++) {
-        if (OwnKeys::has(i) && lies_inside(panel)) store_shared(&block.panel[panel][place ^ half * 16], elements[panel][half]);
+        if (OwnKeys::has(i) && lies_inside(panel)) store_shared(&block.panel[panel][place ^ half * 16], elements[half]);
       }
     }
   }

@@ -16,21 +16,32 @@ struct Run : Tile<64, COLUMNS> {
   using Run::Tile::panel;
   using Run::Tile::PANELS;
 
-  // Starts the TMA load, which counts as one arrival at `full`. Boxes past the end of the sequence are left out. With
-  // `only_prefetches`, the first box is prefetched into L2 instead.
-  DEVICE void load(const Arguments& args, const Work& work, int first_row, Barrier& full, bool only_prefetches) {
-    const int rows = only_prefetches ? 1 : max(rows_inside(args, work, first_row), 1);
-    if (!only_prefetches) full.arrive_expecting(((rows + args.box_rows - 1) & -args.box_rows) * PANELS * 128);
+  // Starts the TMA load, which counts as one arrival at `full`. Boxes past the end of the sequence are left out, but
+  // for the first.
+  DEVICE void load(const Arguments& args, const Work& work, int first_row, Barrier& full) {
+    const int rows = max(rows_inside(args, work, first_row), 1);
+    full.arrive_expecting(((rows + args.box_rows - 1) & -args.box_rows) * PANELS * 128);
     each_box(args, work, first_row, rows, [&](const Box<true>& box, int row, int i) {
       int channel = 64 * i;
       const TensorMap& map = query_map(args, channel);
-      only_prefetches ? box.prefetch(map, channel) : box.load(&panel[i][row * 128], full, map, channel);
+      box.load(&panel[i][row * 128], full, map, channel);
     });
   }
 
+  // Prefetches the first box into L2.
+  DEVICE static void prefetch(const Arguments& args, const Work& work, int first_row) {
+    UNROLL
+    for (int i = 0; i < PANELS; i++) {
+      int channel = 64 * i;
+      const TensorMap& map = query_map(args, channel);
+      first_box(args, work, first_row).prefetch(map, channel);
+    }
+  }
+
   DEVICE void store(const Arguments& args, const Work& work, int first_row, const TensorMap& map) const {
-    each_box(args, work, first_row, rows_inside(args, work, first_row),
-             [&](const Box<true>& box, int row, int i) { box.store(&panel[i][row * 128], map, 64 * i); });
+    const int rows = rows_inside(args, work, first_row);
+    if (rows <= 0) return;
+    each_box(args, work, first_row, rows, [&](const Box<true>& box, int row, int i) { box.store(&panel[i][row * 128], map, 64 * i); });
   }
 
   // Returns how many of a run's rows lie in its sequence; or 0 or less for none.
@@ -39,18 +50,24 @@ struct Run : Tile<64, COLUMNS> {
   }
 
  private:
-  // Calls visit(box, its first row in the run, panel) for the boxes that hold the run's first `rows` rows.
+  DEVICE static Box<true> first_box(const Arguments& args, const Work& work, int first_row) {
+    const int row = max(first_row, 0);
+    return {packing_of(args).query(row), work.head + packing_of(args).member(row), work.sequence.queries(args)};
+  }
+
+  // Calls visit(box, its first row in the run, panel) for the boxes that hold the run's first `rows` rows, at least 1.
   template <class Visit>
   DEVICE static void each_box(const Arguments& args, const Work& work, int first_row, int rows, Visit visit) {
-    const Packing packing = packing_of(args);
-    Box<true> box = {packing.query(first_row), work.head + packing.member(first_row), work.sequence.queries(args)};
-    const int end_head = work.head + packing.heads;
+    const int heads = static_cast<int>(packing_of(args).heads);
+    Box<true> box = first_box(args, work, first_row);
     NO_UNROLL
-    for (int row = 0; row < rows; row += args.box_rows) {
+    for (int row = 0;;) {
       UNROLL
       for (int i = 0; i < PANELS; i++) visit(box, row, i);
+      row += args.box_rows;
+      if (row >= rows) return;
       box.head += args.box_rows;
-      if (box.head == end_head) box.head -= packing.heads, box.token++;
+      if (box.head == work.head + heads) box.head -= heads, box.token++;
     }
   }
 };

@@ -13,8 +13,17 @@ struct Dealer {
   // Returns the piece at one place of a hand. It has no blocks past the last hand, and is a gap where the hand has no
   // such piece. One thread for each piece must set `labels`.
   DEVICE static Work deal(const Arguments& args, u32 hand, u32 place, Bookmark& mark, bool labels) {
-    const Cut cut = cut_of(args);
-    if (SPLITS_KEYS && labels && hand == 0 && place == 0) note_slots(args, cut.slots());
+    // A launch that splits no tile has code of its own, in one stretch, since each jump can miss the instruction cache.
+    if (!SPLITS_KEYS || __builtin_expect(!args.slots, 1)) return deal_from({args.tiles, 0, 1, 0}, args, hand, place, mark, false);
+    const int last_row = static_cast<int>(args.head_tiles - 1) * Side::TILE - args.lead;
+    const Demand demand(args, {}, args.tiles, -args.lead, last_row);
+    const Cut cut = demand.cut(demand.backlog().part_blocks(args));
+    if (labels && hand == 0 && place == 0) note_slots(args, cut.slots());
+    return deal_from(cut, args, hand, place, mark, labels);
+  }
+
+ private:
+  DEVICE static Work deal_from(const Cut& cut, const Arguments& args, u32 hand, u32 place, Bookmark& mark, bool labels) {
     u32 piece = hand, part = 0;
     mark.hands = cut.pieces();
     if (most_hand(args) > 1) {
@@ -25,19 +34,10 @@ struct Dealer {
     }
     if (hand >= mark.hands) return {};
     if (place >= most_hand(args) || piece >= cut.pieces()) return Work::gap();
-    const u32 tile = !SPLITS_KEYS || __builtin_expect(piece < cut.whole, 1) ? piece : cut.tile_of(piece, part);
+    const u32 tile = piece < cut.whole ? piece : cut.tile_of(piece, part);
     Work work = work_at<Side>(args, tile);
     Path<Side>::skip_hidden<32>(args, work);
-    if (SPLITS_KEYS && __builtin_expect(tile >= cut.whole, 0))
-      take_part(args, work, cut, part, (tile - cut.whole) * cut.parts, labels);
+    if (piece >= cut.whole) take_part(args, work, cut, part, (tile - cut.whole) * cut.parts, labels);
     return work;
-  }
-
- private:
-  DEVICE static Cut cut_of(const Arguments& args) {
-    if (!SPLITS_KEYS || __builtin_expect(!args.slots, 1)) return {args.tiles, 0, 1, 0};
-    const int last_row = static_cast<int>(args.head_tiles - 1) * Side::TILE - args.lead;
-    const Demand demand(args, {}, args.tiles, -args.lead, last_row);
-    return demand.cut(demand.backlog().part_blocks(args));
   }
 };

@@ -303,14 +303,14 @@ def test_pretrained_gpt2_is_as_close_to_fp32_as_with_sdpa():
 
 
 @pytest.mark.parametrize("form", ["band", "booleans"])
-def test_a_generating_layer_reads_its_own_tensors(form):
-    def layer():
-        q, k, v = (torch.randn(2, 2, length, DIM, device=DEVICE).bfloat16() for length in (1, 40, 40))
-        valid, sinks = torch.rand(2, 1, 1, 40, device=DEVICE) > 0.4, torch.randn(2, device=DEVICE)
-        mask = flashkiln.pack_bits(valid).expand(-1, -1, 40, -1) if form == "band" else valid
+def test_a_generating_layer_reads_its_own_tensors_and_length(form):
+    def layer(keys):
+        q, k, v = (torch.randn(2, 2, length, DIM, device=DEVICE).bfloat16() for length in (1, keys, keys))
+        valid, sinks = torch.rand(2, 1, 1, keys, device=DEVICE) > 0.4, torch.randn(2, device=DEVICE)
+        mask = flashkiln.pack_bits(valid).expand(-1, -1, keys, -1) if form == "band" else valid
         got, _ = flashkiln.transformers.attend(SimpleNamespace(layer_idx=0), q, k, v, mask, s_aux=sinks)
         inputs = [x.transpose(1, 2) for x in (q, k, v)]
         return got, flashkiln.attention(*inputs, causal=True, valid_keys=valid[:, 0, 0], sinks=sinks)
 
-    for got, wanted in [layer() for _ in range(3)]:
+    for got, wanted in [layer(keys) for keys in (62, 62, 63, 63, 64, 65, 40, 62)]:
         torch.testing.assert_close(got, wanted)

@@ -49,15 +49,16 @@ DEVICE void post_hand(const Arguments& args, Shared& shared, u32 n, const Work& 
 // just before it is needed again; but there the prefetch is a loss for rows that are not whole 32-byte sectors.
 DEVICE void load_runs(const Arguments& args, Shared& shared, const Work& work, u32 n) {
   const Cursor<Q_STAGES> cursor = {n % Q_STAGES, n / Q_STAGES % 2};
-  const bool prefetches = n == 0 ? STARTS_EARLY : Q_STAGES == 1 && QK_COLUMNS % 16 == 0;
-  NO_UNROLL
-  for (int i = prefetches ? -WARPGROUPS : 0; i < WARPGROUPS; i++) {
-    const int w = i < 0 ? i + WARPGROUPS : i;
-    if (STARTS_EARLY && n == 0 && i == 0) join_stream();
-    if (i >= 0) cursor.wait_free(shared.q_gates[w]);
-    if (elect_lane())
-      shared.q[w][cursor.stage].load(args, work, first_row_of(args, work.row, w), shared.q_gates[w][cursor.stage].full,
-                                     i < 0);
+  if ((n == 0 ? STARTS_EARLY : Q_STAGES == 1 && QK_COLUMNS % 16 == 0) && elect_lane()) {
+    NO_UNROLL
+    for (int w = 0; w < WARPGROUPS; w++) QueryRun::prefetch(args, work, first_row_of(args, work.row, w));
+  }
+  if (STARTS_EARLY && n == 0) join_stream();
+  UNROLL
+  for (int w = 0; w < WARPGROUPS; w++) {
+    Gate(&gates)[Q_STAGES] = shared.q_gates[w];
+    cursor.wait_free(gates);
+    if (elect_lane()) shared.q[w][cursor.stage].load(args, work, first_row_of(args, work.row, w), gates[cursor.stage].full);
   }
 }
 
