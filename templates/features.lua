@@ -9,7 +9,7 @@
 --   title, field     how a refusal names a feature that has no switch: in words, or by the field that turns it on
 --   implies          the switches that it turns on as well
 --   lacked_by        the passes that refuse it
---   refuses          "narrow" if it takes no narrow dtype
+--   needs_16_bits    whether it refuses every narrow dtype
 --   check(v)         why it does not go with the rest of the problem, or nothing
 --   is_additive      whether its modifier only adds to a score something that does not depend on the score
 --   registers        about how many more registers a thread needs; default tilings leave room for them
@@ -247,7 +247,7 @@ local records = {
   {
     name = "dropout",
     lacked_by = { "decode" },
-    refuses = "narrow",
+    needs_16_bits = true,
     registers = 20,
     properties = { drops_weights = true, needs_plain_tiles = true },
     headers = "features/dropout.cuh",
@@ -314,10 +314,10 @@ function features.complete(p)
   end
 end
 
--- The title of the first of a problem's features that refuses `what`, or nil.
-function features.refusing(p, what)
+-- The title of the first of a problem's features that refuses narrow dtypes, or nil.
+function features.needing_16_bits(p)
   for _, record in ipairs(p.features) do
-    if record.refuses == what then
+    if record.needs_16_bits then
       return record.title or record.name
     end
   end

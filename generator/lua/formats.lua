@@ -70,7 +70,7 @@ local function check_uses(p)
   local narrow = p.k_format.is_narrow and p.k_format or p.v_format
   local what = p.quantises and "precision" or ("dtype '%s'"):format(narrow.name)
   local use = p.pass == "backward" and "the backward pass: low precision has no gradient"
-    or features.refusing(p, "narrow")
+    or features.needing_16_bits(p)
     or (p.quantises or narrow.is_integer) and (p.cached and "a cache" or p.pass == "decode" and "the decode pass")
   if use then
     return ("%s is not supported with %s"):format(what, use)

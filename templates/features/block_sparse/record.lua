@@ -12,7 +12,6 @@ local LENGTHS = {
 return {
   name = "block_sparse",
   lacked_by = { "decode" },
-  refuses = "precision",
   check = function(v)
     local other = v.is_custom and "a custom mask" or v.packed and "packed" or v.cached and "cached"
     other = other or v.mask == "window" and "a window; put the window into the layout"
