@@ -18,7 +18,7 @@ from contenders import dense_contenders
 from serving import HEADS, KV_HEADS, check_alike, draw, in_pages
 from timing import run_parts, time_calls
 
-from flashkiln import attention, prepare_mask
+from flashkiln import BlockLayout, attention
 
 WAN = Case("forward", "bf16", 1, 32760, 32760, 40, 40, 128, "none")
 
@@ -41,7 +41,7 @@ def masks() -> None:
     ((q, k, v),) = make_inputs(WAN)
     tokens, blocks = k.size(1), -(-k.size(1) // 128)
     valid = (torch.arange(tokens) < tokens - 200)[None]  # as after a short prompt in HunyuanVideo
-    layout = prepare_mask(torch.rand(q.size(2), blocks, blocks) < 1 / 8, block=128, lengths=(tokens, tokens))
+    layout = BlockLayout(torch.rand(q.size(2), blocks, blocks).topk(blocks // 8).indices.int(), block=128)
     for mode in None, "e4m3", ("int8", "e4m3"):
         call = partial(attention, q, k, v, precision=mode)
         micros = time_calls(dense=call, padded=partial(call, valid_keys=valid), sparse=partial(call, mask=layout))

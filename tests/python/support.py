@@ -101,6 +101,10 @@ def randn(*shape, dtype=torch.bfloat16):
     return torch.randn(shape).to(DEVICE, dtype)
 
 
+def coins(*shape, chance=0.5):
+    return (torch.rand(shape) < chance).to(DEVICE)
+
+
 def integers(values):
     return torch.as_tensor(values).to(DEVICE, torch.int32)
 
@@ -123,6 +127,20 @@ def ramp(q_len, kv_len, dim=64):
 def rows(out):
     assert (out == out[..., :1]).all()
     return out[0, :, 0, 0].tolist()
+
+
+def spread(kept, sides, lengths, q, k):
+    """The booleans [batch, head, query, key] that a layout stands for."""
+    visible = kept.repeat_interleave(q.size(2) // kept.size(1), 1).repeat_interleave(sides[0], 2)
+    visible = visible.repeat_interleave(sides[1], 3)[..., : q.size(1), : k.size(1)]
+    if lengths is None:
+        return visible
+    keys = torch.arange(k.size(1), device=DEVICE)
+    return visible & (keys % sides[1] < lengths[:, keys // sides[1]])[:, None, None]
+
+
+def cosine(a, b):
+    return torch.cosine_similarity(a.double().flatten(), b.double().flatten(), dim=0).item()
 
 
 def plain_attention(q, k, v, offset=None, scale=None):

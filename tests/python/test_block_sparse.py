@@ -14,6 +14,7 @@ from support import (
     SEEDS,
     SWEEP_CASES,
     CRun,
+    coins,
     command,
     integers,
     needs_full,
@@ -22,6 +23,7 @@ from support import (
     randn,
     random_qkv,
     rows,
+    spread,
     starts_of,
     write_spec,
 )
@@ -29,20 +31,6 @@ from support import (
 import flashkiln
 from flashkiln import BlockLayout, attention, prepare_mask
 from flashkiln import _library as c
-
-
-def coins(*shape, chance=0.5):
-    return (torch.rand(shape) < chance).to(DEVICE)
-
-
-def spread(kept, sides, lengths, q, k):
-    """The booleans [batch, head, query, key] that a layout stands for."""
-    visible = kept.repeat_interleave(q.size(2) // kept.size(1), 1).repeat_interleave(sides[0], 2)
-    visible = visible.repeat_interleave(sides[1], 3)[..., : q.size(1), : k.size(1)]
-    if lengths is None:
-        return visible
-    keys = torch.arange(k.size(1), device=DEVICE)
-    return visible & (keys % sides[1] < lengths[:, keys // sides[1]])[:, None, None]
 
 
 def as_lists(kept, with_counts):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from quantised import assert_within_bound
-from support import DEVICE, FULL, NO_EMULATOR, command, needs_full, plain_attention, random_qkv, write_spec
+from support import DEVICE, FULL, NO_EMULATOR, command, cosine, needs_full, plain_attention, random_qkv, write_spec
 from torch.nn.functional import pad
 
 from flashkiln import attention
@@ -57,7 +57,7 @@ def test_offsets_and_a_loud_channel_cost_little():
     q[..., 3], k[..., 3] = q[..., 3] / 6, k[..., 3] * 6
     exact = plain_attention(q.double(), k.double(), v.double(), 72)[0]
     out = attention(q, k, v, causal=True, precision="int4")
-    assert torch.cosine_similarity(out.double().flatten(), exact.flatten(), dim=0) > 0.97  # as on random data
+    assert cosine(out, exact) > 0.97  # as on random data
     k[0, 100, 0, 5] = math.nan
     assert attention(q, k, v, causal=True, precision="int4")[0, 100].isnan().all()
 

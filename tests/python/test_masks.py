@@ -7,13 +7,9 @@ import sys
 import pytest
 import torch
 from reference import assert_attention_trains, assert_trains_accurately, gradients_of
-from support import DEVICE, SEEDS, ramp, randn, random_qkv, rows, run, starts_of
+from support import DEVICE, SEEDS, coins, ramp, randn, random_qkv, rows, run, starts_of
 
 from flashkiln import attention, attention_backward, pack_bits, prepare_mask, scaled_dot_product_attention
-
-
-def coins(*shape, chance=0.5):
-    return (torch.rand(shape) < chance).to(DEVICE)
 
 
 def patchwork(batch, heads, q_len, kv_len):

@@ -13,6 +13,7 @@ from support import (
     ROOT,
     build_test_kernel,
     command,
+    cosine,
     integers,
     needs_full,
     plain_attention,
@@ -27,10 +28,6 @@ from support import (
 
 import flashkiln
 from flashkiln import attention, flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
-
-
-def cosine(a, b):
-    return torch.cosine_similarity(a.double().flatten(), b.double().flatten(), dim=0).item()
 
 
 def test_every_conversion_agrees_with_pytorch_on_every_code_and_tie(tmp_path):

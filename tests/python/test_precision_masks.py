@@ -6,16 +6,12 @@ import random
 import pytest
 import torch
 from reference import one_sequence
-from support import DEVICE, FULL, SEEDS, command, needs_full, randn, random_qkv, write_spec
+from support import DEVICE, FULL, SEEDS, coins, command, cosine, integers, needs_full, randn, random_qkv, spread, write_spec
 
-from flashkiln import attention, prepare_mask
+from flashkiln import BlockLayout, attention, prepare_mask
 
 BEST = ("int8", "e4m3")
 LEAST_COSINE = {BEST: 0.999, "e4m3": 0.998, "int8": 0.9995, "mxfp8": 0.998, "nvfp4": 0.98, "int4": 0.97}  # on random data
-
-
-def coins(*shape, odds=0.5):
-    return (torch.rand(shape) < odds).to(DEVICE)
 
 
 def exactly(q, k, v, visible, **features):
@@ -28,21 +24,25 @@ def exactly(q, k, v, visible, **features):
     return [torch.stack(part) for part in zip(*results, strict=True)]
 
 
-def cosine(a, b):
-    return torch.cosine_similarity(a.double().flatten(), b.double().flatten(), dim=0).item()
-
-
-def draw_mask(form, draw, batch, heads, q_len, kv_len):
+def draw_mask(form, draw, q, k):
     """Return the keywords of a mask that hides some keys from every query, and its [batch, head, query, key] booleans."""
+    (batch, q_len, heads, _), kv_len = q.shape, k.size(1)
     if form == "padding":
-        valid = coins(batch, kv_len, odds=draw.choice([0.5, 0.99]))
+        valid = coins(batch, kv_len, chance=draw.choice([0.5, 0.99]))
         valid[:, draw.randrange(kv_len // 3, kv_len) :] = False
         return {"valid_keys": valid}, valid[:, None, None]
     if form == "boolean":
-        visible = coins(batch, heads, q_len, kv_len) & coins(batch, 1, 1, kv_len, odds=0.7)
+        visible = coins(batch, heads, q_len, kv_len) & coins(batch, 1, 1, kv_len, chance=0.7)
         return {"mask": visible}, visible
-    if form == "layout":
-        layout = coins(1, heads, -(-q_len // 96), -(-kv_len // 96), odds=0.7)
+    if form.startswith("blocks of"):
+        side = int(form.split()[-1])
+        kept = coins(batch, heads, -(-q_len // side), -(-kv_len // side), chance=0.7)
+        kept[0, ..., 0], kept[1, ..., 1], kept[1, 0, 0] = False, False, False  # the last leaves a row with no key
+        kept[0, ..., 1], kept[1, 1, :, 0] = True, True
+        lengths = integers(torch.randint(1, 2 * side, (batch, kept.size(3))))
+        return {"mask": BlockLayout(kept, block=side, key_lengths=lengths)}, spread(kept, (side, side), lengths, q, k)
+    if form == "squares":
+        layout = coins(1, heads, -(-q_len // 96), -(-kv_len // 96), chance=0.7)
         layout[..., 0], layout[..., 1] = True, False
         visible = layout.repeat_interleave(96, 2).repeat_interleave(96, 3)[..., :q_len, :kv_len]
         return {"mask": prepare_mask(layout, block=96, lengths=(q_len, kv_len))}, visible
@@ -52,9 +52,11 @@ def draw_mask(form, draw, batch, heads, q_len, kv_len):
     return {"mask_mod": lambda b, h, i, j: (j < lengths[b]) & (j + 40 > i), "diagonal": "top_left"}, visible
 
 
-QUICK = [("padding", BEST), ("boolean", BEST), ("layout", BEST)]
-OTHERS = [("function", BEST), ("padding", "e4m3"), ("padding", "int8"), ("layout", "int8"), ("boolean", "nvfp4")]
-ON_A_GPU = [(form, mode) for form in ("padding", "boolean", "layout", "function") for mode in LEAST_COSINE]
+FORMS = "padding", "boolean", "squares", "blocks of 64", "blocks of 128", "function"
+QUICK = [("padding", BEST), ("boolean", BEST), ("blocks of 64", BEST), ("blocks of 128", BEST)]
+OTHERS = [("function", BEST), ("squares", BEST), ("padding", "e4m3"), ("padding", "int8"), ("boolean", "nvfp4")]
+OTHERS += [("blocks of 64", "int8"), ("blocks of 128", "int4")]
+ON_A_GPU = [(form, mode) for form in FORMS for mode in LEAST_COSINE]
 
 
 @pytest.mark.parametrize(("form", "precision"), ON_A_GPU if DEVICE == "cuda" else QUICK + OTHERS * FULL, ids=str)
@@ -64,7 +66,7 @@ def test_what_hidden_keys_hold_changes_no_bit(form, precision):
         q_len, kv_len = draw.randint(20, 150), draw.randint(200, 600)
         q, k, v = random_qkv(q_len, kv_len, batch=2, heads=2, kv_heads=1, dim=32)
         k += 3  # so that a hidden key which counted as 0 would move the mean
-        keywords, visible = draw_mask(form, draw, 2, 2, q_len, kv_len)
+        keywords, visible = draw_mask(form, draw, q, k)
         out, lse = attention(q, k, v, precision=precision, return_lse=True, **keywords)
         exact, exact_lse = exactly(q, k, v, visible)
         assert LEAST_COSINE[precision] <= cosine(out, exact) < 0.999995  # which 16 bits would exceed
@@ -134,6 +136,8 @@ def test_integer_scores_weigh_as_restored_ones_do(scores, keys):
     [
         ("sm_90a", 'precision = "int8", v_precision = "e4m3", mask = "custom_causal", tile = { q = 128, kv = 64 }'),
         ("sm_90a", 'precision = "int8", v_precision = "e4m3", mask = "causal", packed = true, holes = true, v_head_dim = 160'),
+        ("sm_90a", 'precision = "int8", v_precision = "e4m3", mask = "causal", block_sparse = true'),
+        ("sm_89", 'precision = "int8", v_precision = "e4m3", block_sparse = true, tile = { q = 64, kv = 64 }'),
         ("sm_89", 'precision = "int8", v_precision = "e4m3", mask = "custom_causal"'),
     ],
 )
