@@ -143,6 +143,18 @@ def test_rows_are_appended_and_read_in_deepseeks_layouts(layout, family):
     assert not cache_errors()
 
 
+@needs_full
+def test_a_pair_of_ctas_shares_the_unpacking_of_each_block():
+    layout = next(iter(ROW_BYTES))
+    rows = torch.zeros(20, 16, 1, ROW_BYTES[layout], dtype=torch.uint8, device=DEVICE)
+    k = randn(320, 1, layout.head_dim)
+    append_to_cache(rows, rows, k, k[..., :512], slots=integers(range(320)), row_layout=layout)
+    q, lists, stored = randn(3, 96, layout.head_dim), draw_lists((3,), 200, 320), read_rows(rows, layout).bfloat16()
+    out, lse = attention(q, rows, rows, indices=lists, row_layout=layout, return_lse=True, variant="wgmma-q128")
+    assert "wgmma-q128" in last_variant()
+    assert_lists_accurate(out, lse, q, stored, stored[..., :512], lists)
+
+
 def test_rows_with_codes_past_the_value_take_queries_in_two_parts_and_can_be_traced():
     layout = RowLayout(tail_dim=32, tail_offset=560, scale_block=64, scale_bytes=1, scales_offset=544)
     q, k, lists = randn(2, 4, 576), randn(40, 1, 576), draw_lists((2,), 30, 47)
