@@ -6,15 +6,18 @@ preparing  the share of a call that turns the layout into lists, from booleans a
 
 Our times include that preparing. FlexAttention's BlockMask is built outside the timing, in three ways:
 
-flex 64         blocks of 64, with the kernel options that they need; PyTorch has no default backward for them
+flex 64         blocks of 64, with tiles of 64 x 64, since PyTorch's default tiles cannot serve them
 flex 128        its default blocks of 128, with a mask_mod that reads the layout
 flex autotuned  blocks of 64 under max-autotune, which takes a minute or two to compile
 """
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from functools import partial
+from itertools import product
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from cases import Case, make_inputs
@@ -22,6 +25,8 @@ from contenders import OURS, Attention
 from functions import on_heads_first
 from timing import RESTED, measure, run_parts, step, time_calls
 from torch import Tensor
+from torch._inductor.choices import InductorChoices
+from torch._inductor.template_heuristics.triton import FlexBwDConfig
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.profiler import ProfilerActivity, profile
 
@@ -59,14 +64,19 @@ def beside_flex() -> None:
     exact = BlockMask.from_kv_blocks(*as_block_lists(torch.zeros_like(flags)), *as_block_lists(flags), BLOCK_SIZE=64)
     pooled = flags.unflatten(3, (-1, 2)).any(4).unflatten(2, (-1, 2)).any(3)
     coarse = BlockMask.from_kv_blocks(*as_block_lists(pooled), mask_mod=lambda _b, h, q, k: flags[0, h, q // 64, k // 64])
-    for suite, case in CASES.items():
+    # No kernel option gets a backward past PyTorch's check of its default tiles, so those are replaced.
+    tiles = patch.object(InductorChoices, "get_flex_attention_bwd_configs", lambda *_: [FlexBwDConfig(64, 64, 64, 64, 3, 4)])
+    peers = {
+        "flex 64": (flex(exact, BLOCK_M=64, BLOCK_N=64), tiles),
+        "flex 128": (flex(coarse), nullcontext()),
+        "flex autotuned": (flex(exact, "max-autotune-no-cudagraphs"), nullcontext()),
+    }
+    for (suite, case), (name, (peer, context)) in product(CASES.items(), peers.items()):
         torch.compiler.reset()
-        contenders = {} if case.backward else {"flex 64": flex(exact, BLOCK_M=64, BLOCK_N=64)}
-        contenders |= {"flex 128": flex(coarse), "flex autotuned": flex(exact, "max-autotune-no-cudagraphs")}
-        micros = measure(case, make_inputs(case), contenders | {OURS: ours(flags, 64)}, RESTED)
-        own = micros.pop(OURS)
-        peers = " | ".join(f"{name} {taken:.0f} us, {taken / own:.2f}x" for name, taken in micros.items())
-        print(f"  {suite}: {OURS} {own:.0f} us | {peers}", flush=True)
+        with context:
+            micros = measure(case, make_inputs(case), {name: peer, OURS: ours(flags, 64)}, RESTED)
+        if len(micros) == 2:
+            print(f"  {suite}: {OURS} {micros[OURS]:.0f} us | {name} {micros[name]:.0f} us, {micros[name] / micros[OURS]:.2f}x")
 
 
 def beside_dense() -> None:

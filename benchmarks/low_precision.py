@@ -1,7 +1,7 @@
 """What the scoreboard does not say of low precision, timed as it does.
 
 video     BF16 in and out at Wan 2.2's shape, quantising included, beside the fastest BF16 peer
-masks     that shape with padded keys, and with one block of 128 x 128 in eight
+masks     that shape with padded keys, and with one block in eight kept at random
 launches  the time of each launch at that shape
 cache     16-bit queries on FP8 caches of about 500 MB, as a share of what a plain sum reads
 """
@@ -11,6 +11,7 @@ from __future__ import annotations
 import json
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from cases import Case, make_inputs
@@ -39,12 +40,16 @@ def video() -> None:
 
 def masks() -> None:
     ((q, k, v),) = make_inputs(WAN)
-    tokens, blocks = k.size(1), -(-k.size(1) // 128)
-    valid = (torch.arange(tokens) < tokens - 200)[None]  # as after a short prompt in HunyuanVideo
-    layout = BlockLayout(torch.rand(q.size(2), blocks, blocks).topk(blocks // 8).indices.int(), block=128)
+    tokens = k.size(1)
+    masked: dict[str, dict[str, Any]] = {"dense": {}}
+    masked["padded"] = {"valid_keys": (torch.arange(tokens) < tokens - 200)[None]}  # as in HunyuanVideo
+    for block in 128, 64:
+        count = -(-tokens // block)
+        lists = torch.rand(q.size(2), count, count).topk(count // 8).indices.int()
+        masked[f"blocks of {block}"] = {"mask": BlockLayout(lists, block=block)}
     for mode in None, "e4m3", ("int8", "e4m3"):
-        call = partial(attention, q, k, v, precision=mode)
-        micros = time_calls(dense=call, padded=partial(call, valid_keys=valid), sparse=partial(call, mask=layout))
+        calls = {name: partial(attention, q, k, v, precision=mode, **given) for name, given in masked.items()}
+        micros = time_calls(**calls)
         cells = (f"{name} {taken:.0f} us ({taken / micros['dense']:.3f})" for name, taken in micros.items())
         print(f"{mode}: {' | '.join(cells)}")
 

@@ -131,7 +131,7 @@ local records = {
     properties = { gathers = true, clamps_keys = true },
     headers = "features/holes.cuh",
     filter = function(v)
-      return v.quantises and "HolesInLanes<Where>" or "Holes<Where>"
+      return v.pass == "forward" and "HolesInLanes<Where>" or "Holes<Where>"
     end,
     may_read = "is_valid(args, work, key)",
     arguments = { "u32* valid_keys = args.valid_keys", "i64 valid_keys_pitch = args.valid_keys_stride" },

@@ -40,7 +40,7 @@ class Scoring {
   }
 
   // Whether a mask may hide any of the warp's scores.
-  DEVICE bool may_hide(bool is_mixed) const { return is_mixed || sieve.is_mixed(); }
+  DEVICE bool may_hide(bool is_mixed) const { return sieve.is_mixed() | is_mixed; }
 
   // Applies dropout: zeroes the dropped weights. The softmax has already summed them, and finish_rows rescales the
   // rest.
