@@ -17,8 +17,8 @@ from ._functions import TracedFunctions, trace_functions, with_functions
 from ._helpers import check_tensors
 from ._kernels import forced_variant, window_sides
 from ._latent import as_single_queries, with_indices, with_latent
-from ._library import DIAGONALS
 from ._layouts import BlockLayout
+from ._library import DIAGONALS
 from ._masks import PreparedMask
 from ._narrow import Precision, with_channels_paired, with_narrow
 from ._operators import dispatched_backward
@@ -110,7 +110,9 @@ def _check_indexed(q: Tensor, given: Features) -> None:
             )
 
 
-def _read_extras(inputs: list[Tensor], given: Features, options: Options, traced: TracedFunctions | None) -> tuple[list[Tensor], Options, Extras]:
+def _read_extras(
+    inputs: list[Tensor], given: Features, options: Options, traced: TracedFunctions | None
+) -> tuple[list[Tensor], Options, Extras]:
     check_tensors(**{name: value for name, value in given.items() if name in _TENSOR_KEYWORDS})
     q_starts, kv_starts, cache = given.get("q_starts"), given.get("kv_starts"), _read_cache(given)
     if q_starts is None and kv_starts is not None:
@@ -151,7 +153,9 @@ def _read_extras(inputs: list[Tensor], given: Features, options: Options, traced
     return inputs, *(with_masks(q, k, options, extras, **masks) if masks else (options, extras))
 
 
-def _read(inputs: list[Tensor], given: Features, lse: bool, traced: TracedFunctions | None) -> tuple[list[Tensor], Options, Extras | None]:
+def _read(
+    inputs: list[Tensor], given: Features, lse: bool, traced: TracedFunctions | None
+) -> tuple[list[Tensor], Options, Extras | None]:
     if not given.keys() <= _KEYWORDS:
         known = ", ".join(Features.__annotations__)
         raise TypeError(f"flashkiln: unknown keyword {min(given.keys() - _KEYWORDS)!r}; known: {known}")

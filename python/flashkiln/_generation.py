@@ -19,7 +19,13 @@ class TokenCall:
     """One layer's call for a single query, on [batch, head, token, channel] tensors."""
 
     def __init__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, given: dict[str, Any]) -> None:
-        self.tensors: dict[str, Any] = {"q": query, "k": key, "v": value, "valid_keys": mask, "sinks": given.get("s_aux")}
+        self.tensors: dict[str, Any] = {
+            "q": query,
+            "k": key,
+            "v": value,
+            "valid_keys": mask,
+            "sinks": given.get("s_aux"),
+        }
         self.signature = None if is_autocasting() else signature_of(key, value, mask, query, *given.values())
         if self.signature is not None:
             self.signature += (key.data_ptr() == value.data_ptr(), *given)
@@ -32,7 +38,12 @@ class TokenCall:
             if mask.dim() != 4 or not is_band(mask, kv_len):
                 return None
             batch, _, reach, words = mask.shape
-            band = batch, reach if reach < kv_len else None, words and (words, mask.stride(0), mask.stride(3)), mask.device
+            band = (
+                batch,
+                reach if reach < kv_len else None,
+                words and (words, mask.stride(0), mask.stride(3)),
+                mask.device,
+            )
         sizes = [(x.shape[:2], x.size(2) - kv_len, x.size(3), x.stride(3), x.dtype, x.device) for x in (key, value)]
         return planned_keys(kv_len), key.stride() == value.stride(), band, *sizes, *signature[3:]
 

@@ -68,7 +68,13 @@ def signature_of(*arguments: Any) -> Signature | None:
 
 
 def attention_signature(
-    q: Tensor, k: Tensor, v: Tensor, given: Mapping[str, Any], out: Tensor | None = None, lse: bool = False, traced: TracedFunctions | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    given: Mapping[str, Any],
+    out: Tensor | None = None,
+    lse: bool = False,
+    traced: TracedFunctions | None = None,
 ) -> Signature | None:
     """Return a forward's signature. Its functions count by their graph and tensors, so their numbers may change."""
     values: Iterable[Any] = given.values()
@@ -148,7 +154,13 @@ class RepeatedForward:
         return inputs
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, given: Mapping[str, Any], traced: TracedFunctions | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor | None,
+        given: Mapping[str, Any],
+        traced: TracedFunctions | None = None,
     ) -> Tensor | tuple[Tensor, Tensor] | None:
         """Return what `attention` does, or None if these addresses need copies, or the run was refused."""
         call = self.call

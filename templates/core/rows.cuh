@@ -31,7 +31,8 @@ DEVICE auto rows_from(const Strided<Item>& tensor, const Span& span, int head, i
   // The addresses differ by constant multiples of the stride, and so need no branch around their arithmetic.
   Item* const first = tensor.first_row(span, head) + (first_row + Values::row(0)) * tensor.token_stride;
   return [&tensor, &span, first, first_row](int r) {
-    return span.has(first_row + Values::row(r)) ? first + (Values::row(r) - Values::row(0)) * tensor.token_stride : nullptr;
+    return span.has(first_row + Values::row(r)) ? first + (Values::row(r) - Values::row(0)) * tensor.token_stride
+                                                : nullptr;
   };
 }
 

@@ -1,7 +1,8 @@
 // Unpacks an FP8 cache with wide heads to 16 bits, a slice of a block's channels at a time. The codes wait in
 // registers, since such heads leave no shared memory to stage them in.
 //
-// COPIERS threads share OWN_KEYS keys of a block. Four of them take a key, and each takes 16 channels of every panel of 64.
+// COPIERS threads share OWN_KEYS keys of a block. Four of them take a key, and each takes 16 channels of every panel
+// of 64.
 #pragma once
 
 #include "../work/key_rows.cuh"

@@ -17,7 +17,10 @@ DEVICE void sync_cluster() {
 }
 
 DEVICE void arrive_at_partner(Barrier& barrier, bool when = true) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(partner_address(&barrier)), "r"(u32{when}) : "memory");
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
+                   partner_address(&barrier)),
+               "r"(u32{when})
+               : "memory");
 }
 
 // Stores a word in the partner's `to`. The four bytes count towards the partner's mbarrier `full`.

@@ -37,8 +37,8 @@ struct Partner {
     free[ring][cursor.stage].wait(cursor.lap);
   }
 
-  // A warp calls this for the index of the hand after its n-th, and its first lane gets it. The cluster's first CTA picks
-  // the index and sends it to the second.
+  // A warp calls this for the index of the hand after its n-th, and its first lane gets it. The cluster's first CTA
+  // picks the index and sends it to the second.
   DEVICE u32 share_next_index(const Arguments& args, u32 n, u32 latest, u32 pieces) {
     if (place_in_cluster(args) == 0) {
       if (lane_index() == 0) latest = next_work_index(args, latest, pieces);

@@ -41,7 +41,8 @@ struct Run : Tile<64, COLUMNS> {
   DEVICE void store(const Arguments& args, const Work& work, int first_row, const TensorMap& map) const {
     const int rows = rows_inside(args, work, first_row);
     if (rows <= 0) return;
-    each_box(args, work, first_row, rows, [&](const Box<true>& box, int row, int i) { box.store(&panel[i][row * 128], map, 64 * i); });
+    each_box(args, work, first_row, rows,
+             [&](const Box<true>& box, int row, int i) { box.store(&panel[i][row * 128], map, 64 * i); });
   }
 
   // Returns how many of a run's rows lie in its sequence; or 0 or less for none.

@@ -14,7 +14,8 @@ struct Dealer {
   // such piece. One thread for each piece must set `labels`.
   DEVICE static Work deal(const Arguments& args, u32 hand, u32 place, Bookmark& mark, bool labels) {
     // A launch that splits no tile has code of its own, in one stretch, since each jump can miss the instruction cache.
-    if (!SPLITS_KEYS || __builtin_expect(!args.slots, 1)) return deal_from({args.tiles, 0, 1, 0}, args, hand, place, mark, false);
+    if (!SPLITS_KEYS || __builtin_expect(!args.slots, 1))
+      return deal_from({args.tiles, 0, 1, 0}, args, hand, place, mark, false);
     const int last_row = static_cast<int>(args.head_tiles - 1) * Side::TILE - args.lead;
     const Demand demand(args, {}, args.tiles, -args.lead, last_row);
     const Cut cut = demand.cut(demand.backlog().part_blocks(args));
@@ -23,7 +24,8 @@ struct Dealer {
   }
 
  private:
-  DEVICE static Work deal_from(const Cut& cut, const Arguments& args, u32 hand, u32 place, Bookmark& mark, bool labels) {
+  DEVICE static Work deal_from(const Cut& cut, const Arguments& args, u32 hand, u32 place, Bookmark& mark,
+                               bool labels) {
     u32 piece = hand, part = 0;
     mark.hands = cut.pieces();
     if (most_hand(args) > 1) {

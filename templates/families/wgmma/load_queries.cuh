@@ -58,7 +58,8 @@ DEVICE void load_runs(const Arguments& args, Shared& shared, const Work& work, u
   for (int w = 0; w < WARPGROUPS; w++) {
     Gate(&gates)[Q_STAGES] = shared.q_gates[w];
     cursor.wait_free(gates);
-    if (elect_lane()) shared.q[w][cursor.stage].load(args, work, first_row_of(args, work.row, w), gates[cursor.stage].full);
+    if (elect_lane())
+      shared.q[w][cursor.stage].load(args, work, first_row_of(args, work.row, w), gates[cursor.stage].full);
   }
 }
 
