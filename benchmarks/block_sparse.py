@@ -63,9 +63,14 @@ def beside_flex() -> None:
     flags = flags_of(draw_lists(64))
     exact = BlockMask.from_kv_blocks(*as_block_lists(torch.zeros_like(flags)), *as_block_lists(flags), BLOCK_SIZE=64)
     pooled = flags.unflatten(3, (-1, 2)).any(4).unflatten(2, (-1, 2)).any(3)
-    coarse = BlockMask.from_kv_blocks(*as_block_lists(pooled), mask_mod=lambda _b, h, q, k: flags[0, h, q // 64, k // 64])
+
+    def is_kept(_batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return flags[0, head, query // 64, key // 64]
+
+    coarse = BlockMask.from_kv_blocks(*as_block_lists(pooled), mask_mod=is_kept)
     # No kernel option gets a backward past PyTorch's check of its default tiles, so those are replaced.
-    tiles = patch.object(InductorChoices, "get_flex_attention_bwd_configs", lambda *_: [FlexBwDConfig(64, 64, 64, 64, 3, 4)])
+    backward = FlexBwDConfig(64, 64, 64, 64, 3, 4)  # four sides, the stages and the warps
+    tiles = patch.object(InductorChoices, "get_flex_attention_bwd_configs", lambda *_: [backward])
     peers = {
         "flex 64": (flex(exact, BLOCK_M=64, BLOCK_N=64), tiles),
         "flex 128": (flex(coarse), nullcontext()),
@@ -76,7 +81,8 @@ def beside_flex() -> None:
         with context:
             micros = measure(case, make_inputs(case), {name: peer, OURS: ours(flags, 64)}, RESTED)
         if len(micros) == 2:
-            print(f"  {suite}: {OURS} {micros[OURS]:.0f} us | {name} {micros[name]:.0f} us, {micros[name] / micros[OURS]:.2f}x")
+            own, other = micros[OURS], micros[name]
+            print(f"  {suite}: {OURS} {own:.0f} us | {name} {other:.0f} us, {other / own:.2f}x", flush=True)
 
 
 def beside_dense() -> None:

@@ -11,7 +11,8 @@ static inline bool fk_is_narrow(int64_t dtype) { return dtype >= FK_DTYPE_E4M3; 
 static inline bool fk_is_integer(int64_t dtype) { return dtype == FK_DTYPE_INT8 || dtype == FK_DTYPE_INT4; }
 
 static inline int fk_dtype_bits(int64_t dtype) {
-  return dtype == FK_DTYPE_FP32 ? 32 : !fk_is_narrow(dtype) ? 16 : dtype == FK_DTYPE_NVFP4 || dtype == FK_DTYPE_INT4 ? 4 : 8;
+  if (!fk_is_narrow(dtype)) return dtype == FK_DTYPE_FP32 ? 32 : 16;
+  return dtype == FK_DTYPE_NVFP4 || dtype == FK_DTYPE_INT4 ? 4 : 8;
 }
 
 // Returns an element's size, rounded up to whole bytes, which is also its alignment.

@@ -53,7 +53,8 @@ static fk_status check_diagonal(fk_problem* p) {
 static fk_status check_layout(fk_problem* p) {
   if (!p->block_sparse) {
     for (int fact = FK_FACT_block_queries; fact <= FK_FACT_list_length; fact++) {
-      if (*fk_problem_field(p, fact)) return FK_FAIL(FK_INVALID, "%s is set, but block_sparse is off", fk_fact_name(fact));
+      if (*fk_problem_field(p, fact))
+        return FK_FAIL(FK_INVALID, "%s is set, but block_sparse is off", fk_fact_name(fact));
     }
     return FK_OK;
   }
@@ -61,7 +62,8 @@ static fk_status check_layout(fk_problem* p) {
   if (!p->block_queries) p->block_queries = p->block_keys;
   if (!p->layout_heads) p->layout_heads = p->heads;
   if (p->block_queries % 64 || p->block_keys % 64) {
-    return FK_FAIL(FK_UNSUPPORTED, "a block has %" PRId64 " queries and %" PRId64 " keys; each must be a multiple of 64",
+    return FK_FAIL(FK_UNSUPPORTED,
+                   "a block has %" PRId64 " queries and %" PRId64 " keys; each must be a multiple of 64",
                    p->block_queries, p->block_keys);
   }
   if (p->heads % p->layout_heads == 0) return FK_OK;

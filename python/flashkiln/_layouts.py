@@ -56,7 +56,9 @@ def _with_axes(name: str, x: Tensor, shape: tuple[int, ...], takes_booleans: boo
     return full
 
 
-def with_layout(q: Tensor, kv_len: int, options: Options, extras: Extras, layout: BlockLayout) -> tuple[Options, Extras]:
+def with_layout(
+    q: Tensor, kv_len: int, options: Options, extras: Extras, layout: BlockLayout
+) -> tuple[Options, Extras]:
     blocks, counts, lengths = layout.blocks, layout.counts, layout.key_lengths
     check_devices(q=q, blocks=blocks, counts=counts, key_lengths=lengths)
     (batch, q_len, heads, _), sides = axes(q.shape, options), block_sides(layout.block)

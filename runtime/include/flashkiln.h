@@ -340,9 +340,10 @@ typedef struct fk_args {
   const fk_input* inputs;
   int64_t input_count;
 
-  /* Under block_sparse, the layout is [batch, block of queries, head of the layout, item], and a stride of 0 broadcasts.
-   * An item is a byte for each block of keys, where 0 drops the block. With a list_length it is instead the int32 number
-   * of a kept block; the order is free, and a number that repeats or is out of range, such as -1, adds nothing. */
+  /* Under block_sparse, the layout is [batch, block of queries, head of the layout, item], and a stride of 0
+   * broadcasts. An item is a byte for each block of keys, where 0 drops the block. With a list_length it is instead the
+   * int32 number of a kept block; the order is free, and a number that repeats or is out of range, such as -1, adds
+   * nothing. */
   fk_tensor layout;
   fk_tensor layout_counts; /* optional, int32 [batch, block of queries, head]: the entries of each list that count */
   /* Optional, [batch, block of keys]: each block's true length. The keys past it are hidden, and may hold NaN. */

@@ -53,8 +53,8 @@ class Holes {
   DEVICE u32 column_bits(int w) const { return (u64{words[w + 1].bits} << 32 | words[w].bits) >> words[0].shift; }
 };
 
-// The forward's filter does the same with one load, into one register. Lane n holds the n-th word that overlaps the block,
-// and the lanes share their words only if one has a hole. So it can hide a whole block's scores, but not test one alone.
+// The forward's filter does the same with one load, into one register. Lane n holds the n-th word that overlaps the
+// block, and the lanes share their words only if one has a hole. So it cannot test one score alone.
 template <class Where>
 class HolesInLanes {
   using Scores = typename Where::Scores;

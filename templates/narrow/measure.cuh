@@ -44,7 +44,9 @@ struct InputHead {
   }
 
   DEVICE bool has(int token) const { return has_channels && rows.has(token); }
-  DEVICE Chunk read(int token) const { return load_global_if(reinterpret_cast<const Chunk*>(first + token * token_stride), has(token)); }
+  DEVICE Chunk read(int token) const {
+    return load_global_if(reinterpret_cast<const Chunk*>(first + token * token_stride), has(token));
+  }
 
   // An infinity becomes NaN, which no conversion clamps.
   DEVICE static float value(const Chunk& chunk, int c) {
@@ -65,7 +67,9 @@ struct Summary {
     least = fminf(least, other.least), most = fmaxf(most, other.most);
   }
 
-  DEVICE Summary finish() const { return {weight > 0.f ? clamped(mean / weight, least, most) : 0.f, weight, least, most}; }
+  DEVICE Summary finish() const {
+    return {weight > 0.f ? clamped(mean / weight, least, most) : 0.f, weight, least, most};
+  }
 
   // Returns the value nearest to the mean whose subtraction makes no value larger. A float's error grows with its size,
   // so such a centre costs no key any accuracy, not even one that takes most of the weight. It is 0 unless all the
@@ -188,7 +192,8 @@ DEVICE void settle_head(const QuantiseArguments& args, int sequence, int kv_head
   store_descale<KeyFormat>(args.q_descale, sequence, kv_head, q_reach);
   store_descale<KeyFormat>(args.k_descale, sequence, kv_head, k_reach);
   const float v_descale = store_descale<ValueFormat>(args.v_descale, sequence, kv_head, v_reach);
-  for (int channel = lane_index(); QUANTISES_VALUES && channel < V_HEAD_DIM; channel += 32) v_centres[channel] /= v_descale;
+  for (int channel = lane_index(); QUANTISES_VALUES && channel < V_HEAD_DIM; channel += 32)
+    v_centres[channel] /= v_descale;
 }
 
 extern "C" __global__ void __launch_bounds__(32) settle(const QuantiseArguments args) {

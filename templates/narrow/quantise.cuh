@@ -194,7 +194,8 @@ class RowQuantiser {
   DEVICE Eight prepared(const Chunk& chunk, int token) const {
     const Eight row = less(chunk, token, centre);
     if constexpr (IS_SAME<Format, Int4>) {
-      return rotated(Eight::of([&](int c) { return row.value[c] * (ROLE == QUERIES ? 1.f / ROTATED : token ? 1.f : 0.f); }));
+      const float factor = ROLE == QUERIES ? 1.f / ROTATED : token == 0 ? 0.f : 1.f;
+      return rotated(Eight::of([&](int c) { return row.value[c] * factor; }));
     } else {
       return Eight::of([&](int c) { return IS_INTEGER<Format> ? row.value[c] : row.value[c] * inverse_descale; });
     }
@@ -290,8 +291,7 @@ DEVICE void quantise_values(const QuantiseArguments& args, const UsedRows& keys,
       const u64 bytes = choose_value_scales<Format>(input, run, inverse_descale, centre);
       u8* const scales = args.v_scales.row(keys.span.batch, block_of_key<RUN>(keys.span, keys.sequence, run), head);
       store_global(reinterpret_cast<u64*>(scales + own_channel()), bytes);
-      inverse =
-          Eight::of([&](int c) { return fast_reciprocal(Format::scale(bytes >> 8 * c & 0xff)); });
+      inverse = Eight::of([&](int c) { return fast_reciprocal(Format::scale(bytes >> 8 * c & 0xff)); });
     }
     NO_UNROLL
     for (int first = run; first < run + RUN; first += AT_ONCE) {
@@ -300,7 +300,8 @@ DEVICE void quantise_values(const QuantiseArguments& args, const UsedRows& keys,
       for (int i = 0; i < AT_ONCE; i++) held[i] = input.read(first + i);
       UNROLL
       for (int i = 0; i < AT_ONCE; i++) {
-        const Eight row = Eight::of([&](int c) { return input.centred(held[i], first + i, c, inverse_descale, centre) * inverse.value[c]; });
+        const Eight row = Eight::of(
+            [&](int c) { return input.centred(held[i], first + i, c, inverse_descale, centre) * inverse.value[c]; });
         store_codes<Format>(args.v_codes, input, first + i, head, row);
       }
     }
@@ -313,13 +314,15 @@ DEVICE void copy_values(const QuantiseArguments& args, const UsedRows& keys, int
   const InputStretch input(args, VALUES, keys, head, stretch);
   u16* const copy = args.v_codes.first_row(keys.span, head) + own_channel();
   NO_UNROLL
-  for (int first = stretch + lane_index() / TEAM * AT_ONCE; first < stretch + STRETCH; first += TEAMS_IN_WARP * AT_ONCE) {
+  for (int first = stretch + lane_index() / TEAM * AT_ONCE; first < stretch + STRETCH;
+       first += TEAMS_IN_WARP * AT_ONCE) {
     Chunk held[AT_ONCE];
     UNROLL
     for (int i = 0; i < AT_ONCE; i++) held[i] = input.read(first + i);
     UNROLL
     for (int i = 0; i < AT_ONCE; i++) {
-      if (input.has(first + i)) store_global(copy + (first + i) * args.v_codes.token_stride, input.shows(first + i) ? held[i] : Chunk{});
+      if (input.has(first + i))
+        store_global(copy + (first + i) * args.v_codes.token_stride, input.shows(first + i) ? held[i] : Chunk{});
     }
   }
 }

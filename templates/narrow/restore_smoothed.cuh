@@ -12,7 +12,8 @@ class RestoreSmoothed {
   using Scores = typename Where::Scores;
 
  public:
-  DEVICE RestoreSmoothed(const Arguments& args, const Work& work, const Where& place) : has_first_key(place.key(0) == 0) {
+  DEVICE RestoreSmoothed(const Arguments& args, const Work& work, const Where& place)
+      : has_first_key(place.key(0) == 0) {
     const Span queries = work.sequence.queries(args), keys = work.sequence.keys(args);
     const int segment = min(max(place.rows[0], 0) / segment_length(queries.count), SEGMENTS - 1u);
     const float* const products = args.mean_products.first_row(keys, work.head * SEGMENTS + segment);
@@ -32,7 +33,8 @@ class RestoreSmoothed {
     UNROLL
     for (int i = 0; i < Scores::COUNT; i++) {
       const bool is_first = Scores::column_of(i) == 0 && has_first_key;
-      scores.value[i] = is_first ? first_product[Scores::row_of(i)] : scores.value[i] + mean_product[Scores::column_of(i)];
+      scores.value[i] =
+          is_first ? first_product[Scores::row_of(i)] : scores.value[i] + mean_product[Scores::column_of(i)];
     }
   }
 

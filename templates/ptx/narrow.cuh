@@ -104,20 +104,20 @@ SCALED_MMA(Nvfp4, Nvfp4, "m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec:
 template <class Format>
 DEVICE void mma_m8n8(float* d, u32 a, u32 b);
 
-#define INTEGER_MMAS(Format, types, shape, turing_shape)                                                       \
-  template <>                                                                                                  \
-  struct MmaM16N8K32<Format, Format> {                                                                         \
-    DEVICE static void add(float* d, const u32* a, const u32* b) {                                             \
-      int* const sums = reinterpret_cast<int*>(d);                                                             \
-      asm("mma.sync.aligned." shape ".row.col.s32." types ".s32 " OPERANDS ";" : SUMS("+r", sums) : FACTORS);  \
-    }                                                                                                          \
-  };                                                                                                           \
-  template <>                                                                                                  \
-  DEVICE void mma_m8n8<Format>(float* d, u32 a, u32 b) {                                                       \
-    int* const sums = reinterpret_cast<int*>(d);                                                               \
-    asm("mma.sync.aligned." turing_shape ".row.col.s32." types ".s32 {%0, %1}, {%2}, {%3}, {%0, %1};"          \
-        : "+r"(sums[0]), "+r"(sums[1])                                                                         \
-        : "r"(a), "r"(b));                                                                                     \
+#define INTEGER_MMAS(Format, types, shape, turing_shape)                                                      \
+  template <>                                                                                                 \
+  struct MmaM16N8K32<Format, Format> {                                                                        \
+    DEVICE static void add(float* d, const u32* a, const u32* b) {                                            \
+      int* const sums = reinterpret_cast<int*>(d);                                                            \
+      asm("mma.sync.aligned." shape ".row.col.s32." types ".s32 " OPERANDS ";" : SUMS("+r", sums) : FACTORS); \
+    }                                                                                                         \
+  };                                                                                                          \
+  template <>                                                                                                 \
+  DEVICE void mma_m8n8<Format>(float* d, u32 a, u32 b) {                                                      \
+    int* const sums = reinterpret_cast<int*>(d);                                                              \
+    asm("mma.sync.aligned." turing_shape ".row.col.s32." types ".s32 {%0, %1}, {%2}, {%3}, {%0, %1};"         \
+        : "+r"(sums[0]), "+r"(sums[1])                                                                        \
+        : "r"(a), "r"(b));                                                                                    \
   }
 
 INTEGER_MMAS(Int8, "s8.s8", "m16n8k32", "m8n8k16")

@@ -46,7 +46,8 @@ def layout(structure, start=0):
     found = {}
     for name, kind in structure._fields_:
         offset = start + getattr(structure, name).offset
-        found |= layout(kind, offset) if kind in (c.Serving, c.Scales, c.Latent, c.Layout) else {name.rstrip("_"): offset}
+        is_group = kind in (c.Serving, c.Scales, c.Latent, c.Layout)
+        found |= layout(kind, offset) if is_group else {name.rstrip("_"): offset}
     return found | {"end": start + ctypes.sizeof(structure)}
 
 

@@ -190,8 +190,8 @@ def test_tiles_have_the_layouts_own_size(flags, tiling):
 
 def test_every_target_has_a_default_for_the_least_blocks(tmp_path):
     targets = ", ".join(f'"{line.split()[0]}"' for line in command("targets").splitlines()[1:])
-    kinds = f"target = {{ {targets} }}, dtype = 'fp16', head_dim = {{ 32, 128, 256 }}, pass = {{ 'forward', 'backward' }}"
-    (tmp_path / "spec.lua").write_text(f"attention {{ {kinds}, block_sparse = true }}")
+    kinds = "dtype = 'fp16', head_dim = { 32, 128, 256 }, pass = { 'forward', 'backward' }"
+    (tmp_path / "spec.lua").write_text(f"attention {{ target = {{ {targets} }}, {kinds}, block_sparse = true }}")
     command("generate", tmp_path / "spec.lua", "-o", tmp_path / "out")
     descriptors = {path.name: path.read_text() for path in (tmp_path / "out").glob("*.launch")}
     least = [name for name, text in descriptors.items() if text.count("needs a multiple of 64") == 2]
@@ -255,8 +255,8 @@ def test_the_workspace_grows_with_the_count_of_blocks():
 
 def test_c_runs_lists_with_the_default_strides():
     q, k, v = random_qkv(130, 200, 2, 2)
-    lists, counts, lengths = integers(torch.randint(4, (2, 2, 3, 2))), integers(torch.randint(3, (2, 2, 3))), [64, 7] * 2
-    lengths = integers(lengths)
+    lists, counts = integers(torch.randint(4, (2, 2, 3, 2))), integers(torch.randint(3, (2, 2, 3)))
+    lengths = integers([64, 7, 64, 7])
     run = CRun(q, k, v, block_sparse=1, block_keys=64, list_length=2)
     args = c.HelperArgs(size=ctypes.sizeof(c.HelperArgs))
     c.check(c.library.fk_default_args(run.plan.handle, ctypes.byref(args)))

@@ -35,19 +35,21 @@ def hunyuan_video(diffusers):
         num_attention_heads=1, attention_head_dim=32, rope_axes_dim=(8, 12, 12), **sizes, **layers
     )
     padded = (torch.arange(TEXT, device=DEVICE) < 5)[None]
-    return model, {"hidden_states": randn(1, 4, 5, 30, 28), "encoder_attention_mask": padded, "pooled_projections": randn(1, 8)}
+    prompt = {"encoder_attention_mask": padded, "pooled_projections": randn(1, 8)}
+    return model, {"hidden_states": randn(1, 4, 5, 30, 28), **prompt}
 
 
 def flux(diffusers):
     sizes = {"in_channels": 4, "joint_attention_dim": 16, "pooled_projection_dim": 8, "axes_dims_rope": (8, 12, 12)}
-    model = diffusers.FluxTransformer2DModel(num_attention_heads=1, attention_head_dim=32, num_layers=1, num_single_layers=1, **sizes)
+    layers = {"num_layers": 1, "num_single_layers": 1}
+    model = diffusers.FluxTransformer2DModel(num_attention_heads=1, attention_head_dim=32, **sizes, **layers)
     places = torch.cartesian_prod(*(torch.arange(n, device=DEVICE) for n in (1, 30, 35)))
     ids = {"img_ids": places, "txt_ids": places.new_zeros(TEXT, 3)}
     return model, {"hidden_states": randn(1, 1050, 4), "pooled_projections": randn(1, 8), **ids}
 
 
 def built(make, diffusers):
-    """Return a model, and a function that runs it. Its attention is made sharp and loud, so that an error would show."""
+    """Return a model, and a function that runs it. Its attention is made sharp and loud, so that errors show."""
     model, inputs = make(diffusers)
     model = model.to(DEVICE, torch.bfloat16).requires_grad_(False)
     for name, weight in model.named_parameters():

@@ -5,7 +5,18 @@ import math
 import pytest
 import torch
 from quantised import assert_within_bound
-from support import DEVICE, FULL, NO_EMULATOR, command, cosine, needs_full, plain_attention, random_qkv, write_spec
+from support import (
+    DEVICE,
+    FULL,
+    NO_EMULATOR,
+    SWEEP_CASES,
+    command,
+    cosine,
+    needs_full,
+    plain_attention,
+    random_qkv,
+    write_spec,
+)
 from torch.nn.functional import pad
 
 from flashkiln import attention
@@ -38,9 +49,10 @@ def quantised(q, k):
     return math.sqrt(3) * torch.cat((q_codes, q_means, q), 3), torch.cat((k_codes, others, k - others), 3)
 
 
-@pytest.mark.parametrize(
-    ("dim", "precision"), [(64, "int4"), *FULL * [(96, ("int4", "e4m3"))], *(DEVICE == "cuda") * [(128, "int4")]], ids=str
-)
+CASES = [(64, "int4"), (96, ("int4", "e4m3")), (128, "int4")]
+
+
+@pytest.mark.parametrize(("dim", "precision"), CASES if DEVICE == "cuda" else CASES[: 1 + FULL], ids=str)
 def test_it_agrees_with_fp64_on_the_same_quantised_values(dim, precision):
     wider = None
     while wider is None:
@@ -65,15 +77,16 @@ def test_offsets_and_a_loud_channel_cost_little():
 @pytest.mark.parametrize("target", ["sm_75", *FULL * ["sm_89"]])
 def test_given_codes_and_scales_pass_check(target, tmp_path):
     spec = write_spec(tmp_path, 'dtype = "int4", v_dtype = "fp16", head_dim = 96, mask = "window", packed = true')
-    place, cases = ({"FLASHKILN_TARGET": target}, ()) if DEVICE == "cuda" else ({"FLASHKILN_EMULATE": target}, ["--quick"])
-    assert " 1 passed, 0 failed, 0 skipped" in command("check", spec, "--target", target, *cases, env=place)
+    place = {"FLASHKILN_TARGET" if DEVICE == "cuda" else "FLASHKILN_EMULATE": target}
+    assert " 1 passed, 0 failed, 0 skipped" in command("check", spec, "--target", target, *SWEEP_CASES, env=place)
 
 
 @needs_full
 @pytest.mark.parametrize("target", ["sm_75", "sm_89"])
 def test_it_compiles_without_spilling_much(target, tmp_path):
     spec = write_spec(tmp_path, 'dtype = "fp16", precision = "int4", head_dim = 128')
-    assert "qk_int4" in command("build", spec, "--target", target, "-o", tmp_path / "a.fkb", "--strict", env=NO_EMULATOR)
+    report = command("build", spec, "--target", target, "-o", tmp_path / "a.fkb", "--strict", env=NO_EMULATOR)
+    assert "qk_int4" in report
 
 
 def test_refusals(tmp_path):

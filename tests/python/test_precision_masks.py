@@ -6,12 +6,26 @@ import random
 import pytest
 import torch
 from reference import one_sequence
-from support import DEVICE, FULL, SEEDS, coins, command, cosine, integers, needs_full, randn, random_qkv, spread, write_spec
+from support import (
+    DEVICE,
+    FULL,
+    SEEDS,
+    coins,
+    command,
+    cosine,
+    integers,
+    needs_full,
+    randn,
+    random_qkv,
+    spread,
+    write_spec,
+)
 
 from flashkiln import BlockLayout, attention, prepare_mask
 
 BEST = ("int8", "e4m3")
-LEAST_COSINE = {BEST: 0.999, "e4m3": 0.998, "int8": 0.9995, "mxfp8": 0.998, "nvfp4": 0.98, "int4": 0.97}  # on random data
+# On random data.
+LEAST_COSINE = {BEST: 0.999, "e4m3": 0.998, "int8": 0.9995, "mxfp8": 0.998, "nvfp4": 0.98, "int4": 0.97}
 
 
 def exactly(q, k, v, visible, **features):
@@ -25,7 +39,7 @@ def exactly(q, k, v, visible, **features):
 
 
 def draw_mask(form, draw, q, k):
-    """Return the keywords of a mask that hides some keys from every query, and its [batch, head, query, key] booleans."""
+    """Return the keywords of a mask that hides some keys from all queries, and its [batch, head, query, key] flags."""
     (batch, q_len, heads, _), kv_len = q.shape, k.size(1)
     if form == "padding":
         valid = coins(batch, kv_len, chance=draw.choice([0.5, 0.99]))
@@ -134,14 +148,14 @@ def test_integer_scores_weigh_as_restored_ones_do(scores, keys):
 @pytest.mark.parametrize(
     ("target", "kind"),
     [
-        ("sm_90a", 'precision = "int8", v_precision = "e4m3", mask = "custom_causal", tile = { q = 128, kv = 64 }'),
-        ("sm_90a", 'precision = "int8", v_precision = "e4m3", mask = "causal", packed = true, holes = true, v_head_dim = 160'),
-        ("sm_90a", 'precision = "int8", v_precision = "e4m3", mask = "causal", block_sparse = true'),
-        ("sm_89", 'precision = "int8", v_precision = "e4m3", block_sparse = true, tile = { q = 64, kv = 64 }'),
-        ("sm_89", 'precision = "int8", v_precision = "e4m3", mask = "custom_causal"'),
+        ("sm_90a", 'mask = "custom_causal", tile = { q = 128, kv = 64 }'),
+        ("sm_90a", 'mask = "causal", packed = true, holes = true, v_head_dim = 160'),
+        ("sm_90a", 'mask = "causal", block_sparse = true'),
+        ("sm_89", "block_sparse = true, tile = { q = 64, kv = 64 }"),
+        ("sm_89", 'mask = "custom_causal"'),
     ],
 )
 def test_quantising_beside_masks_passes_check(target, kind, tmp_path):
-    spec = write_spec(tmp_path, f'dtype = "bf16", head_dim = 32, {kind}')
+    spec = write_spec(tmp_path, f'dtype = "bf16", head_dim = 32, precision = "int8", v_precision = "e4m3", {kind}')
     place = {"FLASHKILN_TARGET" if DEVICE == "cuda" else "FLASHKILN_EMULATE": target}
     assert " 0 failed, 0 skipped" in command("check", spec, "--target", target, env=place)

@@ -25,10 +25,6 @@ def uninstalls(monkeypatch):
         del sys.modules[name]
 
 
-def heads_first(tensors):
-    return [x.transpose(1, 2) for x in tensors]
-
-
 def test_it_is_found_only_on_request_and_shadows_only_on_request(uninstalls, tmp_path, monkeypatch):
     stand_in.install()
     assert importlib.util.find_spec("sageattention") is None
@@ -52,7 +48,8 @@ def test_both_layouts_run_in_8_bits(name):
     out, lse = attention(*inputs, scale=0.3, precision=BEST, return_lse=True)
     got = function(*inputs, tensor_layout="NHD", sm_scale=0.3, return_lse=True, pv_accum_dtype="fp32")
     assert all(map(torch.equal, got, (out, lse)))
-    assert torch.equal(function(*heads_first(inputs), scale=0.3, attn_mask=None).transpose(1, 2), attention(*inputs, scale=0.3, precision=BEST))
+    got = function(*(x.transpose(1, 2) for x in inputs), scale=0.3, attn_mask=None)
+    assert torch.equal(got.transpose(1, 2), attention(*inputs, scale=0.3, precision=BEST))
 
 
 def test_a_mask_is_honoured_and_short_calls_stay_in_16_bits():

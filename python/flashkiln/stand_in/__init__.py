@@ -13,7 +13,11 @@ from .._narrow import Precision, read_precision
 from .._routing import choice
 from . import flash_attn
 
-_VERSIONS = {"flash_attn": flash_attn.__version__, "flash_attn_3": "3.0.0+flashkiln", "sageattention": "2.2.0+flashkiln"}
+_VERSIONS = {
+    "flash_attn": flash_attn.__version__,
+    "flash_attn_3": "3.0.0+flashkiln",
+    "sageattention": "2.2.0+flashkiln",
+}
 
 
 class _Distribution(importlib.metadata.Distribution):
@@ -61,7 +65,9 @@ def _modules_of(package: ModuleType) -> dict[str, ModuleType]:
     return {name.removeprefix(f"{__name__}."): importlib.import_module(name) for name in (package.__name__, *inner)}
 
 
-def install(*, precision: Precision = None, replace: bool = False, flash_attn_3: bool = False, sageattention: bool = False) -> None:
+def install(
+    *, precision: Precision = None, replace: bool = False, flash_attn_3: bool = False, sageattention: bool = False
+) -> None:
     """Make `flash_attn` importable in this process. Call it before the model's code is imported.
 
     Args:

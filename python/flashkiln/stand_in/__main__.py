@@ -26,8 +26,9 @@ def main() -> None:
     if not given.script.is_file():
         parser.error(f"{given.script} is not a file")
     sys.path[0], sys.argv = str(given.script.resolve().parent), [str(given.script), *given.arguments]
+    packages = {"flash_attn_3": given.flash_attn_3, "sageattention": given.sageattention}
     try:
-        install(precision=precision, replace=given.replace, flash_attn_3=given.flash_attn_3, sageattention=given.sageattention)
+        install(precision=precision, replace=given.replace, **packages)
     except (RuntimeError, ValueError) as error:
         parser.error(str(error).removeprefix("flashkiln: "))
     with route_sdpa(precision):

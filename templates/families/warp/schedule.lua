@@ -98,7 +98,8 @@ return function(family)
     elseif v.loader == "tma" and not atom.reads_tma_tiles then
       return ("loader 'tma' does not suit the %s family on %s"):format(family.name, v.target.name)
     elseif v.loader == "tma" and (v.gathers or v.walks_lists or v.is_narrow or v.slice_dim < v.v_head_dim) then
-      return "loader 'tma' does not suit a cache, holes, a custom mask, a layout, narrow dtypes or a V head size over 256"
+      return "loader 'tma' does not suit a cache, holes, a custom mask, a layout, narrow dtypes"
+        .. " or a V head size over 256"
     end
     local tile = ("tile %dx%d"):format(v.tile_q, v.tile_kv)
     if shared_bytes(v) > v.target.shared_bytes then

@@ -87,7 +87,8 @@ local function set_buffers(v, sweep)
   for _, choice in ipairs { { math.max(v.stages, 3), 2 }, { math.max(v.stages, 3), 1 }, { v.stages, 1 } } do
     sweep.stages, sweep.own_stages = choice[1], choice[2]
     sweep.shared_bytes = shared_bytes(v, sweep, sweep.stages, sweep.own_stages)
-    if sweep.shared_bytes <= v.target.shared_bytes and (sweep.resident == 1 or shape.two_fit(v, sweep.shared_bytes)) then
+    local lets_pair = sweep.resident == 1 or shape.two_fit(v, sweep.shared_bytes)
+    if sweep.shared_bytes <= v.target.shared_bytes and lets_pair then
       return
     end
   end

@@ -106,8 +106,8 @@ local function wanted_registers(v)
   return select(2, product_registers(v)) + COMFORTABLE_REGISTERS + v.feature_registers
 end
 
--- Returns whether two CTAs that walk lists share an SM. Each list has only 64 rows to serve, so it takes a second CTA to
--- keep the tensor cores busy during a softmax, and enough loads in flight.
+-- Returns whether two CTAs that walk lists share an SM. Each list has only 64 rows to serve, so it takes a second CTA
+-- to keep the tensor cores busy during a softmax, and enough loads in flight.
 local function pairs_lists(v)
   local has_registers = not v.unpacks_blocks and wanted_registers(v) <= shape.PAIRED.consumer_registers
   return v.walks_lists and v.tile_q == 64 and has_registers and shape.two_fit(v, shared_bytes(v, 1, 1))
@@ -211,8 +211,8 @@ local function lean_tilings(v, widest)
   return { tiling(128, 64, widest <= 192 and 3 or 2) }
 end
 
--- Returns the default tilings for an FP8 P V. Where no score needs restoring, the registers that quantising reserves for
--- that can go to a mask, or to a varlen batch.
+-- Returns the default tilings for an FP8 P V. Where no score needs restoring, the registers that quantising reserves
+-- for that can go to a mask, or to a varlen batch.
 local function fp8_tilings(v, widest)
   local restores = v.k_format.instruction ~= "fp8" and not family.weighs_integers(util.merge(v, { tile_kv = 256 }))
   local has_spare = v.quantises and not restores and v.scores_are_plain and widest <= 128

@@ -50,8 +50,8 @@ class ListWriter {
 // A warp reads the flags of this many units before it uses any, so that their loads overlap.
 constexpr u32 STRIDE_UNITS = 256;
 
-// Returns a flag for each block of a row of the layout from `first` on, for STRIDE_UNITS at least. Where the caller gave
-// a list, the warp scatters it to flags in shared memory, so its blocks may come in any order and more than once.
+// Returns a flag for each block of a row of the layout from `first` on, for STRIDE_UNITS at least. Where the caller
+// gave a list, the warp scatters it to flags in shared memory, so its blocks may come in any order and more than once.
 DEVICE const u8* flags_from(const ListArguments& args, u32 batch, u32 head, u32 row, u32 first) {
   if (!args.list_length) return args.flags.row(batch, row, head) + first;
   u8* const flags = shared_memory<u8[LISTING_WARPS][STRIDE_UNITS]>()[thread_index() / 32];

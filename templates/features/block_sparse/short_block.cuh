@@ -9,7 +9,7 @@ DEVICE int keys_end(const Arguments& args, const Work& work, int key) {
   return min(work.key_limit, block_end(args, work.sequence.batch, key));
 }
 
-// Whether any query of the work's KV head keeps this key's block.
+// Returns whether any query of the work's KV head keeps this key's block.
 DEVICE bool is_kept(const Arguments& args, const Work& work, u32 key) {
   return column_list(args, work.sequence.batch, work.kv_head, min(key, static_cast<u32>(args.kv_len - 1))).count > 0;
 }

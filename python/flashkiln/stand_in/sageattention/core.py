@@ -77,7 +77,7 @@ def sageattn(
     return_lse: bool = False,
     **kwargs: Any,
 ) -> Result:
-    """Attend in the precision that suits the GPU. "HND" is [batch, head, token, channel], and "NHD" has tokens first."""
+    """Attend in the precision that suits the GPU. "HND" is [batch, head, token, channel]; "NHD" has tokens first."""
     return _attend(_fastest(q), (q, k, v), tensor_layout, is_causal, sm_scale, return_lse, kwargs)
 
 
@@ -165,5 +165,5 @@ def sageattn_varlen(
     mean_keys = k.size(0) // max(cu_seqlens_k.numel() - 1, 1)
     obstacle = mask_obstacle(kwargs.get("attn_mask"), features["dropout"])
     features |= {"causal": is_causal, "precision": chosen_precision(q, k, v, mean_keys, obstacle, _fastest(q))}
-    out: Tensor = attention(q, k, v, q_starts=cu_seqlens_q.int(), kv_starts=cu_seqlens_k.int(), **features)
+    out: Tensor = attention(q, k, v, q_starts=cu_seqlens_q, kv_starts=cu_seqlens_k, **features)
     return out
