@@ -54,9 +54,9 @@ def as_block_lists(flags: Tensor) -> tuple[Tensor, Tensor]:
     return flags.sum(3).int(), flags.int().argsort(dim=3, descending=True, stable=True).int()
 
 
-def flex(blocks: BlockMask, mode: str | None = None, **options: Any) -> Attention:
+def flex(blocks: BlockMask, mode: str | None = None, options: Any = None) -> Attention:
     compiled = torch.compile(flex_attention, dynamic=False, mode=mode)
-    return partial(on_heads_first, partial(compiled, block_mask=blocks, kernel_options=options or None))
+    return partial(on_heads_first, partial(compiled, block_mask=blocks, kernel_options=options))
 
 
 def beside_flex() -> None:
@@ -71,8 +71,8 @@ def beside_flex() -> None:
     # No kernel option gets a backward past PyTorch's check of its default tiles, so those are replaced.
     backward = FlexBwDConfig(64, 64, 64, 64, 3, 4)  # four sides, the stages and the warps
     tiles = patch.object(InductorChoices, "get_flex_attention_bwd_configs", lambda *_: [backward])
-    peers = {
-        "flex 64": (flex(exact, BLOCK_M=64, BLOCK_N=64), tiles),
+    peers: dict[str, tuple[Attention, Any]] = {
+        "flex 64": (flex(exact, options={"BLOCK_M": 64, "BLOCK_N": 64}), tiles),
         "flex 128": (flex(coarse), nullcontext()),
         "flex autotuned": (flex(exact, "max-autotune-no-cudagraphs"), nullcontext()),
     }

@@ -23,7 +23,7 @@ _FASTEST: dict[tuple[int, int], Precision] = {
 }
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)  # the emulator's usual GPU
 
