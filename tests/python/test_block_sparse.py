@@ -220,6 +220,7 @@ def test_hoppers_defaults_neither_spill_nor_serialise(tmp_path):
     assert report.count(".wgmma-") == 4
 
 
+@needs_full
 def test_a_prepared_layout_runs_as_a_custom_mask_where_only_those_kernels_are_loaded(tmp_path):
     spec = write_spec(tmp_path, 'dtype = "bf16", head_dim = 16, mask = "custom"')
     command("build", spec, "-o", tmp_path / "custom.fkb")
