@@ -282,7 +282,7 @@ def attention(
         tile, warps: force a kernel with this tile of (queries, keys), or this many warps.
     """
     q, k, v = autocast(q, k, v)
-    traced = trace_functions(q, features.get("mask_mod"), features.get("score_mod"))
+    traced = trace_functions(q, features)
     signature = attention_signature(q, k, v, features, out, return_lse, traced)
     if (repeat := recall(signature)) and (results := repeat(q, k, v, out, features, traced)) is not None:
         return results
@@ -333,7 +333,7 @@ def attention_backward(
         raise ValueError(
             f"flashkiln: add_to has {len(add_to)} tensors; it takes q's, k's and v's, then the sinks' and the bias's"
         )
-    traced = trace_functions(q, features.get("mask_mod"), features.get("score_mod"))
+    traced = trace_functions(q, features)
     inputs, options, extras = _read([q, k, v], features, False, traced)
     outputs, sums = Outputs(out, d_out, lse, d_lse), None if add_to is None else Gradients(*add_to)
     refuse_derivative("scale", options.scale)

@@ -114,12 +114,12 @@ def flex_attention(
         raise ValueError(f"flashkiln: query has {of_q[1]} heads and key {of_k[1]}; that needs enable_gqa=True")
     if of_k[0] == of_v[0] == 1 < of_q[0]:
         k, v = (x.expand(of_q[0], -1, -1, -1) for x in (k, v))
-    given: dict[str, Any] = {"heads_first": True, "scale": scale}
+    given: dict[str, Any] = {"heads_first": True, "scale": scale, "mask_mod": mask_mod, "score_mod": score_mod}
     listed = None
     if block_mask is not None:
-        listed, mask_mod = _with_block_mask(block_mask, q, k, mask_mod)
+        listed, given["mask_mod"] = _with_block_mask(block_mask, q, k, mask_mod)
         given |= {"layout": listed._packed.data, "block": math.gcd(*block_mask.BLOCK_SIZE)}
-    traced = trace_functions(q, mask_mod, score_mod)
+    traced = trace_functions(q, given)
     signature = attention_signature(q, k, v, given, None, return_lse, traced)
     if (repeat := recall(signature)) and (results := repeat(q, k, v, None, given, traced)) is not None:
         return results

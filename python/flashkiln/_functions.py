@@ -1,30 +1,38 @@
 """Adds a caller's mask_mod and score_mod to a call's options and extras."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from ._bands import Band, band_of
 from ._closures import EagerWatch, Unstable, fingerprint
 from ._options import Captured, Extras, Options
 from ._trace import Graph, TracingMode
 
 Function = Callable[..., Any]
 
+# Beside these keywords a mask stays a function: they set or bend the built-in band, refuse one, or name a kernel.
+_NEAR_THE_BAND = frozenset(
+    {"causal", "window", "mask", "positions", "tree", "indices", "alibi_slopes", "variant", "tile", "warps"}
+)
+
 
 class TracedFunctions(NamedTuple):
     """A call's functions, as the text of their graph and its inputs."""
 
-    text: str
+    text: str | None
     captured: Captured
+    band: Band | None = None  # the mask, where it is a band and so is left out of the graph
 
 
 class _Trace(NamedTuple):
-    text: str
+    text: str | None
     places: list[int]  # of each of the graph's tensors, among those of the functions' fingerprint
     numbers: tuple[float, ...]
+    band: Band | None
 
 
 # For each pair of functions' code: their latest fingerprint, and its trace. That is None until the fingerprint comes a
@@ -40,53 +48,79 @@ def _result_of(function: Function, arguments: list[Any]) -> Any:
         return function(*arguments)
 
 
-def _trace(device: torch.device, mask_mod: Function | None, score_mod: Function | None) -> TracedFunctions:
+def _node_of(graph: Graph, name: str, function: Function, arguments: list[Any]) -> int:
+    if not callable(function):
+        raise TypeError(f"flashkiln: {name} is a {type(function).__name__}; it must be a function")
+    return graph.node_of(_result_of(function, arguments))
+
+
+def _as_traced(graph: Graph, results: list[str]) -> TracedFunctions:
+    text = "; ".join(graph.statements + results) if results else None
+    return TracedFunctions(text, Captured(tuple(graph.tensors), tuple(graph.numbers)))
+
+
+def _trace(
+    device: torch.device, mask_mod: Function | None, score_mod: Function | None, finds_band: bool = False
+) -> TracedFunctions:
     graph, results = Graph(device), []
     score, *indices = [graph.add(argument) for argument in "sbhqk"]
-    for role, function, arguments in (("score", score_mod, [score, *indices]), ("mask", mask_mod, indices)):
-        if function is not None and not callable(function):
-            raise TypeError(f"flashkiln: {role}_mod is a {type(function).__name__}; it must be a function")
-        if function is not None:
-            results.append(f"{role} {graph.node_of(_result_of(function, arguments))}")
-        if role == "score":  # a tensor that only the mask reads has no gradient
-            results += [f"learn t{i}" for i, x in enumerate(graph.tensors) if x.requires_grad]
-    return TracedFunctions("; ".join(graph.statements + results), Captured(tuple(graph.tensors), tuple(graph.numbers)))
+    if score_mod is not None:
+        results.append(f"score {_node_of(graph, 'score_mod', score_mod, [score, *indices])}")
+        # A tensor that only the mask reads has no gradient.
+        results += [f"learn t{i}" for i, x in enumerate(graph.tensors) if x.requires_grad]
+    unmasked = _as_traced(graph, results)
+    if mask_mod is None:
+        return unmasked
+    mask = _node_of(graph, "mask_mod", mask_mod, indices)
+    if finds_band and (band := band_of(graph, mask)) is not None:
+        # Beside a score function, a band without a left side takes one kernel if its right side is 0 and another if not.
+        is_fixed = band.left is not None or score_mod is None or len(graph.numbers) == len(unmasked.captured.numbers)
+        if is_fixed:  # a new number must compile nothing
+            return TracedFunctions(unmasked.text, unmasked.captured, band)
+    return _as_traced(graph, [*results, f"mask {mask}"])
 
 
-def _trace_or_recall(device: torch.device, *functions: Any) -> TracedFunctions:
+def _trace_or_recall(device: torch.device, mask_mod: Any, score_mod: Any, finds_band: bool = False) -> TracedFunctions:
     """Tracing takes as long as the rest of a call, so functions that have not changed are not traced again."""
     tensors: list[Tensor] = []
     try:
-        found = device, fingerprint(functions[0], tensors), fingerprint(functions[1], tensors)
+        found = device, finds_band, fingerprint(mask_mod, tensors), fingerprint(score_mod, tensors)
     except (Unstable, ValueError):  # a closure's cell may be empty
-        return _trace(device, *functions)
-    codes = getattr(functions[0], "__code__", None), getattr(functions[1], "__code__", None)
+        return _trace(device, mask_mod, score_mod, finds_band)
+    codes = getattr(mask_mod, "__code__", None), getattr(score_mod, "__code__", None)
     before, trace = _latest.get(codes, (None, None))
     if before != found:
         if len(_latest) >= _MOST_KEPT:
             _latest.clear()
         _latest[codes] = found, None
     elif trace:
-        return TracedFunctions(trace.text, Captured(tuple([tensors[i] for i in trace.places]), trace.numbers))
+        return TracedFunctions(
+            trace.text, Captured(tuple([tensors[i] for i in trace.places]), trace.numbers), trace.band
+        )
     elif trace is None:
         with EagerWatch() as watch:
-            text, captured = _trace(device, *functions)
-        places = {id(x): i for i, x in enumerate(tensors)}
+            traced = _trace(device, mask_mod, score_mod, finds_band)
+        places, (read, numbers) = {id(x): i for i, x in enumerate(tensors)}, traced.captured
         # A tensor on the host has become a number, and one that is not among `tensors` was computed.
-        is_pure = all(x.device == device for x in tensors) and all(id(x) in places for x in captured.tensors)
+        is_pure = all(x.device == device for x in tensors) and all(id(x) in places for x in read)
         keeps = is_pure and not watch.saw_eager
-        _latest[codes] = found, keeps and _Trace(text, [places[id(x)] for x in captured.tensors], captured.numbers)
-        return TracedFunctions(text, captured)
-    return _trace(device, *functions)
+        _latest[codes] = found, keeps and _Trace(traced.text, [places[id(x)] for x in read], numbers, traced.band)
+        return traced
+    return _trace(device, mask_mod, score_mod, finds_band)
 
 
-def trace_functions(q: Tensor, mask_mod: Function | None, score_mod: Function | None) -> TracedFunctions | None:
+def trace_functions(q: Tensor, given: Mapping[str, Any]) -> TracedFunctions | None:
+    """Trace the mask_mod and the score_mod among a call's keywords, if it has either."""
+    mask_mod, score_mod = given.get("mask_mod"), given.get("score_mod")
     if mask_mod is None and score_mod is None:
         return None
-    return (_trace if is_compiling() else _trace_or_recall)(q.device, mask_mod, score_mod)
+    finds_band = not given.keys() & _NEAR_THE_BAND
+    return (_trace if is_compiling() else _trace_or_recall)(q.device, mask_mod, score_mod, finds_band)
 
 
 def with_functions(options: Options, extras: Extras, traced: TracedFunctions | None) -> tuple[Options, Extras]:
-    if traced is None:
+    if traced is not None and traced.band is not None:
+        options = options._replace(left=traced.band.left, right=traced.band.right)
+    if traced is None or traced.text is None:
         return options, extras
     return options._replace(functions=traced.text), extras._replace(captured=traced.captured)

@@ -79,7 +79,12 @@ def attention_signature(
     """Return a forward's signature. Its functions count by their graph and tensors, so their numbers may change."""
     values: Iterable[Any] = given.values()
     if traced is not None:
-        values = traced.text, *traced.captured.tensors, *{**given, **_NO_FUNCTIONS}.values()
+        values = (
+            traced.text,
+            traced.band and tuple(traced.band),
+            *traced.captured.tensors,
+            *{**given, **_NO_FUNCTIONS}.values(),
+        )
     signature = signature_of(q, k, v, out, lse, *values)
     return signature and (*signature, k.data_ptr() == v.data_ptr(), *given)
 
@@ -174,7 +179,7 @@ class RepeatedForward:
             result = q.new_empty_strided(self.out_shape, self.out_strides, dtype=call.out_dtype)
         lse = None if self.lse_shape is None else q.new_empty(self.lse_shape, dtype=torch.float32)
         words = self.template.filled(given)
-        if traced is not None:
+        if traced is not None and traced.text is not None:
             inputs = self._inputs_of(traced.captured)
             words[_INPUTS_WORD] = inputs.buffer_info()[0]
         tail = words.tobytes()

@@ -32,7 +32,11 @@ struct Packing {
   // Returns the address of a row in a tensor that is shaped like Q, or null if the sequence has no such row.
   template <class Item>
   DEVICE Item* row_at(const Strided<Item>& tensor, const Span& queries, int first_head, int row) const {
-    return queries.has(query(row)) ? tensor.row(queries.batch, queries.start + query(row), first_head + member(row))
-                                   : nullptr;
+    // Each row is one head further on, and each query goes back by its heads. That takes fewer instructions than
+    // finding the row's own head.
+    const i64 row_stride = PACKS_HEADS ? tensor.head_stride : 0,
+              query_stride = tensor.token_stride - heads * row_stride;
+    const i64 offset = static_cast<u32>(row) * row_stride + static_cast<u32>(query(row)) * query_stride;
+    return queries.has(query(row)) ? tensor.first_row(queries, first_head) + offset : nullptr;
   }
 };

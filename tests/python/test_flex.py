@@ -99,9 +99,12 @@ def test_a_hidden_score_may_be_nan():
     def harmless(score, b, h, q, k):  # PyTorch's own gradient would be NaN
         return score_mod(score, b, h, torch.maximum(q, k), k)
 
-    inputs = heads_first(140, 140)
+    def no_band(b, _h, q, k):
+        return q >= k + b
+
+    inputs = heads_first(140, 140, batch=1)
     assert_trains(
-        lambda *x: flex_attention(*x, score_mod, mask_mod=causal), lambda *x: plain_flex(*x, harmless, causal), inputs
+        lambda *x: flex_attention(*x, score_mod, mask_mod=no_band), lambda *x: plain_flex(*x, harmless, causal), inputs
     )
 
 
@@ -350,7 +353,7 @@ def test_a_trace_is_reused_only_while_all_that_a_function_reads_is_unchanged():
         masked(lambda q, k: q - k < settings.reach),
     ]
 
-    def described(text, captured):
+    def described(text, captured, _band):
         return text, [x.tolist() for x in captured.tensors], [repr(x) for x in captured.numbers]
 
     def assert_fresh():
@@ -378,9 +381,38 @@ def test_an_unchanged_function_is_not_traced_again(monkeypatch):
     first, _ = (_trace_or_recall(q.device, mask_mod, None) for _ in range(2))
     monkeypatch.delattr("flashkiln._functions._trace")
     ids = ids + 1
-    text, captured = _trace_or_recall(q.device, mask_mod, None)
+    text, captured, _ = _trace_or_recall(q.device, mask_mod, None)
     assert text == first[0]
     assert captured.tensors[0] is ids
+
+
+def test_a_mask_is_taken_for_a_band_only_if_it_is_that_band():
+    rng, found = random.Random(0), 0
+    q, k = torch.arange(40).view(-1, 1), torch.arange(40)
+
+    def side():
+        n = rng.randint(-9, 9)
+        usual = ["q", "k", "q - k", "k - q", f"q + {n}", f"{n} + k", f"{n}", f"{n} - (k - q)", "abs(q - k)"]
+        return rng.choice(usual * 3 + ["q + k", "2 * q", f"{n}.5", "q // 2", "h", f"abs(q - {n})"])
+
+    for _ in range(3000):
+        tests = [f"({side()} {rng.choice(['<', '<=', '>', '>=', '=='])} {side()})" for _ in range(rng.randint(1, 2))]
+        mask_mod = eval(f"lambda b, h, q, k: {rng.choice([' & ', ' & ', ' | ']).join(tests)}")
+        if (band := _trace(q.device, mask_mod, None, finds_band=True).band) is not None:
+            left, right = (99 if side is None else side for side in band)
+            assert torch.equal((q - k <= left) & (k - q <= right), mask_mod(0, 0, q, k)), tests
+            found += 1
+    assert found > 100
+
+
+@pytest.mark.parametrize("diagonal", ["top_left", "bottom_right"])
+def test_a_band_runs_on_the_built_in_kernels(diagonal):
+    inputs = [x.transpose(1, 2) for x in heads_first(70, 150)]
+    mask_mod = flex.and_masks(lambda _b, _h, q, k: q > k, lambda _b, _h, q, k: (q - k).abs() < 30)
+    out = attention(*inputs, mask_mod=mask_mod, diagonal=diagonal, causal_offset=2)
+    assert torch.equal(out, attention(*inputs, window=(29, -1), diagonal=diagonal, causal_offset=2))
+    as_function = attention(*inputs, mask_mod=mask_mod, diagonal=diagonal, causal_offset=2, causal=False)
+    torch.testing.assert_close(out, as_function, atol=2e-2, rtol=2e-2)
 
 
 def test_a_constants_bits_are_those_of_fp32():
