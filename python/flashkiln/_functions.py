@@ -73,7 +73,7 @@ def _trace(
         return unmasked
     mask = _node_of(graph, "mask_mod", mask_mod, indices)
     if finds_band and (band := band_of(graph, mask)) is not None:
-        # Beside a score function, a band without a left side takes one kernel if its right side is 0 and another if not.
+        # Beside a score function, a band with no left side takes one kernel if its right side is 0, and else another.
         is_fixed = band.left is not None or score_mod is None or len(graph.numbers) == len(unmasked.captured.numbers)
         if is_fixed:  # a new number must compile nothing
             return TracedFunctions(unmasked.text, unmasked.captured, band)
