@@ -21,12 +21,17 @@ void end_phase_if_complete(MemoryBarrier& barrier, u32 address) {
   barrier.phase++;
 }
 
-void arrive(Cta& cta, u32 address, u32 expected_bytes) {
+void count_arrival(Cta& cta, u32 address, u32 expected_bytes) {
   MemoryBarrier& barrier = barrier_at(cta, address);
   if (!barrier.missing_arrivals) fault("the mbarrier at %u has more arrivals than it was initialised for", address);
   barrier.missing_arrivals--;
   barrier.missing_bytes += expected_bytes;
   end_phase_if_complete(barrier, address);
+}
+
+void arrive(Cta& cta, u32 address, u32 expected_bytes) {
+  note_arrival();
+  count_arrival(cta, address, expected_bytes);
   maybe_preempt();
 }
 
@@ -38,6 +43,7 @@ void named_barrier(int name, int threads, bool waits) {
   if (name < 0 || name > 15) fault("there is no named barrier %d", name);
   NamedBarrier& barrier = machine.thread->cta->named_barriers[name];
   u32 generation = 0;
+  note_arrival();
   if (gather("bar", &generation)) {
     const u64 warp = u64{1} << thread_index() / LANES;
     if (barrier.warps & warp) fault("the warp arrived twice at named barrier %d before it opened", name);
@@ -48,7 +54,7 @@ void named_barrier(int name, int threads, bool waits) {
     disperse();
     maybe_preempt();
   }
-  if (waits) block({&barrier.generation, generation, "named barrier", name});
+  if (waits) block({&barrier.generation, generation, "named barrier", name}), note_wait();
 }
 
 void barrier_init(u32 address, u32 arrivals) {
@@ -73,6 +79,8 @@ void barrier_expect_copies(u32 address) {
   });
 }
 
+void barrier_complete_arrival(Cta& cta, u32 address) { count_arrival(cta, address, 0); }
+
 void barrier_complete_bytes(Cta& cta, u32 address, u32 bytes) {
   MemoryBarrier& barrier = barrier_at(cta, address);
   barrier.missing_bytes -= bytes;
@@ -86,6 +94,7 @@ void barrier_wait(u32 address, u32 parity) {
     block({&barrier.phase, barrier.phase, "the mbarrier at shared address", static_cast<int>(address)});
   }
   barrier.observed = true;
+  note_wait();
 }
 
 }  // namespace emulator

@@ -42,6 +42,12 @@ void yield_to_next_lane() {
   thread.fiber.switch_to(next->fiber);
 }
 
+void check_unused(const TensorMemory& memory) {
+  if (!memory.open_products.empty() || !memory.committed_products.empty())
+    fault("the CTA ended with tcgen05 products or commits in flight");
+  if (memory.is_allocated()) fault("the CTA ended without freeing its tensor memory");
+}
+
 void thread_main() {
   machine.launch.kernel(machine.launch.argument);
   Thread& thread = *machine.thread;
@@ -50,10 +56,13 @@ void thread_main() {
   if (!thread.warp->open_products.empty() || !thread.warp->committed_products.empty()) {
     fault("the thread ended without waiting for its wgmma");
   }
+  if (!thread.tensor.loads.empty() || !thread.tensor.stores.empty())
+    fault("the thread ended without waiting for its tcgen05.ld or tcgen05.st");
   thread.done = true;
   if (--thread.cta->running_threads == 0 && thread.cta->pending_loads) fault("the CTA ended with TMA loads in flight");
   if (!thread.cta->running_threads && thread.cta->has_multicast)
     fault("the CTA ended while its multicasts may be in flight");
+  if (!thread.cta->running_threads) check_unused(thread.cta->tensor_memory);
   open_cluster_barrier_if_due(*thread.cta);
   yield_to_next_lane();
 }
@@ -67,6 +76,7 @@ void start_cta(Cta& cta, int index) {
   cta.shared.assign(launch.shared_bytes, static_cast<char>(POISON));
   cta.named_barriers = {};
   cta.memory_barriers.clear();
+  cta.tensor_memory = {};
   cta.warps.resize(launch.threads / LANES);
   int thread_index = 0;
   for (auto& warp : cta.warps) {
@@ -89,6 +99,7 @@ void start_cta(Cta& cta, int index) {
       thread.pending_copies.clear();
       thread.grouped_copies = thread.earlier_copies = 0;
       thread.chunk_accesses.clear();
+      thread.tensor = {};
     }
   }
 }

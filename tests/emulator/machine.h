@@ -12,6 +12,7 @@
 
 #include "fiber.h"
 #include "include/instructions.h"
+#include "tensor_memory.h"
 
 namespace emulator {
 
@@ -31,6 +32,7 @@ struct Launch {
   u32 seed;
   bool counts_conflicts;
   bool overlaps;  // a programmatic dependent launch, in which some thread must wait for the previous launch
+  bool checks_tensor_fences = true;  // the manual asks for tcgen05.fence, but other compilers' kernels do without
 };
 
 // Runs a launch, and returns its error message, or an empty string. One launch runs at a time.
@@ -62,6 +64,7 @@ struct Thread {
   // Of the pending copies, grouped_copies are in any committed group, and earlier_copies in one before the latest.
   size_t grouped_copies = 0, earlier_copies = 0;
   std::vector<u32> chunk_accesses;  // 16-byte accesses since the last barrier, if conflicts are counted
+  TensorAccesses tensor;
 };
 
 struct Warp {
@@ -107,6 +110,7 @@ struct Cta {
   std::vector<std::unique_ptr<Warp>> warps;
   std::array<NamedBarrier, 16> named_barriers;
   std::map<u32, MemoryBarrier> memory_barriers;
+  TensorMemory tensor_memory;
 
   Cta* partner = nullptr;
   int cluster_waiters = 0;
@@ -118,8 +122,8 @@ struct Machine {
   Launch launch = {};
   std::mt19937 random;
   Fiber scheduler;
-  Thread* thread = nullptr;  // the running thread
-  std::vector<std::function<void()>> pending_loads;
+  Thread* thread = nullptr;                          // the running thread
+  std::vector<std::function<void()>> pending_loads;  // and tcgen05 commits, which also complete at an mbarrier
   u32 lane_order = 0;
   bool awaited_earlier_launch = false;
   std::vector<std::function<void()>> deferred_writes;
@@ -167,6 +171,7 @@ void count_wavefront(const std::array<u32, 8>& addresses);
 void count_chunk_accesses(Warp& warp);
 
 void barrier_complete_bytes(Cta& cta, u32 address, u32 bytes);
+void barrier_complete_arrival(Cta& cta, u32 address);
 
 // Begins an asynchronous write to a CTA's shared memory, whose bytes count towards the mbarrier at `barrier`. The
 // running CTA must not exit before the write completes.

@@ -2,9 +2,9 @@
 // A warp's 16 rows depend on no other warp's registers, so each warp computes its own.
 #include <cstring>
 
-#include "machine.h"
 #include "matrix.h"
 #include "narrow.h"
+#include "shared_matrix.h"
 
 namespace emulator {
 
@@ -12,21 +12,12 @@ namespace {
 
 constexpr int K = 16, ROWS = 16;
 
-// A matrix in shared memory, as its descriptor gives it. Without a swizzle, rows of 16 bytes lie in core matrices of 8
-// rows; that layout is emulated only for an untransposed matrix.
-class SharedMatrix {
+class SharedMatrix : SharedLayout {
  public:
   SharedMatrix(u64 descriptor, Dtype dtype, bool transposed)
-      : start(field(descriptor, 0)),
-        leading(field(descriptor, 16)),
-        stride(field(descriptor, 32)),
-        width_log2(descriptor >> 62 ? 8 - (descriptor >> 62) : 4),
-        width(1 << width_log2),
+      : SharedLayout(*machine.thread->cta, descriptor, transposed),
         decoded(is_narrow(dtype) ? narrow_values(dtype) : values_of(dtype)),
-        transposed(transposed) {
-    if ((descriptor >> 62 == 0 && transposed) || (descriptor >> 49 & 7))
-      fault("the matrix descriptor %llx is not emulated", descriptor);
-  }
+        transposed(transposed) {}
 
   // Reads the 8 adjacent elements that begin at (mn, k): along k, or along mn if the matrix is transposed.
   void read(u32 mn, u32 k, float (&values)[8]) const {
@@ -44,15 +35,6 @@ class SharedMatrix {
   }
 
  private:
-  const char* chunk(u32 line, u32 along) const {
-    const u32 address =
-        start + line / 8 * stride + line % 8 * width + (along >> width_log2) * leading + (along & (width - 1));
-    return shared_bytes(*machine.thread->cta, swizzled(address, width), 16, 16);
-  }
-
-  static u32 field(u64 descriptor, int at) { return static_cast<u32>(descriptor >> at & 0x3fff) << 4; }
-
-  u32 start, leading, stride, width_log2, width;
   const float* decoded;
   bool transposed;
 };

@@ -93,5 +93,31 @@ void wgmma_fence();
 void wgmma_commit();
 void wgmma_wait(int pending);
 
+// These are the tcgen05 instructions. The first seven are warp-wide, and loads and stores have the shape 32x32b.
+void tensor_allocate(u32 slot, u32 columns);
+void tensor_forgo_allocating();
+void tensor_free(u32 address, u32 columns);
+void tensor_load(u32 address, void* to, int count);
+void tensor_store(u32 address, const void* from, int count);
+void tensor_wait_loads();
+void tensor_wait_stores();
+void tensor_fence_before_sync();
+void tensor_fence_after_sync();
+void tensor_commit(u32 barrier);
+
+// PTX calls these kinds f16, f8f6f4, mxf8f6f4 and mxf4nvf4.
+enum class TensorKind { F16, FP8, MXFP8, NVFP4 };
+
+struct TensorProduct {
+  TensorKind kind;
+  u32 d;
+  u64 a, b;  // shared memory descriptors, unless `a` is an address in tensor memory
+  bool a_is_in_tensor_memory;
+  u32 instruction, a_scales, b_scales;
+  bool adds;
+};
+
+void tensor_multiply(const TensorProduct& product);
+
 }  // namespace emulator
 #pragma GCC visibility pop

@@ -407,6 +407,48 @@ struct Wgmma {
   }
 };
 
+// ---- tcgen05.cuh
+
+using emulator::tensor_fence_after_sync;
+using emulator::tensor_fence_before_sync;
+using emulator::tensor_free;
+using emulator::tensor_wait_loads;
+using emulator::tensor_wait_stores;
+using emulator::TensorKind;
+
+inline void tensor_allocate(u32& slot, u32 columns) {
+  emulator::tensor_allocate(shared_offset(&slot), columns);
+  emulator::tensor_forgo_allocating();
+}
+
+inline void tensor_load(u32 address, float* to) { emulator::tensor_load(address, to, 32); }
+inline void tensor_commit(Barrier& barrier) { emulator::tensor_commit(shared_offset(&barrier)); }
+
+template <int COUNT>
+void tensor_store(u32 address, const u32 (&words)[COUNT]) {
+  emulator::tensor_store(address, words, COUNT);
+}
+
+template <TensorKind KIND, class A>
+void tensor_multiply(u32 d, A a, u64 b, u32 instruction, u32 a_scales, u32 b_scales, bool adds) {
+  emulator::tensor_multiply({KIND, d, a, b, sizeof(A) == sizeof(u32), instruction, a_scales, b_scales, adds});
+}
+
+// ---- pair.cuh
+
+struct FloatPair {
+  float low, high;
+};
+
+inline FloatPair operator+(FloatPair a, FloatPair b) { return {a.low + b.low, a.high + b.high}; }
+inline FloatPair operator*(FloatPair a, FloatPair b) { return {a.low * b.low, a.high * b.high}; }
+inline FloatPair multiply_add(FloatPair a, FloatPair b, FloatPair c) {
+  return {fmaf(a.low, b.low, c.low), fmaf(a.high, b.high, c.high)};
+}
+
+inline float max_of_three(float a, float b, float c) { return fmaxf(fmaxf(a, b), c); }
+inline float max_or_nan(float x, float least) { return x < least ? least : x; }
+
 // ---- What the driver calls: a kernel, with its one argument
 
 template <class Arguments>
