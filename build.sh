@@ -37,18 +37,52 @@ demo() {
   fi
 }
 
-report() {
-  local flashkiln=build/bin/flashkiln spec=specs/hopper.lua status=0 size=() head_dim mask
+# Runs a command that launches kernels, and ends it if they hang.
+limited() {
+  local seconds=300 status=0
+  timeout --foreground --signal=KILL $seconds "$@" || status=$?
+  [[ $status != 137 ]] || say "FAILED: this was ended after $seconds s: $*"
+  return $status
+}
+
+# Checks each of a bundle's variants whose name matches a pattern, in a process of its own.
+check_each() {
+  local variant status=0
+  for variant in $(build/bin/flashkiln inspect "$1" | grep -oE "^fwd-\S*$2\S*"); do
+    limited build/bin/flashkiln check "$1" --variant "$variant" | grep -vE '^(Checking|variants:)' || status=1
+  done
+  return $status
+}
+
+# Times a bundle on some problems of one dtype. Further arguments go to `bench`.
+time_each() {
+  local bundle=$1 dtype=$2 head_dims=$3 status=0 size=() head_dim mask
   [[ -z ${FLASHKILN_EMULATE:-} ]] || size=(--batch 1 --heads 1 --q-len 256)
-  say "$($flashkiln --version) on $(uname -srm)"
-  nvidia-smi --query-gpu=name,driver_version,power.limit --format=csv,noheader 2>/dev/null || true
-  $flashkiln build $spec --target native -o build/report.fkb
-  $flashkiln check build/report.fkb || status=1
-  for head_dim in 64 128 256; do
+  for head_dim in $head_dims; do
     for mask in none causal; do
-      $flashkiln bench build/report.fkb --dtype fp16 --head-dim $head_dim --mask $mask "${size[@]}" || status=1
+      limited build/bin/flashkiln bench "$bundle" --dtype "$dtype" --head-dim "$head_dim" --mask $mask "${size[@]}" \
+        "${@:4}" || status=1
     done
   done
+  return $status
+}
+
+report() {
+  local flashkiln=build/bin/flashkiln status=0 dtype
+  say "$($flashkiln --version) on $(uname -srm)"
+  nvidia-smi --query-gpu=name,driver_version,power.limit --format=csv,noheader 2>/dev/null || true
+  $flashkiln build specs/hopper.lua --target native -o build/report.fkb
+  check_each build/report.fkb . || status=1
+  time_each build/report.fkb fp16 "64 128 256" || status=1
+  if [[ $($flashkiln inspect build/report.fkb) == *.tcgen05-* ]]; then
+    say "the tcgen05 kernels have never run on a GPU before; please send us this report"
+    time_each build/report.fkb fp16 "64 128" --variant tcgen05 || status=1
+    $flashkiln build specs/blackwell.lua --target native -o build/report-tcgen05.fkb
+    check_each build/report-tcgen05.fkb tcgen05 || status=1
+    for dtype in bf16 e4m3 mxfp8 nvfp4; do
+      time_each build/report-tcgen05.fkb $dtype 128 --variant tcgen05 || status=1
+    done
+  fi
   say "this report is also in build/report.txt"
   return $status
 }

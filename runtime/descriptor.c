@@ -108,6 +108,8 @@ static fk_status parse_leaves(parser* p) {
 }
 
 static fk_status parse_notice(parser* p) { return read_quoted(p, &p->descriptor->notice); }
+static fk_status parse_unproven(parser* p) { return read_quoted(p, &p->descriptor->unproven); }
+static fk_status parse_advice(parser* p) { return read_quoted(p, &p->descriptor->advice); }
 
 static fk_status parse_spill_allowance(parser* p) {
   int64_t* const bytes = &p->descriptor->report.spill_allowance;
@@ -296,6 +298,7 @@ static const struct {
   {"tags", parse_tags, false},     {"step", parse_step, false},       {"overlaps", parse_overlaps, false},
   {"spare", parse_spare, false},   {"leaves", parse_leaves, false},   {"input", parse_input, false},
   {"functions", parse_functions, false}, {"spill_allowance", parse_spill_allowance, false},
+  {"unproven", parse_unproven, false}, {"advice", parse_advice, false},
 
   {"when", parse_when, true},      {"grid", parse_grid, true},        {"threads", parse_threads, true},
   {"shared", parse_shared, true},  {"axis", parse_axis, true},        {"TensorMap", parse_tensor_map, true},
@@ -377,8 +380,8 @@ fk_status fk_descriptor_require(const fk_descriptor* descriptor, fk_stage stage,
   return FK_OK;
 }
 
-static bool has_tag(const fk_descriptor* descriptor, fk_text wanted) {
-  for (fk_text tags = fk_text_of(descriptor->tags); tags.at < tags.end;) {
+static bool has_tag(const char* all, fk_text wanted) {
+  for (fk_text tags = fk_text_of(all); tags.at < tags.end;) {
     const fk_text tag = fk_text_until(&tags, '-');
     const int length = fk_text_length(tag);
     if (length == fk_text_length(wanted) && memcmp(tag.at, wanted.at, (size_t)length) == 0) return true;
@@ -389,9 +392,14 @@ static bool has_tag(const fk_descriptor* descriptor, fk_text wanted) {
 bool fk_descriptor_answers_to(const fk_descriptor* descriptor, const char* wanted) {
   if (strcmp(wanted, descriptor->name) == 0) return true;
   for (fk_text tags = fk_text_of(wanted); tags.at < tags.end;) {
-    if (!has_tag(descriptor, fk_text_until(&tags, '-'))) return false;
+    if (!has_tag(descriptor->tags, fk_text_until(&tags, '-'))) return false;
   }
   return true;
+}
+
+bool fk_descriptor_is_named_by(const fk_descriptor* descriptor, const char* wanted) {
+  fk_text tags = fk_text_of(descriptor->tags);
+  return wanted && (strcmp(wanted, descriptor->name) == 0 || has_tag(wanted, fk_text_until(&tags, '-')));
 }
 
 fk_text fk_descriptor_flaw(const fk_descriptor* descriptor) {

@@ -69,9 +69,11 @@ typedef struct fk_descriptor {
   size_t match_count;
   char name[FK_NAME_BYTES], target[FK_NAME_BYTES];
   char tags[FK_NAME_BYTES];             // words joined by hyphens, by which a problem may force the variant
-  char* text;                           // an owned copy, which the notice and requirements point into
+  char* text;                           // an owned copy, which the texts and requirements point into
   int64_t first_toolkit, last_toolkit;  // the range of major CUDA versions that know the target; 0 if not given
   fk_text notice;                       // why the variant is slow by design, or empty
+  fk_text unproven;                     // why only a tuning row or its own name may select it, or empty
+  fk_text advice;                       // how to get a faster variant, or empty
   fk_program program;
   fk_slot cost, overlaps;  // the estimated time; and, if positive, programmatic dependent launch
   fk_slot spare,
@@ -101,6 +103,9 @@ fk_status fk_descriptor_require(const fk_descriptor* descriptor, fk_stage stage,
 
 // Returns whether `wanted`, a problem's `variant` field, is the descriptor's name or a subset of its tags.
 bool fk_descriptor_answers_to(const fk_descriptor* descriptor, const char* wanted);
+
+// Returns whether `wanted` holds the descriptor's name or its family, which is its first tag. `wanted` may be NULL.
+bool fk_descriptor_is_named_by(const fk_descriptor* descriptor, const char* wanted);
 
 static inline int64_t fk_report_spill_limit(const fk_report* report) {
   return FK_HARMLESS_SPILL_BYTES + report->spill_allowance;

@@ -91,10 +91,10 @@ static fk_status fill_plan(fk_runtime* runtime, const fk_device* device, const f
 static void report(fk_runtime* runtime, const fk_facts* facts, const fk_choice* choice) {
   const fk_descriptor* descriptor = &choice->variant->descriptor;
   // An application may plan for every new length, so a variant warns once.
-  const bool matters = descriptor->notice.at || fk_report_is_poor(&descriptor->report);
-  if (matters && !atomic_exchange(&choice->variant->warned, true)) {
-    const fk_text flaw = fk_descriptor_flaw(descriptor);
-    fk_log(runtime, FK_LOG_WARNING, "%s is slow: %.*s", descriptor->name, FK_TEXT_ARGUMENTS(flaw));
+  const fk_text flaw = fk_descriptor_flaw(descriptor), advice = fk_choice_advice(choice, facts);
+  if ((flaw.at || advice.at) && !atomic_exchange(&choice->variant->warned, true)) {
+    if (flaw.at) fk_log(runtime, FK_LOG_WARNING, "%s is slow: %.*s", descriptor->name, FK_TEXT_ARGUMENTS(flaw));
+    if (advice.at) fk_log(runtime, FK_LOG_WARNING, "%.*s", FK_TEXT_ARGUMENTS(advice));
   }
   if (runtime->log) {
     char problem[FK_PROBLEM_TEXT_BYTES], reason[FK_REASON_TEXT_BYTES];

@@ -141,6 +141,10 @@ static bool carries_over(hint near, contender best, const fk_facts* facts) {
   return (double)near.named.cost <= 1.02 * lag_there * (double)best.cost;
 }
 
+bool fk_needs_row(const fk_descriptor* descriptor, const fk_facts* facts) {
+  return descriptor->unproven.at && !fk_descriptor_is_named_by(descriptor, facts->variant);
+}
+
 static fk_status refuse(const fk_variants* variants, const fk_facts* facts) {
   const fk_descriptor* closest = NULL;
   for (size_t i = variants->count; i-- > 0;) {
@@ -151,7 +155,11 @@ static fk_status refuse(const fk_variants* variants, const fk_facts* facts) {
   if (!closest && facts->variant) return FK_FAIL(FK_UNSUPPORTED, "the variant %s is not loaded", facts->variant);
   if (!closest) return FK_FAIL(FK_UNSUPPORTED, "no variant is loaded: load a bundle, or enable the JIT");
   int64_t cost = 0;
-  fk_judge(closest, facts, &cost);
+  if (!fk_judge(closest, facts, &cost)) {
+    return FK_FAIL(FK_UNSUPPORTED,
+                   "only %s fits, but %.*s; `flashkiln tune` can check and select it, or force it by name",
+                   closest->name, FK_TEXT_ARGUMENTS(closest->unproven));
+  }
   return FK_FAIL(FK_UNSUPPORTED, "no variant fits; for the closest, %s, %s", closest->name, fk_last_error());
 }
 
@@ -162,14 +170,16 @@ fk_status fk_select(const fk_catalog* catalog, const fk_facts* facts, fk_choice*
   for (size_t cursor = 0; (next.variant = fk_catalog_next(catalog, facts, &cursor));) {
     if (facts->variant && !fk_descriptor_answers_to(&next.variant->descriptor, facts->variant)) continue;
     if (fk_judge(&next.variant->descriptor, facts, &next.cost)) continue;
-    choice->fitting++;
-    if (outranks(next, best)) best = next;
+    if (!fk_needs_row(&next.variant->descriptor, facts)) {
+      choice->fitting++;
+      if (outranks(next, best)) best = next;
+    }
     // Rows choose by size, which the bits of a batch-invariant problem must not depend on.
     if (!facts->value[FK_FACT_batch_invariant]) consider_rows(catalog, facts, next, &nearest);
   }
-  if (!best.variant) return refuse(&catalog->variants, facts);
+  if (!best.variant && !nearest.row) return refuse(&catalog->variants, facts);
   choice->variant = best.variant;
-  if (nearest.row && (nearest.distance == 1 || carries_over(nearest, best, facts))) {
+  if (nearest.row && (nearest.distance == 1 || !best.variant || carries_over(nearest, best, facts))) {
     choice->variant = nearest.named.variant;
     choice->reason = nearest.distance == 1 ? FK_BY_OWN_ROW : FK_BY_NEAR_ROW;
     choice->tuned_for = nearest.row->facts;
@@ -194,6 +204,11 @@ fk_status fk_survey(const fk_catalog* catalog, const fk_facts* facts, fk_layout*
     *most = fk_layout_for_both(*most, fk_lay_out_regions(d, slots));
   }
   return FK_OK;
+}
+
+fk_text fk_choice_advice(const fk_choice* choice, const fk_facts* facts) {
+  const bool heeds_rows = !facts->variant && !facts->value[FK_FACT_batch_invariant];
+  return heeds_rows && choice->reason == FK_BY_RANK ? choice->variant->descriptor.advice : (fk_text){0};
 }
 
 const char* fk_reason_text(const fk_choice* choice, const fk_facts* facts, char text[FK_REASON_TEXT_BYTES]) {

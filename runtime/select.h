@@ -1,5 +1,6 @@
 // Selects among the variants that fit a problem and a device: the one that the nearest tuning row names, or else the
-// best ranked by flaws and estimated cost. Selection never times anything.
+// best ranked by flaws and estimated cost. Selection never times anything. An unproven variant is not ranked,
+// because a wrong kernel or a hang is worse than a slow one.
 #pragma once
 
 #include "catalog.h"
@@ -27,12 +28,15 @@ fk_layout fk_layout_for_both(fk_layout a, fk_layout b);
 // Gives the variant's estimated cost if it fits the facts, and otherwise fails with the reason.
 fk_status fk_judge(const fk_descriptor* descriptor, const fk_facts* facts, int64_t* cost);
 
+// Returns whether only a tuning row can select the variant: it is unproven, and the problem does not name it.
+bool fk_needs_row(const fk_descriptor* descriptor, const fk_facts* facts);
+
 typedef enum fk_reason { FK_BY_RANK, FK_BY_NEAR_ROW, FK_BY_OWN_ROW } fk_reason;
 
 typedef struct fk_choice {
   fk_variant* variant;
   fk_reason reason;
-  size_t fitting;      // how many variants fit
+  size_t fitting;      // how many variants fit, and need no row
   fk_facts tuned_for;  // the problem of the tuning row that decided, if one did
 } fk_choice;
 
@@ -41,6 +45,9 @@ fk_status fk_select(const fk_catalog* catalog, const fk_facts* facts, fk_choice*
 
 // Grows `most` to the workspace of any variant that fits, at these sizes or smaller ones. Fails as fk_select does.
 fk_status fk_survey(const fk_catalog* catalog, const fk_facts* facts, fk_layout* most);
+
+// Returns the chosen variant's advice if tuning could replace that choice, and else an empty text.
+fk_text fk_choice_advice(const fk_choice* choice, const fk_facts* facts);
 
 // fk_reason_text says why the variant was chosen, such as "a tuning row names it for this problem".
 enum { FK_REASON_TEXT_BYTES = FK_PROBLEM_TEXT_BYTES + 64 };

@@ -20,6 +20,12 @@ local function family(name, module, forward)
   return { name = name, load = load }
 end
 
+-- Marks a family that has run on no real GPU. It is never a problem's first choice: its variants are built beside the
+-- proven family's, on the targets whose records have this field, and only a tuning row or its own name selects one.
+local function unproven(entry, target_field)
+  return util.merge(entry, { is_unproven = true, target_field = target_field })
+end
+
 local passes = {
   {
     name = "forward",
@@ -32,6 +38,7 @@ local passes = {
       family("warp", "latent/forward", "warp/forward"),
       family("fma", "fma/forward"),
       family("fma", "latent/forward", "fma/forward"),
+      unproven(family("tcgen05", "tcgen05/forward"), "tensor_columns"),
     },
   },
   {

@@ -97,6 +97,7 @@ static fk_status run_bench(bench* b, const fk_options* options) {
   FK_TRY(fk_trial_create(&(fk_trial_setup){b->problem, options->inputs, .scale_factor = 1, .graph = graph}, &b->trial));
   for (size_t i = 0; i < b->runtime->catalog.variants.count; i++) {
     const fk_descriptor* d = &b->runtime->catalog.variants.items[i]->descriptor;
+    if (fk_needs_row(d, &facts) && d != b->chosen->descriptor) continue;  // it might hang
     if (!b->problem.variant || fk_descriptor_answers_to(d, b->problem.variant)) FK_TRY(enter_contender(b, d->name));
   }
   if (!fk_emulating()) FK_TRY(time_contenders(b));

@@ -12,6 +12,9 @@
 #include "write.h"
 
 #define TARGET_WITHOUT_GPU "sm_80"
+#define UNPROVEN_KERNELS "the kernels for this GPU's own tensor cores have never run on one, so slower ones are chosen"
+#define TUNE_YOUR_PROBLEMS \
+  "Run `flashkiln tune` on your problems, as in `flashkiln tune --dtype bf16 --head-dim 128 --mask causal`."
 
 enum { OLDEST_DRIVER = 12000 };
 
@@ -76,9 +79,8 @@ static int examine_driver(doctor* d) {
 
 // ---- NVRTC and the GPUs
 
-static double first_only(void* seen, const fk_descriptor* descriptor) {
-  (void)descriptor;
-  return (*(int*)seen)++ ? -1 : 0;
+static double first_proven(void* seen, const fk_descriptor* descriptor) {
+  return descriptor->unproven.at || (*(int*)seen)++ ? -1 : 0;
 }
 
 static fk_status report_compiler(doctor* d, const fk_toolchain* toolchain) {
@@ -103,7 +105,7 @@ static void examine_compiler(doctor* d, const char* target, int ordinal) {
   const fk_generator generator = {.overrides = d->options->overrides, .target = target, .device = ordinal};
   const fk_toolchain toolchain = {.find = fk_nvrtc_find, .driver_version = fk_driver_version()};
   int seen = 0;
-  const fk_build_options build = {.toolchain = &toolchain, .rank = first_only, .user = &seen};
+  const fk_build_options build = {.toolchain = &toolchain, .rank = first_proven, .user = &seen};
   fk_sources sources = {0};
   fk_bytes_free(&d->probe);
   if (fk_sources_from_spec(&generator, &(fk_bytes){spec, strlen(spec)}, "the test kernel", &sources)) {
@@ -130,6 +132,7 @@ static fk_status run_probe(doctor* d, const fk_device* device, fk_runtime* runti
   fk_say("{variant:%s} matches FP64 on GPU {device:%d}", descriptor->name, device->ordinal);
   if (is_slow) fk_say(", but: {message:%.*s}", FK_TEXT_ARGUMENTS(descriptor->notice));
   end_finding(is_slow ? "Results are right. For faster kernels, start a record with `flashkiln draft`." : NULL);
+  if (descriptor->advice.at) report(d, WARNING, "kernel", UNPROVEN_KERNELS, TUNE_YOUR_PROBLEMS);
   return FK_OK;
 }
 

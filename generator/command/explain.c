@@ -27,6 +27,8 @@ static void print_verdict(const fk_descriptor* d, const fk_facts* facts, const f
   fk_say("  {variant:%-*s}  ", width, d->name);
   if (fk_judge(d, facts, &cost)) {
     fk_say("{verdict:%s}: {reason:%s}\n", "refused", fk_last_error());
+  } else if (fk_needs_row(d, facts) && (!choice->variant || d != &choice->variant->descriptor)) {
+    fk_say("{verdict:%s}: {reason:%.*s}\n", "needs a tuning row", FK_TEXT_ARGUMENTS(d->unproven));
   } else if (!choice->variant || d == &choice->variant->descriptor) {
     fk_say("{verdict:%s}: {reason:%s}; estimated {cycles:%" PRId64 "} cycles\n", "chosen",
            fk_reason_text(choice, facts, reason), cost);
@@ -97,6 +99,8 @@ static fk_status explain(const fk_options* options, const fk_target* target, con
     if (variant != chosen[0] && variant != chosen[1]) print_variant(variant, &forward, &decode, width);
   }
   fk_close();
+  const fk_text advice = chosen[0] ? fk_choice_advice(&forward.choice, facts) : (fk_text){0};
+  if (advice.at) fk_say("Advice: {advice:%.*s}\n", FK_TEXT_ARGUMENTS(advice));
   // Selecting again restores the error message.
   return forward.runs ? fk_runtime_select(runtime, facts, &forward.choice) : FK_OK;
 }

@@ -50,6 +50,13 @@ local function feature(_, value)
   return util.find_name("feature", value, features)
 end
 
+local function columns(name, value)
+  if value == 512 then
+    return value
+  end
+  return nil, ("%s must be 512, as on every GPU that has tensor memory"):format(name)
+end
+
 local prose = text("^[%w ,.;:()/+'_-]*$", 120, "letters, digits and plain punctuation")
 
 -- `own` fields are not taken from the base.
@@ -68,6 +75,8 @@ local FIELDS = {
   sm_shared_bytes = { read = count(1 << 24) },
   flops_per_cycle = { read = count(1 << 24) },
   geforce_flops_per_cycle = { read = count(1 << 24), optional = true },
+  exponentials_per_cycle = { read = count(1 << 16), optional = true },
+  tensor_columns = { read = columns, optional = true },
   sm_count = { read = count(1 << 16) },
   l2_bytes = { read = count(1 << 40) },
 }
@@ -159,9 +168,21 @@ local function settle_features(target, fields)
   target.features = kept
 end
 
+-- Only the suffixed architectures from sm_100 to sm_110 have tensor memory. A record that names another may not claim
+-- it, and does not inherit it.
+local function settle_tensor_memory(target, fields)
+  local _, number, suffix = parts_of(target.architecture)
+  if number >= 100 and number <= 110 and suffix ~= "" then
+    return
+  elseif fields.tensor_columns then
+    fields.fail("tensor_columns", ("%s has no tensor memory; sm_100a, for one, has"):format(target.architecture))
+  end
+  target.tensor_columns = nil
+end
+
 -- Returns the whole record: the given fields, over those of the base if there is one.
 function record.complete(fields, base)
-  local target = { gpus = "", aliases = {}, evidence = "not verified" }
+  local target = { gpus = "", aliases = {}, evidence = "not verified", exponentials_per_cycle = 16 }
   for _, name in ipairs(NAMES) do
     target[name] = fields[name] or base and not FIELDS[name].own and base[name] or target[name]
     if not target[name] and not FIELDS[name].optional then
@@ -177,6 +198,7 @@ function record.complete(fields, base)
   end
   check(target, fields.fail)
   settle_features(target, fields)
+  settle_tensor_memory(target, fields)
   return target
 end
 

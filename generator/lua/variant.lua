@@ -1,5 +1,7 @@
 -- This module resolves and names variants. A variant is one kernel: a problem, a family, and tuning fields (tile_q,
 -- tile_kv, stages, warps, loader, softmax, and in the backward dq). Its name holds all of them.
+local features = require "templates/features"
+local formats = require "generator/lua/formats"
 local passes = require "templates/passes"
 local problem = require "generator/lua/problem"
 local targets = require "generator/lua/targets"
@@ -85,8 +87,8 @@ local function check_variant(v)
 end
 
 local function helper_variant(base)
-  local name = problem.name(base)
-  return util.merge(base, { name = name, problem_name = name, family = { template = "helpers/" .. base.pass } })
+  local name, family = problem.name(base), { template = "helpers/" .. base.pass }
+  return util.merge(base, { name = name, problem_name = name, family = family, advice = false })
 end
 
 -- Returns the default tilings that agree with the requested fields. If none does, it returns one empty tiling, which
@@ -117,13 +119,13 @@ local function variants_of(family, complete, asked)
   return variants
 end
 
--- Returns the variants of the named family, or else of the first family that serves the problem. With `passes_on`, a
--- family that cannot have the tuning fields leaves the problem to the next; if none can, the first one's reason is
--- returned.
+-- Returns the variants of the named family, or else of the first proven family that serves the problem. With
+-- `passes_on`, a family that cannot have the tuning fields leaves the problem to the next; if none can, the first one's
+-- reason is returned.
 local function choose_family(base, tuning, passes_on)
   local first_refusal
   for _, entry in ipairs(passes.by_name[base.pass].families) do
-    local family = (tuning.family or entry.name) == entry.name and entry.load()
+    local family = (tuning.family or not entry.is_unproven and entry.name) == entry.name and entry.load()
     family = family and (not family.covers or family.covers(base)) and family
     local declined = family and declines(family, base)
     if family and not tuning.family and (variant.is_tiled(tuning) or tuning.loader) and family.yields then
@@ -133,7 +135,8 @@ local function choose_family(base, tuning, passes_on)
       if declined then
         return nil, declined
       end
-      local variants, refusal = variants_of(family, base, tuning)
+      local marked = util.merge(base, { is_unproven = entry.is_unproven or false })
+      local variants, refusal = variants_of(family, marked, tuning)
       if variants or not passes_on then
         return variants, refusal
       end
@@ -142,6 +145,41 @@ local function choose_family(base, tuning, passes_on)
   end
   return nil, first_refusal or ("family '%s' has no %s pass"):format(tuning.family, base.pass)
 end
+
+-- Returns the name of an unproven family that serves the problem too, or nothing.
+local function rival_of(base)
+  for _, entry in ipairs(passes.by_name[base.pass].families) do
+    if entry.is_unproven and base.target[entry.target_field] and choose_family(base, { family = entry.name }) then
+      return entry.name
+    end
+  end
+end
+
+-- Returns the command that tunes a kind of problem. Flags cannot spell functions, so those take their spec.
+local function tuning_command(base)
+  if base.graph then
+    return "flashkiln tune SPEC"
+  end
+  local words = { "flashkiln tune --dtype", base.dtype.name, "--head-dim", base.head_dim }
+  local function add(field, value, usual)
+    if value and value ~= usual then
+      words[#words + 1] = "--" .. field:gsub("_", "-") .. (value == true and "" or " " .. value)
+    end
+  end
+  add("v_head_dim", base.v_head_dim, base.head_dim)
+  add("out_dtype", base.out_dtype, base.usual_out_dtype)
+  add("mask", base.mask, "none")
+  add("window_left", base.mask == "window" and 1024)
+  for _, fields in ipairs { formats.OPTIONS, features.SWITCHES } do
+    for _, field in ipairs(fields) do
+      add(field, base[field])
+    end
+  end
+  return table.concat(words, " ")
+end
+
+local ADVICE = "the %s kernels for this GPU's own tensor cores have never run on one, so they are not chosen unasked;"
+  .. " `%s` checks them here, and selects them if they are right and faster"
 
 -- Returns the variants for a problem, whose dtype is a name, and for the tuning fields that were asked for;
 -- or nil, why there is none, and the problem's name.
@@ -153,6 +191,10 @@ function variant.resolve(given, tuning, passes_on)
   local variants, refusal = nil, problem.check(base)
   if not refusal then
     variants, refusal = choose_family(base, tuning, passes_on)
+  end
+  local rival = variants and not variants[1].is_unproven and rival_of(base) or false
+  for _, v in ipairs(variants or {}) do
+    v.rival, v.advice = rival, rival and ADVICE:format(rival, tuning_command(base))
   end
   return variants, refusal, problem.name(base)
 end

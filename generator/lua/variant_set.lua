@@ -1,5 +1,6 @@
 -- A VariantSet collects the variants to generate for a request: those that it spells out, or else the defaults and the
--- tuning tables' winners. For a search it also collects the family's candidates.
+-- tuning tables' winners. For a search it also collects the family's candidates. A spec and a search get an unproven
+-- family's variants too, while a call compiles them only if it or a tuning row names them.
 local targets = require "generator/lua/targets"
 local util = require "generator/lua/util"
 local variant = require "generator/lua/variant"
@@ -46,7 +47,8 @@ end
 -- Adds a problem's variants. Returns nothing on success, or else the reason and the problem's name. A tiling that a
 -- call forces may come from any family, while a spec's tilings are meant for one family, and those that it cannot have
 -- are skipped.
-function VariantSet:add_problem(problem, asked, is_forced)
+function VariantSet:add_problem(problem, asked, is_call)
+  local is_forced = is_call and next(asked) ~= nil
   local variants, refusal, name = variant.resolve(problem, asked, is_forced)
   if not variants then
     return refusal, name
@@ -55,7 +57,8 @@ function VariantSet:add_problem(problem, asked, is_forced)
   local first = variants[1]
   local machine = first.target.machine or first.target
   if self.searches then
-    self:add((variant.resolve(problem, { family = asked.family }))) -- the defaults, which the search must beat
+    local family = not first.is_unproven and asked.family or nil
+    self:add((variant.resolve(problem, { family = family }))) -- the defaults, which the search must beat
   end
   if variant.is_tiled(asked) or not first.dtype then
     return
@@ -69,13 +72,16 @@ function VariantSet:add_problem(problem, asked, is_forced)
   for _, tuning in ipairs(self.searches and first.family.candidates(first) or {}) do
     self:offer(problem, asked, util.merge(tuning, { family = first.family.name }))
   end
+  if first.rival and not (asked.family or asked.loader) and (self.searches or not is_call) then
+    self:add_problem(problem, util.merge(asked, { family = first.rival }))
+  end
 end
 
 -- Adds all the variants that a call of this kind may need at any length, which for a forward may include decode's.
 -- Returns nothing on success, or else the reason.
 function VariantSet:add_kind(problem, asked)
   local is_forced = next(asked) ~= nil
-  local refusal = self:add_problem(problem, asked, is_forced)
+  local refusal = self:add_problem(problem, asked, true)
   if not (refusal or is_forced or self.searches) and problem.pass == "forward" then
     local forward = variant.resolve(problem, asked)[1]
     if (problem.cached or not problem.packed) and not forward.skips_blocks and forward.family.needs_decode(forward) then

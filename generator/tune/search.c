@@ -74,8 +74,8 @@ static fk_status enter_candidates(const fk_catalog* candidates, const fk_facts* 
   fk_choice usual;
   fk_facts by_default = *problem;
   by_default.variant = FK_DEFAULT_TAG;
-  FK_TRY(fk_select(candidates, problem, &usual));
-  fk_select(candidates, &by_default, &usual);
+  const fk_status selected = fk_select(candidates, problem, &usual);  // which fails if only unproven variants fit
+  if (!selected) fk_select(candidates, &by_default, &usual);
 
   size_t cursor = 0;
   for (const fk_variant* variant; (variant = fk_catalog_next(candidates, problem, &cursor));) {
@@ -86,6 +86,7 @@ static fk_status enter_candidates(const fk_catalog* candidates, const fk_facts* 
     if (!entrant) return FK_NO_MEMORY();
     *entrant = (fk_entrant){variant, variant == usual.variant, .median = (double)cost};
   }
+  if (!race->count && selected) return fk_select(candidates, problem, &usual);
   if (!race->count) return FK_FAIL(FK_UNSUPPORTED, "every candidate that fits spills or is serialised");
   qsort(race->entrants, race->count, sizeof *race->entrants, compare_promise);
   return FK_OK;

@@ -64,9 +64,9 @@ def test_a_nonlinear_feature_turns_off_the_shortcuts_for_linear_scores(fields, s
 def test_a_family_is_one_entry_and_its_name_may_end_in_digits(tmp_path):
     (tmp_path / "templates").mkdir()
     shutil.copy(ROOT / "templates" / "passes.lua", tmp_path / "templates")
-    edit(tmp_path / "templates" / "passes.lua", 'family("fma", "fma/forward")', 'family("tcgen05", "fma/forward")')
+    edit(tmp_path / "templates" / "passes.lua", 'family("fma", "fma/forward")', 'family("tcgen06", "fma/forward")')
     (tmp_path / "t.tsv").write_text("dtype\thead_dim\theads\tbatch\tq_len\tkv_len\tvariant\n")
-    name = "fwd-bf16-d64-none.sm90a.tcgen05-q64-kv32-w4"
+    name = "fwd-bf16-d64-none.sm90a.tcgen06-q64-kv32-w4"
     with (tmp_path / "t.tsv").open("a") as table:
         table.write(f"bf16\t64\t1\t1\t8\t8\t{name}\n")
     assert name in command(
