@@ -88,7 +88,7 @@ end
 local STATEMENTS = {}
 
 -- These say nothing of how to select or launch the variant.
-for _, keyword in ipairs { "format", "toolkits", "report", "spill_allowance" } do
+for _, keyword in ipairs { "format", "toolkits", "advice", "report", "spill_allowance" } do
   STATEMENTS[keyword] = function() end
 end
 
@@ -105,8 +105,10 @@ for _, keyword in ipairs { "cost", "overlaps", "spare", "leaves" } do
   end
 end
 
-function STATEMENTS.notice(d)
-  d.notice = string_literal(d.line:take())
+for _, keyword in ipairs { "notice", "unproven" } do
+  STATEMENTS[keyword] = function(d)
+    d[keyword] = string_literal(d.line:take())
+  end
 end
 
 function STATEMENTS.accept(d)
