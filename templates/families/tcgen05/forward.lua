@@ -159,7 +159,7 @@ function family.derive(v)
   return util.merge(operands.derive(as_multiplied(v)), division.derive(as_multiplied(v), v.v_head_dim), {
     -- Varlen keys are gathered too, because Blackwell's TMA has faulted on the sliding maps of core/box.cuh.
     gathers = v.gathers or v.packed,
-    deals_hands = v.is_ragged,
+    deals_hands = v.is_ragged and not v.skips_blocks, -- a mask's survey takes a whole warp for one tile
     score_kind = scores.kind,
     value_kind = values.kind,
     key_type = scores.type,

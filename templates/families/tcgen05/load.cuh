@@ -33,9 +33,9 @@ DEVICE void load_queries(const Arguments& args, Shared& shared, u32 n) {
 }
 
 // Deals a hand at a time, posts its pieces to the queue, and loads their Q. Each four lanes deal one piece, and the
-// first two of them find its blocks for one half each.
+// first two of them find its blocks for one half each. Without DEALS_HANDS, all lanes deal the same piece.
 DEVICE void deal_tiles(const Arguments& args, Shared& shared) {
-  const int place = lane_index() / 4, member = lane_index() % 4;
+  const int place = DEALS_HANDS ? lane_index() / 4 : 0, member = lane_index() - 4 * place;
   Dealer::Bookmark bookmark;
   u32 posted = 0, notices = 0;
   NO_UNROLL
