@@ -15,6 +15,7 @@ attention { target = "sm_61", dtype = "bf16", head_dim = 64, mask = "causal" }
 attention { target = "sm_70", dtype = "fp16", head_dim = 128, mask = "causal" }
 attention { target = "sm_75", dtype = "fp16", head_dim = 64 }
 attention { target = "sm_80", dtype = "bf16", head_dim = 128, mask = "causal" }
+attention { target = "sm_100", dtype = "bf16", head_dim = 128, mask = "causal", family = "tcgen05" }
 attention { target = "sm_120", dtype = "fp16", head_dim = 128, loader = "tma" }
 
 hopper { pass = "backward", dtype = "bf16", head_dim = 128, mask = "causal", warps = 8, dq = { "swept", "fused" } }

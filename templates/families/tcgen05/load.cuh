@@ -69,7 +69,7 @@ DEVICE void load_blocks(const Arguments& args, const Tensor& tensor, Shared& sha
   for (u32 n = 0;; n++) {
     const Work work = shared.queue.take(n);
     const int blocks = Load::TAKES_A_WARP ? uniform(work.blocks) : work.blocks;
-    if (!blocks) return;
+    if (blocks <= 0) return;
     const Path<Side> path(args, work);
     Load next(args, work, path.column(0));
     NO_UNROLL
