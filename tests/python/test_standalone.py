@@ -91,11 +91,14 @@ def assert_same_launches(folder, library):
 
 # ---- The host code makes the runtime's launches
 
-# It has tuning rows, clusters, a forward that leaves sequences to decode, a portable target, and a function's inputs.
+# It has tuning rows, clusters, a forward that leaves sequences to decode, a portable target, an unproven family with and
+# without a proven one beside it, and a function's inputs.
 MIXED = """
 attention { target = "sm_90a", pass = { "forward", "backward" }, dtype = "bf16", head_dim = 128, mask = "causal" }
 attention { target = "sm_80", dtype = "fp16", head_dim = 64, mask = "window", packed = true, cached = true }
 attention { target = "compute_80", dtype = "fp16", head_dim = 64 }
+attention { target = "sm_100", dtype = "bf16", head_dim = 128 }
+attention { target = "sm_100", dtype = "fp16", head_dim = 64, mask = "causal", family = "tcgen05" }
 local document, reach = tensor("document", "int32", 2), scalar("reach", "int32")
 attention {
   target = "sm_120", dtype = "fp16", head_dim = 64, loader = "tma", name = "documents",
@@ -126,6 +129,8 @@ def test_random_calls_make_the_runtimes_launches(mixed):
     [
         ("fwd-bf16-*kv64-s3.launch", "u32 tile_run = 1", "u32 tile_run = 2", "the launches differ"),
         ("fwd-bf16-*kv64-s3.launch", "axis kv_heads,", "axis kv_heads + 1,", "the launches differ"),
+        ("fwd-bf16-*tcgen05*.launch", "\nunproven ", "\nadvice ", "differ"),  # which lets only the runtime rank it
+        ("fwd-fp16-*tcgen05*.launch", "\nunproven ", "\nadvice ", "but its family has never run on a GPU"),
         ("tuning.tsv", "q128-kv64-s2", "q64-kv64-s2", "differ"),
     ],
 )

@@ -1,11 +1,12 @@
 """The tcgen05 family, which has never run on a GPU: its emulated results, its machine code and its selection."""
 
+import random
 import re
 import shlex
 import sys
 
 import pytest
-from support import BUILD, DEVICE, FULL, NO_EMULATOR, ROOT, RUNNING_MEANS, command, edit, needs_full, run
+from support import BUILD, DEVICE, FULL, NO_EMULATOR, ROOT, RUNNING_MEANS, SEEDS, command, edit, needs_full, python, run
 
 B200 = {"FLASHKILN_EMULATE": "sm_100"}
 FAMILY = ROOT / "templates" / "families" / "tcgen05"
@@ -58,11 +59,45 @@ def test_a_kernel_passes_every_case(kind, tmp_path):
     assert "1 passed, 0 failed" in command("check", generate(tmp_path, kind), env=B200)
 
 
+@pytest.mark.parametrize("seed", range(SEEDS // 2 if FULL else 1))
+def test_a_random_kind_and_tiling_passes(seed, tmp_path):
+    draw = random.Random(seed)
+    dtype, target = draw.choice(["fp16", "bf16", "e4m3", "mxfp8", "nvfp4"]), draw.choice(["sm_100", "sm_103", "sm_110"])
+    is_half, is_scaled = dtype.endswith("16"), dtype in ("mxfp8", "nvfp4")
+    step = 8 if is_half else 32
+    fields = [
+        f'dtype = "{dtype}", mask = "{draw.choice(["none", "causal", "window"])}", stages = {draw.randint(2, 3)}',
+        f"head_dim = {draw.randrange(step, 129, step)}, v_head_dim = {draw.randrange(step, 97, step)}",
+        f"tile = {{ kv = {draw.choice([64, 128] if is_scaled else [64, 96])} }}",
+        *(f"{name} = true" for name in ("packed", "soft_cap", "sinks", *is_half * ["cached"]) if draw.random() < 0.4),
+    ]
+    folder = generate(tmp_path, ", ".join(fields), target=target)
+    assert "1 passed, 0 failed" in command("check", folder, "--quick", env={"FLASHKILN_EMULATE": target})
+
+
+@needs_full
+@pytest.mark.skipif(DEVICE == "cuda", reason="needs the emulator's tensors")
+def test_pytorch_can_force_the_forward_and_train_through_it():
+    script = """
+import logging
+logging.basicConfig(level=logging.INFO)
+def results(**forced):
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, 300, 2, 32, dtype=torch.bfloat16, requires_grad=True) for _ in "qkv"]
+    out = flashkiln.attention(*inputs, causal=True, **forced)
+    return out, *torch.autograd.grad(out.square().sum(), inputs)
+torch.testing.assert_close(results(variant="tcgen05"), results(), atol=0.1, rtol=0.03)"""
+    output = python(script, env=B200)
+    planned = re.findall(r"planned (\w+)-\S+\.(\w+)-", output)
+    assert (planned[:2], set(planned[2:]) - {("bwd", "warp")}) == ([("fwd", "tcgen05"), ("bwd", "warp")], {("fwd", "warp")})
+    assert output.count("`flashkiln tune --dtype bf16 --head-dim 32 --mask causal`") == 1
+
+
 # ---- Synchronisation
 
 # A call that waits, commits, arrives or fences. Its arguments may hold one level of brackets.
 SYNCHRONISATION = re.compile(
-    r"(?<![\w.])(?<!void )(?:[\w.\[\]]+\.(?:wait|wait_full|wait_free|arrive)|tensor_(?:commit|wait_\w+|fence_\w+|free)"
+    r"(?<![\w.])(?<!void )(?:[\w.\[\]]+\.(?:wait|wait_full|wait_free|arrive\w*|post)|tensor_(?:commit|wait_\w+|fence_\w+|free)"
     r"|sync_cta|sync_warp|named_sync<[^>]*>|join_stream|skip|await|publish|release)\((?:[^()]|\([^()]*\))*\)"
     r"|queue\.take(?=\()"
 )
@@ -89,11 +124,12 @@ def test_the_mutants_cover_each_sort_of_synchronisation():
 
 @pytest.mark.parametrize(("name", "text", "kind"), list(mutants()))
 def test_a_kernel_fails_without(name, text, kind, tmp_path):
+    """test_a_kernel_passes_every_case shows that both kinds pass as they are."""
     folder = tmp_path / "overrides" / FAMILY.relative_to(ROOT)
     folder.mkdir(parents=True)
     (folder / name).write_text(text)
     env = B200 | {"FLASHKILN_OVERRIDES": str(tmp_path / "overrides")}
-    assert "FAILED" in command("check", write_spec(tmp_path, kind), status=1, env=env)
+    assert re.search(r"FAILED \S+tcgen05", command("check", write_spec(tmp_path, kind), status=1, env=env))
 
 
 # ---- Machine code
