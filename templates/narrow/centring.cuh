@@ -13,15 +13,16 @@ DEVICE void restore_lse(const Arguments& args, const Work& work, int query, floa
 
 // Subtracting a centre from a channel of V lowered each accumulator by that centre times the row's total weight, which
 // is the reciprocal of the softmax's gain. So this must come before a sink takes its share of the gain.
-template <class Outputs, class Result>
+template <int FIRST_CHANNEL = 0, class Outputs, class Result>
 DEVICE void restore_values(const Arguments& args, const Work& work, Outputs& outputs, const Result& result) {
-  const float* const centres = args.v_centres.row(work.sequence.batch, 0, work.kv_head) + Outputs::first_column();
+  const float* const centres =
+      args.v_centres.row(work.sequence.batch, 0, work.kv_head) + FIRST_CHANNEL + Outputs::first_column();
   float totals[Outputs::ROWS];
   UNROLL
   for (int r = 0; r < Outputs::ROWS; r++) totals[r] = fast_reciprocal(result.gain[r]);
   UNROLL
   for (int i = 0; i < Outputs::COUNT; i++) {
-    if (Outputs::column_of(i) >= V_HEAD_DIM) continue;  // the accumulator may be wider than V
+    if (FIRST_CHANNEL + Outputs::column_of(i) >= V_HEAD_DIM) continue;  // the accumulator may be wider than V
     outputs.value[i] = fmaf(centres[Outputs::column_of(i)], totals[Outputs::row_of(i)], outputs.value[i]);
   }
 }

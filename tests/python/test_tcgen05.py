@@ -50,6 +50,7 @@ KINDS = [
     'dtype = "e4m3", v_dtype = "e5m2", head_dim = 96, mask = "window", packed = true',
     'dtype = "mxfp8", head_dim = 192, v_head_dim = 128, mask = "causal"',
     'dtype = "bf16", precision = "nvfp4", head_dim = 128, mask = "causal"',
+    'dtype = "fp16", precision = "mxfp8", head_dim = 96, mask = "window", packed = true, holes = true, sinks = true',
     FUNCTIONS,
 ]
 
@@ -185,6 +186,7 @@ PROBLEM = "--dtype", "bf16", "--head-dim", 128, "--mask", "causal"
         (KIND + ", stages = 1", "sm_100", {"warp"}),  # a tiling that names no family keeps its meaning
         (KIND + ', loader = "tma"', "sm_100", {"warp"}),
         (KIND + ", dropout = true", "sm_100", {"warp"}),
+        (KIND + ", block_sparse = true", "sm_100", {"warp"}),
         (KIND + ', cached = true, k_dtype = "e4m3"', "sm_100", {"warp"}),
         ('dtype = "bf16", head_dim = 256', "sm_100", {"warp"}),
         ('dtype = "int8", head_dim = 64', "sm_100", {"warp"}),
@@ -205,6 +207,8 @@ def test_a_spec_gets_the_family_beside_the_proven_one(fields, target, families, 
         (KIND + ", tile = { kv = 128 }, stages = 3", "sm_100", "needs 265216 bytes of shared memory"),
         ('dtype = "mxfp8", head_dim = 128, tile = { kv = 128 }', "sm_100", "needs 528 columns of tensor memory"),
         ('dtype = "bf16", head_dim = 64, mask = "custom"', "sm_100", "takes no custom mask"),
+        (KIND + ", block_sparse = true", "sm_100", "no block_sparse"),
+        (KIND + ', precision = "int4"', "sm_100", "does not multiply int4"),
     ],
 )
 def test_a_refusal_names_its_cause(fields, target, reason, tmp_path):

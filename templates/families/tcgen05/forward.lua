@@ -46,7 +46,9 @@ function family.declines(v)
   elseif v.head_dim > WIDEST_QK or v.v_head_dim > WIDEST_V then
     return ("family 'tcgen05' takes a head_dim up to %d, and a v_head_dim up to %d"):format(WIDEST_QK, WIDEST_V)
   elseif v.needs_plain_tiles then
-    return "family 'tcgen05' takes no custom mask and no dropout"
+    return "family 'tcgen05' takes no custom mask, no block_sparse and no dropout"
+  elseif v.k_format.is_integer then
+    return ("family 'tcgen05' does not multiply %s"):format(v.k_format.name)
   elseif v.k_format.is_narrow and not of_scores or v.v_format.is_narrow and not of_values then
     return "family 'tcgen05' takes narrow floats only as it multiplies them: with Q in K's dtype, and no cache or holes"
   end
