@@ -70,7 +70,8 @@ void barrier_arrive_at_partner(u32 address) { arrive(partner(), address, 0); }
 void barrier_expect_copies(u32 address) {
   Thread& thread = *machine.thread;
   if (thread.pending_copies.empty()) return;
-  barrier_at(*thread.cta, address).missing_bytes++;
+  MemoryBarrier& barrier = barrier_at(*thread.cta, address);
+  barrier.missing_bytes++, barrier.phase_after_copies = barrier.phase + 1;
   thread.cta->pending_loads++;
   machine.pending_loads.emplace_back([copies = std::exchange(thread.pending_copies, {}), cta = thread.cta, address] {
     for (const auto& complete : copies) complete();
@@ -94,6 +95,7 @@ void barrier_wait(u32 address, u32 parity) {
     block({&barrier.phase, barrier.phase, "the mbarrier at shared address", static_cast<int>(address)});
   }
   barrier.observed = true;
+  machine.thread->tensor.needs_proxy_fence |= barrier.phase == barrier.phase_after_copies;
   note_wait();
 }
 

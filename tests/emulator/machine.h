@@ -100,7 +100,8 @@ struct MemoryBarrier {
   u32 arrivals = 0, missing_arrivals = 0;
   long missing_bytes = 0;
   u32 phase = 0;
-  bool observed = true;  // whether a waiter has seen the latest completed phase
+  u32 phase_after_copies = ~0U;  // the phase that begins when the latest cp.async copies have arrived
+  bool observed = true;          // whether a waiter has seen the latest completed phase
 };
 
 struct Cta {

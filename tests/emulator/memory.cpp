@@ -138,6 +138,7 @@ void count_chunk_accesses(Warp& warp) {
 }
 
 void fence_shared_for_async() {
+  machine.thread->tensor.needs_proxy_fence = false;
   Warp& warp = *machine.thread->warp;
   warp.unfenced_lanes &= ~(1U << thread_index() % LANES);
   if (!warp.unfenced_lanes) warp.written_rows.clear();

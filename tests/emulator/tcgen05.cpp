@@ -154,6 +154,7 @@ void multiply(Cta& cta, const TensorProduct& product, const Shape& shape) {
 
 void tensor_multiply(const TensorProduct& product) {
   check_fenced_after_sync("tcgen05.mma");
+  if (machine.thread->tensor.needs_proxy_fence) fault("tcgen05.mma follows cp.async with no proxy fence between them");
   Cta& cta = *machine.thread->cta;
   const Shape shape = shape_of(product);
   if (machine.launch.completion == Completion::EARLY) return multiply(cta, product, shape);

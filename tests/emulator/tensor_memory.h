@@ -37,6 +37,7 @@ class TensorMemory {
 struct TensorAccesses {
   std::vector<std::function<void()>> loads, stores;
   bool needs_fence_before_sync = false, needs_fence_after_sync = false;
+  bool needs_proxy_fence = false;  // it has waited for cp.async, whose writes the tensor cores cannot see yet
 };
 
 // The barriers call these two when the running thread arrives, and when it has waited.

@@ -96,11 +96,11 @@ torch.testing.assert_close(results(variant="tcgen05"), results(), atol=0.1, rtol
 
 # ---- Synchronisation
 
-# A call that waits, commits, arrives or fences. Its arguments may hold one level of brackets.
+# A call that waits, commits, arrives or fences. Its arguments may hold two levels of brackets.
 SYNCHRONISATION = re.compile(
     r"(?<![\w.])(?<!void )(?:[\w.\[\]]+\.(?:wait|wait_full|wait_free|arrive\w*|post)|tensor_(?:commit|wait_\w+|fence_\w+|free)"
-    r"|sync_cta|sync_warp|named_sync<[^>]*>|join_stream|skip|await|publish|release)\((?:[^()]|\([^()]*\))*\)"
-    r"|queue\.take(?=\()"
+    r"|sync_cta|sync_warp|named_sync<[^>]*>|join_stream|skip|await|publish|release)"
+    r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|queue\.take(?=\()|(?<=\(GATHERS\) )fence_shared_for_async\(\)"
 )
 QUICK_MUTANTS = "weighed.wait(", "tensor_wait_stores(", "named_sync<128 * HALVES>("
 
@@ -114,7 +114,7 @@ def mutants():
             without = text[: found.start()] + stand_in + text[found.end() :]
             marks = () if found[0].startswith(QUICK_MUTANTS) else needs_full
             nearby = "".join(text.splitlines()[line - 2 : line + 1])
-            kind = SCALED if path.name == "weights_narrow.cuh" or re.search("scale[sd]", nearby) else PLAIN
+            kind = SCALED if path.name == "weights_narrow.cuh" or re.search("scale[sd]|GATHERS", nearby) else PLAIN
             yield pytest.param(path.name, without, kind, marks=marks, id=f"{path.name}:{line}:{found[0]}")
 
 
@@ -130,7 +130,8 @@ def test_a_kernel_fails_without(name, text, kind, tmp_path):
     folder.mkdir(parents=True)
     (folder / name).write_text(text)
     env = B200 | {"FLASHKILN_OVERRIDES": str(tmp_path / "overrides")}
-    assert re.search(r"FAILED \S+tcgen05", command("check", write_spec(tmp_path, kind), status=1, env=env))
+    output = command("check", write_spec(tmp_path, kind), status=1, env=env)
+    assert re.search(r"FAILED \S+tcgen05.*--case", output, re.DOTALL)  # so it compiled, and a case caught it
 
 
 # ---- Machine code

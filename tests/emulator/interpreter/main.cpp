@@ -1,6 +1,6 @@
 // Interprets the PTX of another compiler's kernel on the emulated GPU, as one CTA of four warps:
 //
-//   ptx_interpreter KERNEL.ptx MEMORY SHARED_BYTES early|late ADDRESS...
+//   interpreter KERNEL.ptx MEMORY SHARED_BYTES early|late ADDRESS...
 //
 // The file MEMORY is global memory, and is rewritten. The kernel's parameters are pointers into it.
 //
