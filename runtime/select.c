@@ -179,6 +179,7 @@ fk_status fk_select(const fk_catalog* catalog, const fk_facts* facts, fk_choice*
   }
   if (!best.variant && !nearest.row) return refuse(&catalog->variants, facts);
   choice->variant = best.variant;
+  choice->is_tuned = nearest.row != NULL;
   if (nearest.row && (nearest.distance == 1 || !best.variant || carries_over(nearest, best, facts))) {
     choice->variant = nearest.named.variant;
     choice->reason = nearest.distance == 1 ? FK_BY_OWN_ROW : FK_BY_NEAR_ROW;
@@ -208,7 +209,7 @@ fk_status fk_survey(const fk_catalog* catalog, const fk_facts* facts, fk_layout*
 
 fk_text fk_choice_advice(const fk_choice* choice, const fk_facts* facts) {
   const bool heeds_rows = !facts->variant && !facts->value[FK_FACT_batch_invariant];
-  return heeds_rows && choice->reason == FK_BY_RANK ? choice->variant->descriptor.advice : (fk_text){0};
+  return heeds_rows && !choice->is_tuned ? choice->variant->descriptor.advice : (fk_text){0};
 }
 
 const char* fk_reason_text(const fk_choice* choice, const fk_facts* facts, char text[FK_REASON_TEXT_BYTES]) {

@@ -37,6 +37,7 @@ typedef struct fk_choice {
   fk_variant* variant;
   fk_reason reason;
   size_t fitting;      // how many variants fit, and need no row
+  bool is_tuned;       // whether any tuning row is for this kind of problem, even if it did not decide
   fk_facts tuned_for;  // the problem of the tuning row that decided, if one did
 } fk_choice;
 
@@ -46,7 +47,7 @@ fk_status fk_select(const fk_catalog* catalog, const fk_facts* facts, fk_choice*
 // Grows `most` to the workspace of any variant that fits, at these sizes or smaller ones. Fails as fk_select does.
 fk_status fk_survey(const fk_catalog* catalog, const fk_facts* facts, fk_layout* most);
 
-// Returns the chosen variant's advice if tuning could replace that choice, and else an empty text.
+// Returns the chosen variant's advice if the problem could be tuned but has not been, and else an empty text.
 fk_text fk_choice_advice(const fk_choice* choice, const fk_facts* facts);
 
 // fk_reason_text says why the variant was chosen, such as "a tuning row names it for this problem".

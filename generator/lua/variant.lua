@@ -1,7 +1,6 @@
 -- This module resolves and names variants. A variant is one kernel: a problem, a family, and tuning fields (tile_q,
 -- tile_kv, stages, warps, loader, softmax, and in the backward dq). Its name holds all of them.
-local features = require "templates/features"
-local formats = require "generator/lua/formats"
+local advice = require "generator/lua/advice"
 local passes = require "templates/passes"
 local problem = require "generator/lua/problem"
 local targets = require "generator/lua/targets"
@@ -155,32 +154,6 @@ local function rival_of(base)
   end
 end
 
--- Returns the command that tunes a kind of problem. Flags cannot spell functions, so those take their spec.
-local function tuning_command(base)
-  if base.graph then
-    return "flashkiln tune SPEC"
-  end
-  local words = { "flashkiln tune --dtype", base.dtype.name, "--head-dim", base.head_dim }
-  local function add(field, value, usual)
-    if value and value ~= usual then
-      words[#words + 1] = "--" .. field:gsub("_", "-") .. (value == true and "" or " " .. value)
-    end
-  end
-  add("v_head_dim", base.v_head_dim, base.head_dim)
-  add("out_dtype", base.out_dtype, base.usual_out_dtype)
-  add("mask", base.mask, "none")
-  add("window_left", base.mask == "window" and 1024)
-  for _, fields in ipairs { formats.OPTIONS, features.SWITCHES } do
-    for _, field in ipairs(fields) do
-      add(field, base[field])
-    end
-  end
-  return table.concat(words, " ")
-end
-
-local ADVICE = "the %s kernels for this GPU's own tensor cores have never run on one, so they are not chosen unasked;"
-  .. " `%s` checks them here, and selects them if they are right and faster"
-
 -- Returns the variants for a problem, whose dtype is a name, and for the tuning fields that were asked for;
 -- or nil, why there is none, and the problem's name.
 function variant.resolve(given, tuning, passes_on)
@@ -194,7 +167,7 @@ function variant.resolve(given, tuning, passes_on)
   end
   local rival = variants and not variants[1].is_unproven and rival_of(base) or false
   for _, v in ipairs(variants or {}) do
-    v.rival, v.advice = rival, rival and ADVICE:format(rival, tuning_command(base))
+    v.rival, v.advice = rival, rival and advice.to_tune(base, rival)
   end
   return variants, refusal, problem.name(base)
 end

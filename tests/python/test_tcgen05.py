@@ -242,6 +242,11 @@ def test_only_a_tuning_row_selects_it_and_a_notice_says_so(tmp_path):
     assert re.search(rf"{NAME} +chosen: the nearest tuning row", command(*explain, "--tuning", table))
     assert re.search(rf"{NAME} +needs a tuning row", command(*explain, "--tuning", table, "--batch-invariant"))
 
+    tiny = "explain", spec, "--target", "b200", *PROBLEM, "--batch", 1, "--heads", 1, "--q-len", 40
+    assert "Advice: " in command(*tiny)
+    tuned = command(*tiny, "--tuning", table)  # the row does not carry over to this size, but its owner has tuned
+    assert (bool(re.search(r"warp\S+ +chosen", tuned)), "Advice: " in tuned) == (True, False)
+
     edit(table, "16\t4\t4096\t4096", "1\t1\t8\t8")
     output = run(from_jit, env=B200 | {"FLASHKILN_TUNING": str(table)})
     assert output.endswith(f"{NAME} {RUNNING_MEANS}")

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "../../forward/softmax_rows.cuh"
-#include "../../ptx/pair.cuh"
+#include "../../ptx/float_pair.cuh"
 
 DEVICE FloatPair both(float x) { return {x, x}; }
 

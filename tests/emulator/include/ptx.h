@@ -434,7 +434,7 @@ void tensor_multiply(u32 d, A a, u64 b, u32 instruction, u32 a_scales, u32 b_sca
   emulator::tensor_multiply({KIND, d, a, b, sizeof(A) == sizeof(u32), instruction, a_scales, b_scales, adds});
 }
 
-// ---- pair.cuh
+// ---- float_pair.cuh
 
 struct FloatPair {
   float low, high;
