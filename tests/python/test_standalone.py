@@ -91,8 +91,8 @@ def assert_same_launches(folder, library):
 
 # ---- The host code makes the runtime's launches
 
-# It has tuning rows, clusters, a forward that leaves sequences to decode, a portable target, an unproven family with and
-# without a proven one beside it, and a function's inputs.
+# It has tuning rows, clusters, a forward that leaves sequences to decode, a portable target, an unproven family with
+# and without a proven one beside it, and a function's inputs.
 MIXED = """
 attention { target = "sm_90a", pass = { "forward", "backward" }, dtype = "bf16", head_dim = 128, mask = "causal" }
 attention { target = "sm_80", dtype = "fp16", head_dim = 64, mask = "window", packed = true, cached = true }

@@ -55,7 +55,7 @@ KINDS = [
 ]
 
 
-@pytest.mark.parametrize("kind", [PLAIN, SCALED, PAGED, *(pytest.param(kind, marks=needs_full) for kind in KINDS)])
+@pytest.mark.parametrize("kind", [PLAIN, SCALED, *(pytest.param(kind, marks=needs_full) for kind in (PAGED, *KINDS))])
 def test_a_kernel_passes_every_case(kind, tmp_path):
     assert "1 passed, 0 failed" in command("check", generate(tmp_path, kind), env=B200)
 
@@ -90,7 +90,10 @@ def results(**forced):
 torch.testing.assert_close(results(variant="tcgen05"), results(), atol=0.1, rtol=0.03)"""
     output = python(script, env=B200)
     planned = re.findall(r"planned (\w+)-\S+\.(\w+)-", output)
-    assert (planned[:2], set(planned[2:]) - {("bwd", "warp")}) == ([("fwd", "tcgen05"), ("bwd", "warp")], {("fwd", "warp")})
+    assert (planned[:2], set(planned[2:]) - {("bwd", "warp")}) == (
+        [("fwd", "tcgen05"), ("bwd", "warp")],
+        {("fwd", "warp")},
+    )
     assert output.count("`flashkiln tune --dtype bf16 --head-dim 32 --mask causal`") == 1
 
 
@@ -98,8 +101,8 @@ torch.testing.assert_close(results(variant="tcgen05"), results(), atol=0.1, rtol
 
 # A call that waits, commits, arrives or fences. Its arguments may hold two levels of brackets.
 SYNCHRONISATION = re.compile(
-    r"(?<![\w.])(?<!void )(?:[\w.\[\]]+\.(?:wait|wait_full|wait_free|arrive\w*|post)|tensor_(?:commit|wait_\w+|fence_\w+|free)"
-    r"|sync_cta|sync_warp|named_sync<[^>]*>|join_stream|skip|await|publish|release)"
+    r"(?<![\w.])(?<!void )(?:[\w.\[\]]+\.(?:wait|wait_full|wait_free|arrive\w*|post)|sync_cta|sync_warp"
+    r"|tensor_(?:commit|wait_\w+|fence_\w+|free)|named_sync<[^>]*>|join_stream|skip|await|publish|release)"
     r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|queue\.take(?=\()|(?<=\(GATHERS\) )fence_shared_for_async\(\)"
 )
 QUICK_MUTANTS = "weighed.wait(", "tensor_wait_stores(", "named_sync<128 * HALVES>("

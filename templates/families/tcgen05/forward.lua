@@ -108,8 +108,8 @@ local function tiling(v, tile_kv)
   return { tile_q = TILE_Q, tile_kv = tile_kv, stages = stages }
 end
 
--- Returns the default tiling. A thread holds a whole row of a block's scores, so features that need registers get shorter
--- blocks.
+-- Returns the default tiling. A thread holds a whole row of a block's scores, so features that need registers get
+-- shorter blocks.
 function family.default(v)
   local registers = v.feature_registers - v.lookup_registers
   local tile_kv = registers >= 20 and 64 or registers >= 10 and 96 or 128
