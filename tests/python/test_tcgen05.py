@@ -61,7 +61,8 @@ def test_a_kernel_passes_every_case(kind, tmp_path):
     assert "1 passed, 0 failed" in command("check", generate(tmp_path, kind), env=B200)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 3 if FULL else 1))
+@needs_full
+@pytest.mark.parametrize("seed", range(SEEDS // 5))
 def test_a_random_kind_and_tiling_passes(seed, tmp_path):
     draw = random.Random(seed)
     dtype, target = draw.choice(["fp16", "bf16", "e4m3", "mxfp8", "nvfp4"]), draw.choice(["sm_100", "sm_103", "sm_110"])

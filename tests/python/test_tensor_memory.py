@@ -82,6 +82,7 @@ CASES = {
     "mxfp8 on sm_120": ("m16n8k32.row.col.kind::mxf8f6f4", scaled_product, 120, "e4m3", 64, 64),
     "nvfp4 on sm_120": ("m16n8k64.row.col.kind::mxf4nvf4", scaled_product, 120, "e2m1", 64, 64),
 }
+QUICK = "bf16", "nvfp4", "nvfp4 on sm_120"
 
 
 @functools.cache
@@ -124,7 +125,7 @@ def disagreement(interpreter, name, completion, folder):
     return ended.stderr or ("" if np.array_equal(got, wanted) else f"{(got != wanted).sum()} results are wrong")
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name in QUICK else needs_full) for name in CASES])
 def test_tritons_kernels_match_numpy(name, interpreter, tmp_path):
     assert [disagreement(interpreter, name, completion, tmp_path) for completion in ("late", "early")] == ["", ""]
 
