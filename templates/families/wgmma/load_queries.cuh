@@ -44,7 +44,7 @@ DEVICE void post_hand(const Arguments& args, Shared& shared, u32 n, const Work& 
   sync_warp();
 }
 
-// Loads tile n's Q, after a pass that prefetches it into L2 if it must wait. With STARTS_EARLY the first tile waits for
+// Loads tile n's Q, and first prefetches it into L2 if it must wait for that. With STARTS_EARLY the first tile waits for
 // the previous kernel, and a prefetch is safe before that because it returns no data. A single Q buffer is freed only
 // just before it is needed again; but there the prefetch is a loss for rows that are not whole 32-byte sectors.
 DEVICE void load_runs(const Arguments& args, Shared& shared, const Work& work, u32 n) {
@@ -56,10 +56,9 @@ DEVICE void load_runs(const Arguments& args, Shared& shared, const Work& work, u
   if (STARTS_EARLY && n == 0) join_stream();
   UNROLL
   for (int w = 0; w < WARPGROUPS; w++) {
-    Gate(&gates)[Q_STAGES] = shared.q_gates[w];
-    cursor.wait_free(gates);
-    if (elect_lane())
-      shared.q[w][cursor.stage].load(args, work, first_row_of(args, work.row, w), gates[cursor.stage].full);
+    cursor.wait_free(shared.q_gates[w]);
+    Barrier& full = shared.q_gates[w][cursor.stage].full;
+    if (elect_lane()) shared.q[w][cursor.stage].load(args, work, first_row_of(args, work.row, w), full);
   }
 }
 
