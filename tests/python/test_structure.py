@@ -51,7 +51,7 @@ for variant in ("wgmma-fused", "wgmma-swept", "warp-fused"):
 
 @pytest.mark.parametrize(
     ("fields", "shortcut"),
-    [('pass = "backward", dq = "fused"', "FoldedStatistics"), ('precision = "e4m3"', "centring")],
+    [('pass = "backward", dq = "fused"', "FoldedStatistics"), ('precision = "e4m3"', "CENTRES_KEYS = true")],
 )
 def test_a_nonlinear_feature_turns_off_the_shortcuts_for_linear_scores(fields, shortcut, softsign, tmp_path):
     def takes_shortcut(env):
