@@ -25,6 +25,8 @@ constexpr int HEAD_DIM = 128;
 constexpr int V_HEAD_DIM = 128;
 constexpr bool HAS_DERIVATIVES = false;  // a score modifier has a derivative other than 1
 constexpr bool HAS_WILD_SCORES = false;  // any score, or its derivative, may be infinite or NaN
+constexpr bool HAS_UNREAD_KEYS = false;  // a filter may hide a key from every query
+constexpr bool LISTS_MEMBERS = false;  // a tile of keys finds each block's query head in its list
 constexpr bool FUSES_DQ = false;
 constexpr int MOST_LISTED_TILES = 1024, MOST_SLOTS = 1024, SPLITS_BYTES = 57360;
 constexpr float PART_STEPS = 2;  // a tile, or a part of one, costs this many steps more than it walks
@@ -118,8 +120,10 @@ struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
 struct Skips {};
+// Where the launch chooses clusters, a tile is stretched to TILE_Q rows for each CTA. In a paired kernel it is not.
+DEVICE int stretch_log2(const Arguments& /*args*/) { return 0; }
 // The log2 of the count of CTAs that share a tile.
-DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
+DEVICE int cluster_log2(const Arguments& args) { return stretch_log2(args); }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
 DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
 [[maybe_unused]] constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
@@ -163,6 +167,7 @@ extern "C" __global__ void __launch_bounds__(MOST_LISTED_TILES, 1) split_tiles(c
 
 constexpr int WARPGROUPS = 2;
 constexpr int THREADS = 128 * (1 + WARPGROUPS + FUSES_DQ);
+constexpr bool SURVEYS = false;  // whether finding a tile takes a whole warp
 
 // OWN_STAGES counts the buffers for each warpgroup's own rows, and STAGES those for the walked blocks. The first
 // HELD_STEPS k16 steps of S read the own rows from registers, which saves shared-memory bandwidth on short blocks.
@@ -213,9 +218,10 @@ struct Shared {
     for (auto& gates : own_gates) {
       for (Gate& gate : gates) gate.init(Sweep::GIVES_QK ? 2 : 1, FUSES_DQ ? 8 : 4);
     }
-    for (Gate& gate : walked_gates) gate.init(Sweep::OF_KEYS ? 3 : 2, 4 * WARPGROUPS);
+    // Threads write and read a stage's statistics themselves, so each of them arrives, and not one for its warp.
+    for (Gate& gate : walked_gates) gate.init(Sweep::OF_KEYS ? 2 + 32 : 2, 128 * WARPGROUPS);
     for (Barrier& posted : queue.posted) posted.init(1);
-    work_wanted.init(1);
+    work_wanted.init(1 + SURVEYS);
   }
 };
 
@@ -224,36 +230,78 @@ DEVICE u32 next_part_index(const Arguments& args, u32 index) {
   return args.splits ? cta_count() + count_up_to(&splits_at(args.splits).taken, ~0u) : next_work_index(args, index);
 }
 
-// Schedules this CTA's parts, posts them to the work queue, and loads their tiles' own rows.
+// The rows of a tile in global memory, of which consumer w owns 64.
 template <class Sweep>
-DEVICE void load_tiles(const Arguments& args, Shared<Sweep>& shared) {
+struct OwnRows {
+  const Arguments& args;
+  const Work& work;
+  Span span;
+  int head;
+
+  template <class Rows>
+  DEVICE void prefetch(const Rows& rows, const TensorMap& map, int w) const {
+    rows.prefetch(map, work.row + 64 * w, head, span);
+  }
+
+  template <class Rows>
+  DEVICE void load(Rows& rows, Barrier& full, const TensorMap& map, int w) const {
+    rows.load(full, map, work.row + 64 * w, head, span);
+  }
+};
+
+// Loads a tile's own rows, once the tile before has freed their buffers.
+template <class Sweep>
+DEVICE void load_own_rows(const Arguments& args, Shared<Sweep>& shared, const Work& work, Cursor<OWN_STAGES<Sweep>>& cursor) {
+  const OwnRows<Sweep> own = {args, work, Sweep::own_span(args, work), Sweep::own_head(work)};
+  // A single buffer is freed only just before it is needed again, so prefetch its rows into L2 meanwhile.
+  NO_UNROLL
+  for (int w = 0; OWN_STAGES<Sweep> == 1 && w < WARPGROUPS; w++) {
+    own.prefetch(shared.own_qk[w][0], args.own_qk, w);
+    if (Sweep::GIVES_QK) own.prefetch(shared.own_vo[w][0], args.own_vo, w);
+  }
+  NO_UNROLL
+  for (int w = 0; w < WARPGROUPS; w++) {
+    cursor.wait_free(shared.own_gates[w]);
+    Barrier& full = shared.own_gates[w][cursor.stage].full;
+    own.load(shared.own_qk[w][cursor.stage], full, args.own_qk, w);
+    if (Sweep::GIVES_QK) own.load(shared.own_vo[w][cursor.stage], full, args.own_vo, w);
+  }
+  cursor.advance();
+}
+
+// Schedules this CTA's parts, and posts them to the work queue. One lane does that, and loads their tiles' own rows too.
+// But a mask's survey takes a whole warp and all of its registers, so with SURVEYS load_tiles has a warp of its own.
+template <class Sweep>
+DEVICE void deal_tiles(const Arguments& args, Shared<Sweep>& shared) {
+  const bool speaks = !SURVEYS || lane_index() == 0;
   Cursor<OWN_STAGES<Sweep>> cursor;
   u32 index = cta_index();
   NO_UNROLL
-  for (u32 n = 0;; index = next_part_index(args, index)) {
-    const SweepPart part = part_at(args, index);
-    const Work work = work_at<Sweep>(args, part.tile);
+  for (u32 n = 0;; index = speaks ? next_part_index(args, index) : 0) {
+    const SweepPart part = part_at(args, SURVEYS ? uniform(index) : index);
+    Work work = work_at<Sweep>(args, part.tile);
     if (work.is_gap()) continue;
-    shared.part(n) = {part.tile, part.begin, min(part.end, work.blocks * Sweep::members(args)), part.slot};
-    shared.queue.post(n, work);
+    Work& posted = shared.queue.slot[n % WorkQueue::SLOTS];
+    if (speaks) shared.part(n) = part, posted = work;  // this frees their registers for the survey
+    Path<Sweep>::template skip_hidden<32>(args, work);
+    if (speaks) {
+      static_cast<Skips&>(posted) = work, posted.blocks = work.blocks;
+      shared.part(n).end = min(shared.part(n).end, work.blocks * Sweep::members(args));
+      shared.queue.post(n, work, /*writes=*/false);
+    }
     if (!work.blocks) return;
-    const Span span = Sweep::own_span(args, work);
-    const int head = Sweep::own_head(work);
-    // A single buffer is freed only just before it is needed again, so prefetch its rows into L2 meanwhile.
-    NO_UNROLL
-    for (int w = 0; OWN_STAGES<Sweep> == 1 && w < WARPGROUPS; w++) {
-      shared.own_qk[w][0].prefetch(args.own_qk, work.row + 64 * w, head, span);
-      if (Sweep::GIVES_QK) shared.own_vo[w][0].prefetch(args.own_vo, work.row + 64 * w, head, span);
-    }
-    NO_UNROLL
-    for (int w = 0; w < WARPGROUPS; w++) {
-      cursor.wait_free(shared.own_gates[w]);
-      Barrier& full = shared.own_gates[w][cursor.stage].full;
-      shared.own_qk[w][cursor.stage].load(full, args.own_qk, work.row + 64 * w, head, span);
-      if (Sweep::GIVES_QK) shared.own_vo[w][cursor.stage].load(full, args.own_vo, work.row + 64 * w, head, span);
-    }
-    cursor.advance();
+    if (!SURVEYS) load_own_rows(args, shared, work, cursor);
     shared.work_wanted.wait(n++ % 2);  // the later a CTA picks its next tile, the more evenly the CTAs finish
+  }
+}
+
+template <class Sweep>
+DEVICE void load_tiles(const Arguments& args, Shared<Sweep>& shared) {
+  Cursor<OWN_STAGES<Sweep>> cursor;
+  NO_UNROLL
+  for (u32 n = 0; shared.queue.take(n).blocks; n++) {
+    load_own_rows(args, shared, shared.queue.peek(n), cursor);
+    shared.work_wanted.arrive();
   }
 }
 
@@ -269,9 +317,10 @@ DEVICE void fill_stages(const Arguments& args, Shared<Sweep>& shared, Fill fill)
     const SweepPart& part = shared.part(n);
     NO_UNROLL
     for (Step<Sweep> step(args, work.blocks, part.begin, part.end); step.left; step.advance(args), cursor.advance()) {
+      const int head = step.head(work, path), row = path.column(step.block);  // reading a list overlaps the wait
       cursor.wait_free(shared.walked_gates);
       const bool nears_end = step.left == min(min(work.blocks, part.end - part.begin), 2);
-      fill(cursor.stage, work, step.head(work), path.column(step.block), nears_end);
+      fill(cursor.stage, work, head, row, nears_end);
     }
   }
 }
@@ -310,8 +359,7 @@ DEVICE void load_statistics(const Arguments& args, Shared<Sweep>& shared) {
     for (int i = 0; i < SHARE; i++) {
       if (32 * i + lane_index() < Sweep::BLOCK) shared.statistics[stage].set(args, 32 * i + lane_index(), own[i]);
     }
-    sync_warp();
-    shared.walked_gates[stage].full.arrive(lane_index() == 0);
+    shared.walked_gates[stage].full.arrive();
   });
 }
 
@@ -373,13 +421,15 @@ class Consumer {
     NO_UNROLL
     for (;; adds = true) {
       const OwnColumns& columns = shared.statistics[cursor.stage];
-      BlockGradient gradient(args, work, {warp_row, path.column(step.block), step.member}, rows, columns);
+      const int member = Sweep::member_at(path, step.block, step.member);
+      BlockGradient gradient(args, work, {warp_row, path.column(step.block), member}, rows, columns);
       gradient.survey(blocks.is_full(step.block));
       step.advance(args);
       await_sums(factors);
       pin(scores.value);
       if constexpr (DP_IS_EARLY) pin(d_weights.value);
-      before.release(shared.walked_gates, adds);
+      shared.walked_gates[before.stage].free.arrive(adds);
+      gradient.sift(scores);
       gradient.weigh(scores, weights, [&] {
         if constexpr (DP_IS_EARLY) gradient.differentiate(scores, d_weights, d_scores);
       });
@@ -395,7 +445,7 @@ class Consumer {
     own_cursor.release(shared.own_gates[warpgroup]);
     issue_last_sum(factors, before.stage, adds);
     await_sums(factors);
-    before.release(shared.walked_gates);
+    shared.walked_gates[before.stage].free.arrive();
     skip_steps(uniform(part.end) - own.end);
   }
 
@@ -414,7 +464,9 @@ class Consumer {
   DEVICE void skip_steps(int count) {
     NO_UNROLL
     for (int i = 0; i < count; i++) {
-      skip(cursor, shared.walked_gates);
+      cursor.wait_full(shared.walked_gates);  // otherwise the release could count towards the previous lap
+      shared.walked_gates[cursor.stage].free.arrive();
+      cursor.advance();
     }
   }
 
@@ -490,10 +542,12 @@ DEVICE void run_sweep(const Arguments& args) {
 
   if (warp < 4) {
     release_registers<40>();
+    if (warp == 0 && SURVEYS) return deal_tiles(args, shared);
     if (warp == 1 && GATHERS<Sweep>) return load_blocks(args, shared);
     if (warp == 2 && Sweep::OF_KEYS) return load_statistics(args, shared);
     if (!elect_lane()) return;
-    if (warp == 0) load_tiles(args, shared);
+    if (warp == 0 && !SURVEYS) deal_tiles(args, shared);
+    if (warp == 3 && SURVEYS) load_tiles(args, shared);
     if (warp == 1 && !GATHERS<Sweep>) load_blocks(args, shared);
   } else {
     claim_registers<232>();

@@ -21,6 +21,8 @@ constexpr int HEAD_DIM = 64;
 constexpr int V_HEAD_DIM = 64;
 constexpr bool HAS_DERIVATIVES = true;  // a score modifier has a derivative other than 1
 constexpr bool HAS_WILD_SCORES = false;  // any score, or its derivative, may be infinite or NaN
+constexpr bool HAS_UNREAD_KEYS = false;  // a filter may hide a key from every query
+constexpr bool LISTS_MEMBERS = false;  // a tile of keys finds each block's query head in its list
 constexpr bool FUSES_DQ = true;
 constexpr int SUM_RUN = 1;  // the count of floats that one atomic instruction adds
 constexpr int MOST_LISTED_TILES = 1024, MOST_SLOTS = 1024, SPLITS_BYTES = 57360;
@@ -151,8 +153,10 @@ struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
 struct Skips {};
+// Where the launch chooses clusters, a tile is stretched to TILE_Q rows for each CTA. In a paired kernel it is not.
+DEVICE int stretch_log2(const Arguments& /*args*/) { return 0; }
 // The log2 of the count of CTAs that share a tile.
-DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
+DEVICE int cluster_log2(const Arguments& args) { return stretch_log2(args); }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
 DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
 [[maybe_unused]] constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
@@ -283,8 +287,11 @@ class Walker {
     Path<Sweep> path;
     Blocks own;  // the blocks that this warp's rows see
     const OwnStatistics<Sweep, Scores>& rows;
-    int member, head;
+    int member, first_head;
     int end;  // the block at which this member's walk ends
+
+    DEVICE int member_at(int block) const { return Sweep::member_at(path, block, member); }
+    DEVICE int head(int block) const { return first_head + Sweep::member_at(path, block, 0); }
   };
 
   const Arguments& args;
@@ -305,15 +312,15 @@ class Walker {
   }
 
   DEVICE void fetch_vo(const Walk& walk, int block) {
-    vo_loader.fetch(walked(args.walked_vo, walk.work, walk.head), walk.path.column(block), block < walk.end);
+    vo_loader.fetch(walked(args.walked_vo, walk.work, walk.head(block)), walk.path.column(block), block < walk.end);
     if (EAGER) vo_loader.finish();
   }
 
   DEVICE void fetch_qk(const Walk& walk, int block) {
-    qk_loader.fetch(walked(args.walked_qk, walk.work, walk.head), walk.path.column(block), block < walk.end);
+    qk_loader.fetch(walked(args.walked_qk, walk.work, walk.head(block)), walk.path.column(block), block < walk.end);
     if (EAGER) qk_loader.finish();
     if (!Sweep::OF_KEYS || thread_index() >= BLOCK) return;
-    const StatisticSource source(args, walk.work.sequence.queries(args), walk.head);
+    const StatisticSource source(args, walk.work.sequence.queries(args), walk.head(block));
     statistic = source.at(args, walk.path.column(block) + thread_index());
   }
 
@@ -332,12 +339,13 @@ class Walker {
 
   // Computes S, and from it P and dS. If the sweep gives dV, it also adds P dO to that accumulator.
   DEVICE void differentiate(const Walk& walk, int block, const Scores& d_weights, DScores& d_scores) {
-    const Place<Scores, Sweep::OF_KEYS> place(walk.work.row + first_row, walk.path.column(block), walk.member);
+    const Place<Scores, Sweep::OF_KEYS> place(walk.work.row + first_row, walk.path.column(block), walk.member_at(block));
     Gradient<Sweep, Scores> gradient(args, walk.work, place, walk.rows, shared.statistics);
     Scores scores;
     typename VoAtom::Weights weights;
     QkAtom().multiply_scores(scores, shared.own_qk, first_row, shared.walked_qk);
     gradient.survey(walk.own.is_full(block));
+    gradient.sift(scores);
     gradient.weigh(scores, weights, [&] {
       if (Sweep::GIVES_QK) gradient.differentiate(scores, d_weights, d_scores);
     });
@@ -380,7 +388,7 @@ class Walker {
     shared.relay.write(first_row, d_scores, sees);
     sync_cta();  // both buffers are free, and the relay is full
     fetch_vo(walk, block + 1), fetch_qk(walk, block + 1);
-    const QuerySums sums(args, walk.work.sequence.queries(args), walk.head);
+    const QuerySums sums(args, walk.work.sequence.queries(args), walk.head(block));
     shared.relay.add_block(sums, walk.path.column(block), shared.own_qk, first_row / WARP_ROWS);
   }
 };
@@ -393,7 +401,8 @@ DEVICE void run_sweep(const Arguments& args) {
   for (u32 index = cta_index();; index += cta_count()) {
     const SweepPart part = part_at(args, index);
     if (part.tile >= args.tiles) break;
-    const Work work = work_at<Sweep>(args, part.tile);
+    Work work = work_at<Sweep>(args, part.tile);
+    Path<Sweep>::template skip_hidden<32>(args, work);
     if (!work.is_gap()) walker.sweep(work, part);
   }
   if (!Sweep::IS_FIRST) end_beside_earlier();

@@ -85,8 +85,10 @@ struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
 struct Skips {};
+// Where the launch chooses clusters, a tile is stretched to TILE_Q rows for each CTA. In a paired kernel it is not.
+DEVICE int stretch_log2(const Arguments& /*args*/) { return 0; }
 // The log2 of the count of CTAs that share a tile.
-DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
+DEVICE int cluster_log2(const Arguments& args) { return stretch_log2(args); }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
 DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
 [[maybe_unused]] constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
@@ -123,7 +125,7 @@ using KeyStore = CachedKeys;
 [[maybe_unused]] constexpr bool READS_ALL_KEYS = true;
 #include "work/key_rows.cuh"
 template <class Where>
-using Restore = NoRestore;
+using Restore = RestoreOf<>;
 DEVICE void restore_lse(const Arguments& /*args*/, const Work& /*work*/, int /*query*/, float& /*lse*/) {}
 #include "forward/output.cuh"
 #include "forward/softmax.cuh"

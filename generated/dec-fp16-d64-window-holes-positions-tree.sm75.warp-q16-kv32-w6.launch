@@ -18,6 +18,7 @@ match cached = 0
 match latent = 0
 match scaled_rows = 0
 match indices = 0
+match block_sparse = 0
 match holes = 1
 match positions = 1
 match tree = 1

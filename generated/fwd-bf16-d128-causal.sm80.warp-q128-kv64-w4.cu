@@ -82,8 +82,10 @@ struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
 struct Skips {};
+// Where the launch chooses clusters, a tile is stretched to TILE_Q rows for each CTA. In a paired kernel it is not.
+DEVICE int stretch_log2(const Arguments& /*args*/) { return 0; }
 // The log2 of the count of CTAs that share a tile.
-DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
+DEVICE int cluster_log2(const Arguments& args) { return stretch_log2(args); }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
 DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
 [[maybe_unused]] constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
@@ -109,7 +111,7 @@ template <class Side, class Where>
 using Sieve = SieveOf<>;
 
 template <class Where>
-using Restore = NoRestore;
+using Restore = RestoreOf<>;
 DEVICE void restore_lse(const Arguments& /*args*/, const Work& /*work*/, int /*query*/, float& /*lse*/) {}
 #include "forward/output.cuh"
 #include "forward/softmax.cuh"
@@ -150,7 +152,6 @@ class Walker {
         v_loader(shared.v) {}
 
   DEVICE void attend(const Work& work) {
-    prefetch_keys(work, Path<Side>(args, work).column(0));
     const Keys keys = {{args.k, work.sequence.keys(args), work.kv_head},
                        {args.v, work.sequence.keys(args), work.kv_head},
                        {args, work},
@@ -159,6 +160,7 @@ class Walker {
     sync_cta();  // every warp has finished with the tile before
     q_loader.fetch(QueryRows{args, work, args.q}, work.row);
     k_loader.fetch(keys.k, keys.path.column(0));
+    prefetch_keys(work, keys.path.column(0));
     q_loader.finish();
     sync_cta();
 
@@ -267,9 +269,11 @@ class Walker {
     sync_warp();
 
     const int lane_chunk = lane_index() % 8;
-    NO_UNROLL
-    for (int row = first_row + lane_index() / 8; row < first_row + WARP_ROWS; row += 4) {
-      u16* const o = row_at(args, work, args.o, work.row + row);
+    const auto found = reinterpret_cast<u64>(row_at(args, work, args.o, work.row + first_row + lane_index()));  // a row for each lane
+    UNROLL
+    for (int i = 0; i < WARP_ROWS; i += 4) {
+      const int row = first_row + lane_index() / 8 + i;
+      u16* const o = reinterpret_cast<u16*>(shuffle_wide(found, row - first_row));
       UNROLL
       for (int chunk = 0; chunk < V_HEAD_DIM / 8; chunk += 8) {
         if (!o || chunk + lane_chunk >= V_HEAD_DIM / 8) continue;

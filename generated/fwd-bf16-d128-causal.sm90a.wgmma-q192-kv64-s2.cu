@@ -102,8 +102,10 @@ struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
 struct Skips {};
+// Where the launch chooses clusters, a tile is stretched to TILE_Q rows for each CTA. In a paired kernel it is not.
+DEVICE int stretch_log2(const Arguments& args) { return args.cluster_log2; }
 // The log2 of the count of CTAs that share a tile.
-DEVICE int cluster_log2(const Arguments& args) { return args.cluster_log2; }
+DEVICE int cluster_log2(const Arguments& args) { return stretch_log2(args); }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
 DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
 [[maybe_unused]] constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
@@ -129,7 +131,7 @@ template <class Side, class Where>
 using Sieve = SieveOf<>;
 
 template <class Where>
-using Restore = NoRestore;
+using Restore = RestoreOf<>;
 DEVICE void restore_lse(const Arguments& /*args*/, const Work& /*work*/, int /*query*/, float& /*lse*/) {}
 #include "forward/output.cuh"
 #include "forward/softmax.cuh"
@@ -333,6 +335,13 @@ class QueryOwner {
     skip(v_cursor, shared.v_gates);
   }
 
+  // Takes this warp's turn with O's buffer in tile n, and leaves nothing in it.
+  DEVICE void pass_output_buffer([[maybe_unused]] u32 n) {
+    shared.o_gates[warpgroup].free.wait(n % 2);
+    sync_warp();
+    shared.o_gates[warpgroup].full.arrive(lane_index() == 0);
+  }
+
   // The epilogue: normalises tile n's rows of O, hands them to store_outputs (or stores them, in FP32), and stores
   // their LSE. A part of a split tile goes to its slot instead.
   DEVICE void write_results(u32 n) {
@@ -340,25 +349,27 @@ class QueryOwner {
     const auto first_row = [&] { return first_row_of(args, work.row, warpgroup) + 16 * warp; };
     // Only short tiles gain from testing whether this warp has rows to store.
     const bool has_rows = !DEALS_HANDS || uniform(OutputRun::rows_inside(args, work, first_row())) > 0;
-    const bool stores = has_rows && (!SPLITS_KEYS || uniform(work.slot) == Work::WHOLE);
     auto result = softmax.finish();
-    if (SPLITS_KEYS && __builtin_expect(has_rows && !stores, 0)) store_partial(args, work, first_row() - work.row, outputs, result);
+    if (__builtin_expect(!has_rows || (SPLITS_KEYS && uniform(work.slot) != Work::WHOLE), 0)) {
+      if (SPLITS_KEYS && has_rows) store_partial(args, work, first_row() - work.row, outputs, result);
+      return pass_output_buffer(n);
+    }
     finish_rows<Dropout, Sink, Outputs>(args, work, first_row(), result);
     Gate& gate = shared.o_gates[warpgroup];
     gate.free.wait(n % 2);
     auto& o = shared.o[warpgroup % O_STAGES];
     // n >> 31 is 0, but hides that `row` is constant. Otherwise ptxas keeps the addresses in registers between tiles.
     const int row = 16 * warp + (n >> 31);
-    if (__builtin_expect(stores && are_ordinary(outputs, result), 1)) {
+    if (__builtin_expect(are_ordinary(outputs, result), 1)) {
       o.write_rows(row, [&](int i) { return ordinary_pair<Element>(outputs, result, i); });
-    } else if (stores) {
+    } else {
       o.write_rows(row, [&](int i) { return output_pair<Element>(outputs, result, i); });
     }
     fence_shared_for_async();
     sync_warp();
     gate.full.arrive(lane_index() == 0);
 
-    if (stores) store_lse<Outputs>(args, work, first_row(), result);  // last, since a fence would wait for these stores
+    store_lse<Outputs>(args, work, first_row(), result);  // last, since a fence would wait for these stores
   }
 };
 
@@ -436,9 +447,7 @@ class Consumer : QueryOwner {
     q_cursor.release(shared.q_gates[warpgroup]);
     NO_UNROLL
     for (int i = uniform(shared.queue.peek(n).blocks); i > 0; i--) turns.take(), turns.pass(), skip_block();
-    shared.o_gates[warpgroup].free.wait(n % 2);
-    sync_warp();
-    shared.o_gates[warpgroup].full.arrive(lane_index() == 0);
+    pass_output_buffer(n);
   }
 
   // One iteration of the main loop: this block's Q K' and softmax, and the previous block's P V. On entry v_cursor is

@@ -19,6 +19,7 @@ match cached = 0
 match latent = 0
 match scaled_rows = 0
 match indices = 0
+match block_sparse = 0
 match holes = 0
 match positions = 0
 match tree = 0
@@ -142,8 +143,9 @@ step fwd_bf16_d192v128_none_sm90a_wgmma_q128_kv128_s2
 
   # If tiles differ in cost, CTAs take them from an atomic counter.
   let uneven = splits or planned_rows > tile_rows and within(planned_rows % tile_rows, 1, tile_rows - 64 * cluster)
-  region counter zeroed = select(uneven, 4, 0)
-  u32* counter = select(uneven and tiles + slots > takers / cluster, counter, 0)
+  let counts = uneven and (splits or planned_tiles > takers / cluster)
+  region counter zeroed = select(counts, 4, 0)
+  u32* counter = select(counts and tiles + slots > takers / cluster, counter, 0)
 
   when attends
   grid min(tiles + slots, takers / cluster) * cluster

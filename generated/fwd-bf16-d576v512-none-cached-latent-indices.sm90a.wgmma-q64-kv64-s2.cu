@@ -33,7 +33,7 @@ constexpr int STAGES = 2;  // buffers in the ring of each slice
 constexpr int SLICES = 3;
 constexpr int THREADS = 384;
 constexpr int WIDEST_PRODUCT = 256;  // the most channels of one P V instruction
-constexpr bool MAY_CLUSTER = false;
+constexpr bool MAY_CLUSTER = false, IS_PAIRED = false;
 // forward/softmax.cuh explains the next three constants, and families/wgmma/forward.cu.in the others.
 constexpr int PRECISION_BITS = 8;
 constexpr int REFERENCE_LOG2 = -32;
@@ -113,8 +113,10 @@ struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
 struct Skips {};
+// Where the launch chooses clusters, a tile is stretched to TILE_Q rows for each CTA. In a paired kernel it is not.
+DEVICE int stretch_log2(const Arguments& /*args*/) { return 0; }
 // The log2 of the count of CTAs that share a tile.
-DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
+DEVICE int cluster_log2(const Arguments& args) { return stretch_log2(args); }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
 DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
 [[maybe_unused]] constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
@@ -156,7 +158,7 @@ DEVICE bool reads_keys_once(const Arguments& args, const Work& work) {
   return uniform(packing_of(args).rows(work.sequence.queries(args).count)) <= TILE_Q;
 }
 template <class Where>
-using Restore = NoRestore;
+using Restore = RestoreOf<>;
 DEVICE void restore_lse(const Arguments& /*args*/, const Work& /*work*/, int /*query*/, float& /*lse*/) {}
 #include "forward/output.cuh"
 #include "forward/softmax.cuh"
@@ -211,7 +213,7 @@ struct Shared {
   // Each slice is freed by the four warps of the warpgroup that reads it last.
   DEVICE void init(const Arguments& args) {
     q_gates[0][0].init(1, 4);
-    for (int i = 0; i < SLICES * STAGES; i++) gates[i / STAGES][i % STAGES].init(1, 4);
+    for (int i = 0; i < SLICES * STAGES; i++) gates[i / STAGES][i % STAGES].init(1, 4 << IS_PAIRED);
     for (Barrier& posted : queue.posted) posted.init(1);
     work_wanted.init(1);
     if (has_partner(args)) partner.init();
@@ -223,6 +225,12 @@ struct Shared {
   }
 };
 static_assert(sizeof(Shared) <= 232448, "the launch descriptor must grant more shared memory");
+
+// Frees a slice's buffer on behalf of this warp.
+DEVICE void release_slice(Gate& gate) {
+  gate.free.arrive(elect_lane());
+  if (IS_PAIRED) arrive_at_partner(gate.free, elect_lane());
+}
 
 #include "families/wgmma/load_queries.cuh"
 #include "families/wide/half_of_output.cuh"
@@ -343,7 +351,7 @@ class Leader {
   template <bool FOLLOWS_OUTPUTS>
   DEVICE void multiply_scores(bool is_last_block) {
     issue_scores<KFront, true>([&] { FOLLOWS_OUTPUTS ? front.release() : void(); });
-    issue_scores<VFront, false>([&] { cursor.release(shared.gates[KFront::RING]); });
+    issue_scores<VFront, false>([&] { release_slice(shared.gates[KFront::RING][cursor.stage]); });
     issue_scores<VBack, false>([] {});
     if (FOLLOWS_OUTPUTS) Relay::signal_full();
     wgmma_wait<0>();
@@ -403,6 +411,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) fwd_bf16_d576v512_none_
   if (warp < 4) {
     release_registers<96>();
     if (warp == 0) load_queries(args, shared);
+    if (warp == 0 && has_partner(args)) {
+      if (elect_lane()) sync_cluster();  // the CTA must outlive its copies into the partner
+      return;
+    }
     if (warp == 1) load_slices<KFront>(args, KeyTensor{args.k, args.k_strips, args.k_rows}, shared, false);
     if (warp == 2) load_slices<VFront>(args, KeyTensor{args.v, args.v_strips, args.v_rows}, shared, lane_index() == 0);
     if (warp == 3) load_slices<VBack>(args, KeyTensor{args.v, args.v_strips, args.v_rows}, shared, false);

@@ -46,6 +46,7 @@ struct Arguments {
   Strided<float> lse_offsets;
   Strided<float> first_products;
   Strided<float> mean_products;
+  Strided<float> v_centres;
   u32 takers;
   u32 slots;
   u32* partials;
@@ -84,13 +85,19 @@ constexpr bool SPLITS_KEYS = false;  // a tile's keys may be split among CTAs, a
 #include "narrow/formats.cuh"
 using KeyFormat = Nvfp4;
 using ValueFormat = Nvfp4;
+// narrow/quantise.cuh explains what the quantiser does to its inputs.
+constexpr bool QUANTISES_KEYS = true, CENTRES_KEYS = true, SMOOTHS_QUERIES = true;
+constexpr bool QUANTISES_VALUES = true, COPIES_VALUES = false, FINDS_KEYS = false;
+constexpr bool WALKS_PAST_KEYS = false;  // a tile may walk a block that begins after the last key
 #include "narrow/descales.cuh"
 struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
 struct Skips {};
+// Where the launch chooses clusters, a tile is stretched to TILE_Q rows for each CTA. In a paired kernel it is not.
+DEVICE int stretch_log2(const Arguments& /*args*/) { return 0; }
 // The log2 of the count of CTAs that share a tile.
-DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
+DEVICE int cluster_log2(const Arguments& args) { return stretch_log2(args); }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
 DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
 [[maybe_unused]] constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
@@ -116,10 +123,18 @@ template <class Side, class Where>
 using Sieve = SieveOf<>;
 
 #include "narrow/restore_smoothed.cuh"
+template <class Where>
+using Restore = RestoreOf<RestoreSmoothed<Where>>;
 #include "narrow/centring.cuh"
 #include "forward/output.cuh"
 constexpr bool TESTS_SIGNS = false;  // the softmax tests its references' signs, to find maxima quicker
 constexpr int TOTAL_CHANNELS = 0;  // channels of ones after V's, which make P V total each row
+// The softmax always gets finished scores, so nothing is pending (narrow/integer_scores.cuh).
+template <class Scores>
+struct Pending {
+  DEVICE static float number(float value) { return value; }
+  DEVICE static float scale(int /*i*/) { return 1.f; }
+};
 #include "narrow/softmax.cuh"
 
 using Sink = NoSink;
@@ -159,6 +174,8 @@ struct QuantiseArguments {
   Strided<float> lse_offsets;
   Strided<float> first_products;
   Strided<float> mean_products;
+  Strided<float> v_centres;
+  Strided<u8> shown_keys;
   float* summaries;
   float* key_means;
   float scale;
@@ -167,7 +184,6 @@ struct QuantiseArguments {
   u32 kv_heads;
 };
 
-constexpr bool QUANTISES_KEYS = true, CENTRES_KEYS = true, SMOOTHS_QUERIES = true;
 #include "core/soft_dtypes.cuh"
 using SoftHalf = SoftBf16;
 #include "narrow/quantise.cuh"
@@ -309,6 +325,7 @@ class Walker {
   // The epilogue normalises this warp's rows, and stores their O and LSE. A part of a split tile goes to its slot instead.
   DEVICE void write_results(const Work& work) {
     auto result = softmax.finish();
+    restore_values(args, work, outputs, result);
     if (SPLITS_KEYS && work.slot != Work::WHOLE) return store_partial(args, work, first_row, outputs, result);
     finish_rows<Dropout, Sink, Outputs>(args, work, work.row + first_row, result);
     // O passes through this warp's own rows of Q's buffer, so that global stores are whole 16-byte chunks, with eight
@@ -322,9 +339,11 @@ class Walker {
     sync_warp();
 
     const int lane_chunk = lane_index() % 8;
-    NO_UNROLL
-    for (int row = first_row + lane_index() / 8; row < first_row + WARP_ROWS; row += 4) {
-      u16* const o = row_at(args, work, args.o, work.row + row);
+    const auto found = reinterpret_cast<u64>(row_at(args, work, args.o, work.row + first_row + lane_index()));  // a row for each lane
+    UNROLL
+    for (int i = 0; i < WARP_ROWS; i += 4) {
+      const int row = first_row + lane_index() / 8 + i;
+      u16* const o = reinterpret_cast<u16*>(shuffle_wide(found, row - first_row));
       UNROLL
       for (int chunk = 0; chunk < V_HEAD_DIM / 8; chunk += 8) {
         if (!o || chunk + lane_chunk >= V_HEAD_DIM / 8) continue;

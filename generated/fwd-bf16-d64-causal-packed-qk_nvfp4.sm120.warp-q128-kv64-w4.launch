@@ -20,6 +20,7 @@ match cached = 0
 match latent = 0
 match scaled_rows = 0
 match indices = 0
+match block_sparse = 0
 match holes = 0
 match positions = 0
 match tree = 0
@@ -132,12 +133,22 @@ let made.mean_products.data = mean_products_memory
 let made.mean_products.token_stride = 1
 let made.mean_products.head_stride = args.kv_len * 1
 let made.mean_products.batch_stride = 8 * heads * made.mean_products.head_stride
+region v_centres_memory scratch = batch * kv_heads * 1 * 256
+let made.v_centres.data = v_centres_memory
+let made.v_centres.token_stride = 64
+let made.v_centres.head_stride = 1 * 64
+let made.v_centres.batch_stride = kv_heads * made.v_centres.head_stride
+region shown_keys_memory scratch = kv_heads * kv_len * 0
+let made.shown_keys.data = shown_keys_memory
+let made.shown_keys.token_stride = 0
+let made.shown_keys.head_stride = args.kv_len * 0
+let made.shown_keys.batch_stride = kv_heads * made.shown_keys.head_stride
 region laid_memory scratch = kv_heads * (kv_len / 64 + batch) * 2304
 let made.laid.data = laid_memory
 let made.laid.token_stride = 1152
 let made.laid.head_stride = (args.kv_len / 64 + args.batch) * 1152
 let made.laid.batch_stride = kv_heads * made.laid.head_stride
-region summaries scratch = batch * (heads + 2 * kv_heads) * 6144
+region summaries scratch = batch * (heads + 2 * kv_heads) * 8192
 region key_means scratch = batch * kv_heads * 256
 let stretches = batch_entries * max(heads * ceil_div(args.q_len, 64), kv_heads * ceil_div(keys, 64)) + args.batch * heads
 
@@ -145,7 +156,7 @@ step measure
   when attends
   grid min(args.batch * 8 * (heads + 2 * kv_heads), select(spare_sms, ctas, 1048576))
   threads 256
-  shared 24576
+  shared 32768
   u32 group = group
   int q_len = args.q_len
   int kv_len = keys
@@ -215,6 +226,14 @@ step measure
   i64 mean_products_batch_stride = made.mean_products.batch_stride
   i64 mean_products_token_stride = made.mean_products.token_stride
   i64 mean_products_head_stride = made.mean_products.head_stride
+  float* v_centres = made.v_centres.data
+  i64 v_centres_batch_stride = made.v_centres.batch_stride
+  i64 v_centres_token_stride = made.v_centres.token_stride
+  i64 v_centres_head_stride = made.v_centres.head_stride
+  u8* shown_keys = made.shown_keys.data
+  i64 shown_keys_batch_stride = made.shown_keys.batch_stride
+  i64 shown_keys_token_stride = made.shown_keys.token_stride
+  i64 shown_keys_head_stride = made.shown_keys.head_stride
   float* summaries = summaries
   float* key_means = key_means
   float scale = args.scale
@@ -295,6 +314,14 @@ step settle
   i64 mean_products_batch_stride = made.mean_products.batch_stride
   i64 mean_products_token_stride = made.mean_products.token_stride
   i64 mean_products_head_stride = made.mean_products.head_stride
+  float* v_centres = made.v_centres.data
+  i64 v_centres_batch_stride = made.v_centres.batch_stride
+  i64 v_centres_token_stride = made.v_centres.token_stride
+  i64 v_centres_head_stride = made.v_centres.head_stride
+  u8* shown_keys = made.shown_keys.data
+  i64 shown_keys_batch_stride = made.shown_keys.batch_stride
+  i64 shown_keys_token_stride = made.shown_keys.token_stride
+  i64 shown_keys_head_stride = made.shown_keys.head_stride
   float* summaries = summaries
   float* key_means = key_means
   float scale = args.scale
@@ -375,6 +402,14 @@ step quantise
   i64 mean_products_batch_stride = made.mean_products.batch_stride
   i64 mean_products_token_stride = made.mean_products.token_stride
   i64 mean_products_head_stride = made.mean_products.head_stride
+  float* v_centres = made.v_centres.data
+  i64 v_centres_batch_stride = made.v_centres.batch_stride
+  i64 v_centres_token_stride = made.v_centres.token_stride
+  i64 v_centres_head_stride = made.v_centres.head_stride
+  u8* shown_keys = made.shown_keys.data
+  i64 shown_keys_batch_stride = made.shown_keys.batch_stride
+  i64 shown_keys_token_stride = made.shown_keys.token_stride
+  i64 shown_keys_head_stride = made.shown_keys.head_stride
   float* summaries = summaries
   float* key_means = key_means
   float scale = args.scale
@@ -483,6 +518,10 @@ step census
   i64 mean_products_batch_stride = made.mean_products.batch_stride
   i64 mean_products_token_stride = made.mean_products.token_stride
   i64 mean_products_head_stride = made.mean_products.head_stride
+  float* v_centres = made.v_centres.data
+  i64 v_centres_batch_stride = made.v_centres.batch_stride
+  i64 v_centres_token_stride = made.v_centres.token_stride
+  i64 v_centres_head_stride = made.v_centres.head_stride
   u32 takers = takers
   u32 slots = slots
   u32* partials = args.spare
@@ -570,6 +609,10 @@ step fwd_bf16_d64_causal_packed_qk_nvfp4_sm120_warp_q128_kv64_w4
   i64 mean_products_batch_stride = made.mean_products.batch_stride
   i64 mean_products_token_stride = made.mean_products.token_stride
   i64 mean_products_head_stride = made.mean_products.head_stride
+  float* v_centres = made.v_centres.data
+  i64 v_centres_batch_stride = made.v_centres.batch_stride
+  i64 v_centres_token_stride = made.v_centres.token_stride
+  i64 v_centres_head_stride = made.v_centres.head_stride
   u32 takers = takers
   u32 slots = slots
   u32* partials = args.spare

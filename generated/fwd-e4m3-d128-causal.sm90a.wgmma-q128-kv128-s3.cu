@@ -98,13 +98,16 @@ constexpr bool SPLITS_KEYS = false;  // a tile's keys may be split among CTAs, a
 #include "narrow/formats.cuh"
 using KeyFormat = E4m3;
 using ValueFormat = E4m3;
+constexpr bool WALKS_PAST_KEYS = false;  // a tile may walk a block that begins after the last key
 #include "narrow/descales.cuh"
 struct CellRow {
   DEVICE static void find_cells(const Arguments& /*args*/, int /*batch*/, int /*head*/, u32 /*query*/) {}
 };
 struct Skips {};
+// Where the launch chooses clusters, a tile is stretched to TILE_Q rows for each CTA. In a paired kernel it is not.
+DEVICE int stretch_log2(const Arguments& /*args*/) { return 0; }
 // The log2 of the count of CTAs that share a tile.
-DEVICE int cluster_log2(const Arguments& /*args*/) { return 0; }
+DEVICE int cluster_log2(const Arguments& args) { return stretch_log2(args); }
 // Whether blocks begin at fixed keys, whichever query a tile begins with. Batch invariance needs that too.
 DEVICE bool aligns_blocks(const Arguments& /*args*/) { return ALIGNS_BLOCKS; }
 [[maybe_unused]] constexpr int ORIGIN_STEP = 1;  // blocks are quickest to load from multiples of this in a cache
@@ -130,11 +133,17 @@ template <class Side, class Where>
 using Sieve = SieveOf<>;
 
 template <class Where>
-using Restore = NoRestore;
+using Restore = RestoreOf<>;
 DEVICE void restore_lse(const Arguments& /*args*/, const Work& /*work*/, int /*query*/, float& /*lse*/) {}
 #include "forward/output.cuh"
 constexpr bool TESTS_SIGNS = true;  // the softmax tests its references' signs, to find maxima quicker
 constexpr int TOTAL_CHANNELS = 0;  // channels of ones after V's, which make P V total each row
+// The softmax always gets finished scores, so nothing is pending (narrow/integer_scores.cuh).
+template <class Scores>
+struct Pending {
+  DEVICE static float number(float value) { return value; }
+  DEVICE static float scale(int /*i*/) { return 1.f; }
+};
 #include "narrow/softmax.cuh"
 
 using Sink = NoSink;
@@ -345,6 +354,13 @@ class QueryOwner {
     skip(v_cursor, shared.v_gates);
   }
 
+  // Takes this warp's turn with O's buffer in tile n, and leaves nothing in it.
+  DEVICE void pass_output_buffer([[maybe_unused]] u32 n) {
+    shared.o_gates[warpgroup].free.wait(n % 2);
+    sync_warp();
+    shared.o_gates[warpgroup].full.arrive(lane_index() == 0);
+  }
+
   // The epilogue: normalises tile n's rows of O, hands them to store_outputs (or stores them, in FP32), and stores
   // their LSE. A part of a split tile goes to its slot instead.
   DEVICE void write_results(u32 n) {
@@ -352,25 +368,27 @@ class QueryOwner {
     const auto first_row = [&] { return first_row_of(args, work.row, warpgroup) + 16 * warp; };
     // Only short tiles gain from testing whether this warp has rows to store.
     const bool has_rows = !DEALS_HANDS || uniform(OutputRun::rows_inside(args, work, first_row())) > 0;
-    const bool stores = has_rows && (!SPLITS_KEYS || uniform(work.slot) == Work::WHOLE);
     auto result = softmax.finish();
-    if (SPLITS_KEYS && __builtin_expect(has_rows && !stores, 0)) store_partial(args, work, first_row() - work.row, outputs, result);
+    if (__builtin_expect(!has_rows || (SPLITS_KEYS && uniform(work.slot) != Work::WHOLE), 0)) {
+      if (SPLITS_KEYS && has_rows) store_partial(args, work, first_row() - work.row, outputs, result);
+      return pass_output_buffer(n);
+    }
     finish_rows<Dropout, Sink, Outputs>(args, work, first_row(), result);
     Gate& gate = shared.o_gates[warpgroup];
     gate.free.wait(n % 2);
     auto& o = shared.o[warpgroup % O_STAGES];
     // n >> 31 is 0, but hides that `row` is constant. Otherwise ptxas keeps the addresses in registers between tiles.
     const int row = 16 * warp + (n >> 31);
-    if (__builtin_expect(stores && are_ordinary(outputs, result), 1)) {
+    if (__builtin_expect(are_ordinary(outputs, result), 1)) {
       o.write_rows(row, [&](int i) { return ordinary_pair<Element>(outputs, result, i); });
-    } else if (stores) {
+    } else {
       o.write_rows(row, [&](int i) { return output_pair<Element>(outputs, result, i); });
     }
     fence_shared_for_async();
     sync_warp();
     gate.full.arrive(lane_index() == 0);
 
-    if (stores) store_lse<Outputs>(args, work, first_row(), result);  // last, since a fence would wait for these stores
+    store_lse<Outputs>(args, work, first_row(), result);  // last, since a fence would wait for these stores
   }
 };
 
@@ -392,15 +410,22 @@ class Fp8Owner : protected QueryOwner {
     softmax.begin(outputs);
   }
 
-  // Makes a block's scores while no P V is under way, and returns their maxima. A wait takes 40 cycles even if
-  // the data has arrived, so the wait for V is made while Q K' runs.
-  DEVICE auto score_alone(const Scoring<Scores>& scoring, int block, bool is_mixed) {
+  // Waits for a block's Q K' as await_scores does, turns it into the softmax's input, and returns its maxima.
+  template <int PENDING>
+  DEVICE Softmax<Scores>::Maxima look(const Scoring<Scores>& scoring, int block, bool is_mixed, bool is_first) {
+    await_scores<PENDING>(block);
+    if (scoring.may_hide(is_mixed)) scoring.adjust(scores, is_mixed);  // a full block takes one branch for all masks
+    return softmax.look(scores, weights, outputs, is_first);
+  }
+
+  // Makes a block's scores while no P V is under way, and returns their maxima. The tensor cores may be idle until Q K' is
+  // issued, so the features' loads come after that. So does the wait for V, which takes 40 cycles even if V has arrived.
+  DEVICE auto score_alone(const Work& work, int block, bool is_mixed) {
     issue_scores();
+    const Scoring<Scores> scoring(args, work, {warp_row, path.column(block)});
     v_cursor = k_cursor;  // they are equal already; saying so lets ptxas keep one copy
     v_cursor.wait_full(shared.v_gates);
-    await_scores<0>(block);
-    scoring.adjust(scores, is_mixed);
-    return softmax.look(scores, weights, outputs, /*is_first=*/block == 0);
+    return look<0>(scoring, block, is_mixed, /*is_first=*/block == 0);
   }
 
   DEVICE void await_keys(int block) const {
@@ -471,9 +496,7 @@ class Consumer : Fp8Owner {
   DEVICE void first_step(const Work& work) {
     const Scoring<Scores> scoring(args, work, {warp_row, path.column(0)});
     issue_scores();
-    await_scores<0>(0);
-    scoring.adjust(scores, !blocks.is_full(0));
-    softmax.weigh(scores, softmax.look(scores, weights, outputs, /*is_first=*/true), weights);
+    softmax.weigh(scores, look<0>(scoring, 0, !blocks.is_full(0), /*is_first=*/true), weights);
   }
 
   // Makes P V of the block before, and finds this block's weights.
@@ -484,9 +507,7 @@ class Consumer : Fp8Owner {
     issue_scores();
     v_cursor.wait_full(shared.v_gates);
     issue_steps(product, 0);
-    await_scores<1>(block);
-    scoring.adjust(scores, is_mixed);
-    const auto maxima = softmax.look(scores, weights, outputs);
+    const auto maxima = look<1>(scoring, block, is_mixed, /*is_first=*/false);
     await_last_product();
     add(product, 0);
     softmax.weigh(scores, maxima, weights);

@@ -18,6 +18,7 @@ match cached = 0
 match latent = 0
 match scaled_rows = 0
 match indices = 0
+match block_sparse = 0
 match holes = 0
 match positions = 0
 match tree = 0

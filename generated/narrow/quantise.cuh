@@ -2,7 +2,10 @@
 // could have given.
 //
 // Centring subtracts K's mean from every key. That shifts all of a row's scores alike, so only the LSE needs
-// correcting. Smoothing subtracts each segment's mean from Q, and restore_smoothed.cuh adds back what the scores lose.
+// correcting. It also subtracts a centre from each channel of V, which centring.cuh adds to O. Smoothing subtracts each
+// segment's mean from Q, and restore_smoothed.cuh adds back what the scores lose. For INT4, Q and K are then rotated
+// alike. Keys that no query sees become zeros in both K and V, whatever they held.
+//
 // A warp takes a "stretch", 64 consecutive tokens of one head.
 #pragma once
 
@@ -23,6 +26,29 @@ struct Eight {
   }
 };
 
+// InputStretch reads a stretch, and knows which of its tokens count. A whole warp constructs it. The rows' loads do not
+// wait for that knowledge, so a row that does not count may hold anything.
+struct InputStretch : InputHead {
+  u64 counted = 0;
+
+  DEVICE InputStretch(const QuantiseArguments& args, Role role, const UsedRows& rows, int head, int first_token)
+      : InputHead(args, role, rows, head) {
+    UNROLL
+    for (int i = 0; FINDS_KEYS && i < STRETCH; i += 32) {
+      counted |= u64{lanes_where(counts(args, role, rows, head, first_token + i + lane_index()))} << i;
+    }
+  }
+
+  DEVICE bool shows(int token) const {
+    return FINDS_KEYS ? has_channels && (counted >> static_cast<u32>(token) % STRETCH & 1) : has(token);
+  }
+
+  // Returns a channel of a row that was read, times `factor` and less `centre`, or 0 if the token does not count.
+  DEVICE float centred(const Chunk& row, int token, int c, float factor, const Eight& centre) const {
+    return shows(token) ? fmaf(value(row, c), factor, -centre.value[c]) : 0.f;
+  }
+};
+
 template <int LANES>
 DEVICE float sum_across(float x) {
   UNROLL
@@ -35,6 +61,23 @@ DEVICE float row_product(const Eight& a, const Eight& b) {
   UNROLL
   for (int c = 0; c < 8; c++) sum = fmaf(a.value[c], b.value[c], sum);
   return sum_across<TEAM>(sum);
+}
+
+// Multiplies each run of ROTATED channels of a team's row by a Hadamard matrix H. That spreads a large channel over the
+// others, which would else all round to 0 in INT4. H H' is ROTATED times the identity, so Q K' keeps its value if Q is
+// divided by ROTATED.
+constexpr int ROTATED = HEAD_DIM & -HEAD_DIM;
+
+DEVICE Eight rotated(Eight row) {
+  UNROLL
+  for (int step = 1; step < ROTATED; step *= 2) {
+    const Eight before = row;
+    row = Eight::of([&](int c) {
+      const float other = step < 8 ? before.value[c ^ step % 8] : shuffle_xor(before.value[c], step / 8);
+      return fmaf(before.value[c], (own_channel() | c) & step ? -1.f : 1.f, other);
+    });
+  }
+  return row;
 }
 
 // Returns the largest magnitude among COUNT values in each of LANES lanes. If any value is NaN, so is the result, and
@@ -93,13 +136,13 @@ DEVICE float descale_of(const Strided<float>& descale, int sequence, int kv_head
   return descale.data ? *descale.row(sequence, 0, kv_head) : 1.f;
 }
 
-// RowQuantiser quantises a stretch of Q or K. A team takes the 16 tokens that would share a scale as keys in INT8.
+// RowQuantiser quantises a stretch of Q or K. A team takes the 16 tokens that would share a scale as integer keys.
 template <class Format, Role ROLE>
 class RowQuantiser {
  public:
   DEVICE RowQuantiser(const QuantiseArguments& args, const UsedRows& rows, int first, int head)
       : args(args),
-        input(args, ROLE, rows, head),
+        input(args, ROLE, rows, head, first),
         first(first),
         head(head),
         kv_head(ROLE == KEYS ? head : head / args.group) {
@@ -121,29 +164,41 @@ class RowQuantiser {
       UNROLL
       for (int i = 0; i < 16; i++) {
         if (input.has(token(i))) prefetch(input.first + token(i) * input.token_stride);
-        if (SHARES_SCALES) peaks[i] = peak_of<1>(read(input, token(i), centre).value);
+        if (SHARES_SCALES) peaks[i] = peak_of<1>(prepared(input.read(token(i)), token(i)).value);
       }
       const float group_peak = SHARES_SCALES ? peak_of<TEAM>(peaks) : 0.f;
       NO_UNROLL
       for (int i = 0; i < 16; i++) {
-        store_products(token(i));
-        store_row(token(i), group_peak);
+        const Chunk chunk = input.read(token(i));
+        store_products(chunk, token(i));
+        store_row(prepared(chunk, token(i)), token(i), group_peak);
       }
     }
   }
 
  private:
-  static constexpr bool SHARES_SCALES = IS_SAME<Format, Int8> && ROLE == KEYS;
+  static constexpr bool SHARES_SCALES = IS_INTEGER<Format> && ROLE == KEYS;
 
   const QuantiseArguments& args;
-  const InputHead input;
+  const InputStretch input;
   const int first, head, kv_head;
   Eight key_mean, centre;
   float inverse_descale, product_unit;
 
-  DEVICE static Eight read(const InputHead& from, int token, const Eight& less) {
-    const Chunk chunk = from.read(token);
-    return Eight::of([&](int c) { return from.has(token) ? from.value(chunk, c) - less.value[c] : 0.f; });
+  DEVICE Eight less(const Chunk& chunk, int token, const Eight& mean) const {
+    return Eight::of([&](int c) { return input.centred(chunk, token, c, 1.f, mean); });
+  }
+
+  // Returns a row as it is to be quantised. Smoothing computes key 0's scores exactly, so that key, which is often
+  // unlike the others, need not widen the scale that it shares.
+  DEVICE Eight prepared(const Chunk& chunk, int token) const {
+    const Eight row = less(chunk, token, centre);
+    if constexpr (IS_SAME<Format, Int4>) {
+      const float factor = ROLE == QUERIES ? 1.f / ROTATED : token == 0 ? 0.f : 1.f;
+      return rotated(Eight::of([&](int c) { return row.value[c] * factor; }));
+    } else {
+      return Eight::of([&](int c) { return IS_INTEGER<Format> ? row.value[c] : row.value[c] * inverse_descale; });
+    }
   }
 
   DEVICE Eight query_mean(int query_head, int segment) const {
@@ -157,13 +212,15 @@ class RowQuantiser {
   }
 
   // Stores the dot products that the attention kernel must add back, to undo centring and smoothing.
-  DEVICE void store_products(int token) const {
-    const Eight row = read(input, token, ROLE == KEYS ? key_mean : Eight{});
+  DEVICE void store_products(const Chunk& chunk, int token) const {
+    const Eight row = less(chunk, token, ROLE == KEYS ? key_mean : Eight{});
     if (ROLE == QUERIES && CENTRES_KEYS)
       store_number(args.lse_offsets, token, head, args.scale * row_product(row, key_mean));
     if (ROLE == QUERIES && SMOOTHS_QUERIES) {
       const InputHead keys(args, KEYS, UsedRows(args, input.rows.sequence, true), kv_head);
-      store_number(args.first_products, token, head, product_unit * row_product(row, read(keys, 0, key_mean)));
+      const Chunk key = keys.read(0);
+      const Eight first_key = Eight::of([&](int c) { return keys.value(key, c) - key_mean.value[c]; });
+      store_number(args.first_products, token, head, product_unit * row_product(row, first_key));
     }
     NO_UNROLL
     for (u32 i = 0; ROLE == KEYS && SMOOTHS_QUERIES && i < args.group * SEGMENTS; i++) {
@@ -172,18 +229,16 @@ class RowQuantiser {
     }
   }
 
-  DEVICE void store_row(int token, float group_peak) const {
+  DEVICE void store_row(const Eight& row, int token, float group_peak) const {
     const Strided<u8>& scales = ROLE == KEYS ? args.k_scales : args.q_scales;
     const Span& span = input.rows.span;
-    const Eight centred = read(input, token, centre),
-                row = Eight::of([&](int c) { return centred.value[c] * inverse_descale; });
     float inverse = 1.f;
-    if constexpr (IS_SAME<Format, Int8>) {
-      const float scale = (SHARES_SCALES ? group_peak : peak_of<TEAM>(row.value)) * (1.f / Int8::LARGEST);
-      const int at = SHARES_SCALES ? int8_group_of_key(span, input.rows.sequence, token) : span.start + token;
+    if constexpr (IS_INTEGER<Format>) {
+      const float scale = (SHARES_SCALES ? group_peak : peak_of<TEAM>(row.value)) * (1.f / Format::LARGEST);
+      const int at = SHARES_SCALES ? group_of_key(span, input.rows.sequence, token) : span.start + token;
       if ((SHARES_SCALES || input.has(token)) && own_channel() == 0)
         *reinterpret_cast<float*>(scales.row(span.batch, at, head)) = scale;
-      inverse = 1.f / fmaxf(scale, 0x1p-126f);
+      inverse = fast_reciprocal(fmaxf(scale, 0x1p-126f));
     } else if constexpr (Format::BLOCK > 0) {
       const u32 byte = choose_scale<Format, Format::BLOCK / 8>(row.value);
       if (input.has(token))
@@ -198,7 +253,7 @@ class RowQuantiser {
 // Returns the bytes of scale for a block of V's keys, one for each of a lane's eight channels. MXFP8's scales need only
 // the largest magnitudes, so a lane can hold just HELD of the block's keys at a time.
 template <class Format>
-DEVICE u64 choose_value_scales(const InputHead& input, int first_key, float inverse_descale) {
+DEVICE u64 choose_value_scales(const InputStretch& input, int first_key, float inverse_descale, const Eight& centre) {
   constexpr int HELD = 16;
   u32 bytes[8] = {};
   NO_UNROLL
@@ -210,7 +265,7 @@ DEVICE u64 choose_value_scales(const InputHead& input, int first_key, float inve
     for (int c = 0; c < 8; c++) {
       float block[HELD];
       UNROLL
-      for (int i = 0; i < HELD; i++) block[i] = input.value(held[i], c) * inverse_descale;
+      for (int i = 0; i < HELD; i++) block[i] = input.centred(held[i], first + i, c, inverse_descale, centre);
       bytes[c] = max(bytes[c], choose_scale<Format, 1>(block));
     }
   }
@@ -224,18 +279,19 @@ DEVICE u64 choose_value_scales(const InputHead& input, int first_key, float inve
 template <class Format>
 DEVICE void quantise_values(const QuantiseArguments& args, const UsedRows& keys, int stretch, int head) {
   constexpr int RUN = Format::BLOCK ? Format::BLOCK : 16, AT_ONCE = 8;
-  const InputHead input(args, VALUES, keys, head);
+  const InputStretch input(args, VALUES, keys, head, stretch);
   const float inverse_descale = 1.f / descale_of(args.v_descale, keys.sequence, head);
   const int end = input.has_channels ? min(stretch + STRETCH, keys.end) : 0;
+  const float* const centres = args.v_centres.row(keys.sequence, 0, head) + own_channel();
+  const Eight centre = Eight::of([&](int c) { return input.has_channels ? centres[c] : 0.f; });
   NO_UNROLL
   for (int run = stretch + lane_index() / TEAM * RUN; run < end; run += TEAMS_IN_WARP * RUN) {
-    Eight inverse = Eight::of([&](int /*c*/) { return inverse_descale; });
+    Eight inverse = Eight::of([&](int /*c*/) { return 1.f; });
     if constexpr (Format::BLOCK > 0) {
-      const u64 bytes = choose_value_scales<Format>(input, run, inverse_descale);
+      const u64 bytes = choose_value_scales<Format>(input, run, inverse_descale, centre);
       u8* const scales = args.v_scales.row(keys.span.batch, block_of_key<RUN>(keys.span, keys.sequence, run), head);
       store_global(reinterpret_cast<u64*>(scales + own_channel()), bytes);
-      inverse =
-          Eight::of([&](int c) { return inverse_descale * fast_reciprocal(Format::scale(bytes >> 8 * c & 0xff)); });
+      inverse = Eight::of([&](int c) { return fast_reciprocal(Format::scale(bytes >> 8 * c & 0xff)); });
     }
     NO_UNROLL
     for (int first = run; first < run + RUN; first += AT_ONCE) {
@@ -244,9 +300,29 @@ DEVICE void quantise_values(const QuantiseArguments& args, const UsedRows& keys,
       for (int i = 0; i < AT_ONCE; i++) held[i] = input.read(first + i);
       UNROLL
       for (int i = 0; i < AT_ONCE; i++) {
-        const Eight row = Eight::of([&](int c) { return input.value(held[i], c) * inverse.value[c]; });
+        const Eight row = Eight::of(
+            [&](int c) { return input.centred(held[i], first + i, c, inverse_descale, centre) * inverse.value[c]; });
         store_codes<Format>(args.v_codes, input, first + i, head, row);
       }
+    }
+  }
+}
+
+// Copies a stretch of a V that stays in 16 bits.
+DEVICE void copy_values(const QuantiseArguments& args, const UsedRows& keys, int stretch, int head) {
+  constexpr int AT_ONCE = 8;
+  const InputStretch input(args, VALUES, keys, head, stretch);
+  u16* const copy = args.v_codes.first_row(keys.span, head) + own_channel();
+  NO_UNROLL
+  for (int first = stretch + lane_index() / TEAM * AT_ONCE; first < stretch + STRETCH;
+       first += TEAMS_IN_WARP * AT_ONCE) {
+    Chunk held[AT_ONCE];
+    UNROLL
+    for (int i = 0; i < AT_ONCE; i++) held[i] = input.read(first + i);
+    UNROLL
+    for (int i = 0; i < AT_ONCE; i++) {
+      if (input.has(first + i))
+        store_global(copy + (first + i) * args.v_codes.token_stride, input.shows(first + i) ? held[i] : Chunk{});
     }
   }
 }
@@ -261,9 +337,13 @@ DEVICE void quantise_all(const QuantiseArguments& args) {
       RowQuantiser<Keys, KEYS>(args, rows, first, head).run();
     });
   }
-  if constexpr (!IS_SAME<Values, Element>) {
+  if constexpr (QUANTISES_VALUES || COPIES_VALUES) {
     each_stretch<STRETCH, 32>(args, true, args.kv_heads, [&](const UsedRows& rows, int first, int head) {
-      quantise_values<Values>(args, rows, first, head);
+      if constexpr (IS_SAME<Values, Element>) {
+        copy_values(args, rows, first, head);
+      } else {
+        quantise_values<Values>(args, rows, first, head);
+      }
     });
   }
 }

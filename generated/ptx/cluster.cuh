@@ -16,8 +16,11 @@ DEVICE void sync_cluster() {
                    : "memory");
 }
 
-DEVICE void arrive_at_partner(Barrier& barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(partner_address(&barrier)) : "memory");
+DEVICE void arrive_at_partner(Barrier& barrier, bool when = true) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
+                   partner_address(&barrier)),
+               "r"(u32{when})
+               : "memory");
 }
 
 // Stores a word in the partner's `to`. The four bytes count towards the partner's mbarrier `full`.
@@ -26,6 +29,14 @@ DEVICE void send_to_partner(u32& to, Barrier& full, u32 word) {
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %2, [%1];" ::"r"(partner_address(&to)),
       "r"(partner_address(&full)), "r"(word)
       : "memory");
+}
+
+// Copies this CTA's `bytes` at `place` to the same place in the partner. They count towards the partner's `full`.
+DEVICE void copy_to_partner(void* place, Barrier& full, u32 bytes) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];" ::"r"(
+                   partner_address(place)),
+               "r"(partner_address(&full)), "r"(shared_address(place)), "r"(bytes)
+               : "memory");
 }
 
 // These two functions act as tma_load and bulk_load, but write into both CTAs, and count towards the mbarrier of each.

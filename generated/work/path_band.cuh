@@ -1,4 +1,4 @@
-// The Path (see work.cuh) of a kernel with neither a custom mask nor a mask function. It walks every block within the
+// The Path (see work.cuh) of a kernel with no custom mask, layout or mask function. It walks every block within the
 // mask's band, from the first column that the tile sees.
 #pragma once
 
@@ -19,9 +19,10 @@ class BandPath {
   }
 
   DEVICE static int count(const Arguments& args, const Work& work) {
-    return blocks(args, work, work.row, Side::TILE << cluster_log2(args)).end;
+    return blocks(args, work, work.row, Side::TILE << stretch_log2(args)).end;
   }
 
+  template <int LANES>
   DEVICE static void skip_hidden(const Arguments& /*args*/, Work& /*work*/) {}
 
   DEVICE static int tile_origin(const Arguments& args, const Work& work) {

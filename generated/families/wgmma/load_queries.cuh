@@ -44,33 +44,34 @@ DEVICE void post_hand(const Arguments& args, Shared& shared, u32 n, const Work& 
   sync_warp();
 }
 
-// Loads tile n's Q, after a pass that prefetches it into L2 if it must wait. With STARTS_EARLY the first tile waits for
+// Loads tile n's Q, and first prefetches it into L2 if it must wait for that. With STARTS_EARLY the first tile waits for
 // the previous kernel, and a prefetch is safe before that because it returns no data. A single Q buffer is freed only
 // just before it is needed again; but there the prefetch is a loss for rows that are not whole 32-byte sectors.
 DEVICE void load_runs(const Arguments& args, Shared& shared, const Work& work, u32 n) {
   const Cursor<Q_STAGES> cursor = {n % Q_STAGES, n / Q_STAGES % 2};
-  const bool prefetches = n == 0 ? STARTS_EARLY : Q_STAGES == 1 && QK_COLUMNS % 16 == 0;
-  NO_UNROLL
-  for (int i = prefetches ? -WARPGROUPS : 0; i < WARPGROUPS; i++) {
-    const int w = i < 0 ? i + WARPGROUPS : i;
-    if (STARTS_EARLY && n == 0 && i == 0) join_stream();
-    if (i >= 0) cursor.wait_free(shared.q_gates[w]);
-    if (elect_lane())
-      shared.q[w][cursor.stage].load(args, work, first_row_of(args, work.row, w), shared.q_gates[w][cursor.stage].full,
-                                     i < 0);
+  if ((n == 0 ? STARTS_EARLY : Q_STAGES == 1 && QK_COLUMNS % 16 == 0) && elect_lane()) {
+    NO_UNROLL
+    for (int w = 0; w < WARPGROUPS; w++) QueryRun::prefetch(args, work, first_row_of(args, work.row, w));
+  }
+  if (STARTS_EARLY && n == 0) join_stream();
+  UNROLL
+  for (int w = 0; w < WARPGROUPS; w++) {
+    cursor.wait_free(shared.q_gates[w]);
+    Barrier& full = shared.q_gates[w][cursor.stage].full;
+    if (elect_lane()) shared.q[w][cursor.stage].load(args, work, first_row_of(args, work.row, w), full);
   }
 }
 
 DEVICE void load_queries(const Arguments& args, Shared& shared) {
   const u32 takers = cta_count() >> cluster_log2(args), place = DEALS_HANDS ? lane_index() / 4 : 0;
   Dealer::Bookmark bookmark;
-  u32 hand = cta_index() >> cluster_log2(args), posted = 0, loaded = 0, notices = 0;
+  u32 hand = cta_index() >> cluster_log2(args), posted = 0, loaded = 0, notices = 0, picks = 0;
   NO_UNROLL
   for (bool is_last = false; !is_last; hand = uniform(hand)) {
     const auto pick_next = [&] {
       sync_warp();
       if (has_partner(args)) {
-        hand = shared.partner.share_next_index(args, posted - 1, hand, bookmark.hands);
+        hand = shared.partner.share_next_index(args, picks++, hand, bookmark.hands);
       } else if (lane_index() == 0) {
         hand = next_work_index(args, hand, bookmark.hands);
       }
