@@ -10,6 +10,7 @@ from support import (
     DEVICE,
     FULL,
     SEEDS,
+    CRun,
     coins,
     command,
     cosine,
@@ -22,6 +23,7 @@ from support import (
 )
 
 from flashkiln import BlockLayout, attention, prepare_mask
+from flashkiln import _library as c
 
 BEST = ("int8", "e4m3")
 # On random data.
@@ -159,3 +161,11 @@ def test_quantising_beside_masks_passes_check(target, kind, tmp_path):
     spec = write_spec(tmp_path, f'dtype = "bf16", head_dim = 32, precision = "int8", v_precision = "e4m3", {kind}')
     place = {"FLASHKILN_TARGET" if DEVICE == "cuda" else "FLASHKILN_EMULATE": target}
     assert " 0 failed, 0 skipped" in command("check", spec, "--target", target, env=place)
+
+
+def test_a_tile_that_sees_no_key_gives_zeros_whatever_the_workspace_held():
+    """Long blocks take each row's total from the transposed V, of which such a tile reads an unwritten block."""
+    window = {"mask": c.MASK_WINDOW, "window_left": 9, "window_right": 0, "diagonal": c.DIAGONALS["top_left"]}
+    out = CRun(*random_qkv(400, 256, dim=32), precision=c.E4M3, variant=b"q128-kv256", **window)()
+    assert not out[0, 265:].any()
+    assert out.isfinite().all()
