@@ -114,7 +114,7 @@ def trace_functions(q: Tensor, given: Mapping[str, Any]) -> TracedFunctions | No
     mask_mod, score_mod = given.get("mask_mod"), given.get("score_mod")
     if mask_mod is None and score_mod is None:
         return None
-    finds_band = not given.keys() & _NEAR_THE_BAND
+    finds_band = not any(name in _NEAR_THE_BAND for name in given)
     return (_trace if is_compiling() else _trace_or_recall)(q.device, mask_mod, score_mod, finds_band)
 
 

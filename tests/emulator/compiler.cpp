@@ -81,7 +81,8 @@ bool compile_in(const fs::path& folder, const std::string& target, Program& prog
 
   Dl_info emulator;
   dladdr(host_headers, &emulator);
-  const bool compiled = run({access(HOST_COMPILER, X_OK) == 0 ? HOST_COMPILER : "c++", "-std=c++17", "-O1", "-shared",
+  // -Og compiles in half the time of -O1, and its kernels are hardly slower, since instructions run in the emulator.
+  const bool compiled = run({access(HOST_COMPILER, X_OK) == 0 ? HOST_COMPILER : "c++", "-std=c++17", "-Og", "-shared",
                              "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wno-psabi", "-s", "-I", folder,
                              "-o", folder / "kernel.so", folder / "main.cpp", emulator.dli_fname},
                             folder / "log");

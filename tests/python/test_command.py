@@ -205,7 +205,7 @@ def test_targets_say_how_far_they_were_verified():
         (["inspect", "spec.lua"], "not a flashkiln bundle"),
         (["check", "spec.lua", "--case", "nothing"], "unknown case 'nothing'"),
         (["explain", "--target", "sm_90a"], "--dtype and --head-dim are required"),
-        (["explain", "--target", "sm_90a", "--dtype", "int4", "--head-dim", "64"], "--dtype: unknown dtype 'int4'"),
+        (["explain", "--target", "sm_90a", "--dtype", "int3", "--head-dim", "64"], "--dtype: unknown dtype 'int3'"),
         (["explain", "--target", "sm_90a", "--dtype", "bf16", "--head-dim", "100"], "head_dim is 100"),
     ],
 )

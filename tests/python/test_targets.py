@@ -228,7 +228,7 @@ def test_a_toolkit_that_is_too_new_for_the_driver_or_the_gpu(tmp_path):
     # The stand-in driver loads no cubin, and that failure names the compiler that was chosen.
     assert re.search(r"compiled by NVRTC 12\.\d, with a driver for CUDA 12\.4", on("sm_86", 12040))
     assert "compiled by NVRTC 13" in on("sm_86", 13000)
-    assert "sm_110 needs CUDA 13, and so cannot run with a driver for CUDA 12.4" in on("sm_110", 12040)
+    assert "sm_110a needs CUDA 13, and so cannot run with a driver for CUDA 12.4" in on("sm_110", 12040)
     newest = BUILD / "deps" / "nvrtc" / "libnvrtc.so.13"
     newest = {"FLASHKILN_NVRTC": str(newest) if newest.exists() else "libnvrtc.so.13"}
     for gpu, driver, version in (("sm_70", 13000, "13.0"), ("sm_86", 12040, "12.4")):
