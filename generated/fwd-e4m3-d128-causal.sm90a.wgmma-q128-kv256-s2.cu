@@ -491,7 +491,11 @@ class Consumer : Fp8Owner {
 
       NO_UNROLL
       for (; block < uniform(work.blocks); block++) turns.take(), turns.pass(), skip_block();
-      softmax.take_totals(outputs);
+      const auto band = band_of<Side>(args, work);
+      softmax.take_totals(outputs, [&](int r) {
+        const int row = warp_row + Scores::row(r);
+        return band.begin(row) < band.end(row);
+      });
       write_results(n);
     }
   }

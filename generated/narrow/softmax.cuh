@@ -91,13 +91,14 @@ class Softmax {
     });
   }
 
-  // Reads each row's total from the channels of ones after V's. It must be called before `finish`.
-  template <class Outputs>
-  DEVICE void take_totals(const Outputs& outputs) {
+  // Reads each row's total from the channels of ones after V's. It must be called before `finish`. A row for which
+  // sees_keys(r) is false may have met a block that was never laid out, so its channels mean nothing.
+  template <class Outputs, class SeesKeys>
+  DEVICE void take_totals(const Outputs& outputs, SeesKeys sees_keys) {
     UNROLL
     for (int r = 0; r < ROWS; r++) {
       const float* const pair = &outputs.value[V_HEAD_DIM / 2 + 2 * r];
-      rounded_total[r] = Scores::sum_across_row(pair[0] + pair[1]);
+      rounded_total[r] = Scores::sum_across_row(sees_keys(r) ? pair[0] + pair[1] : 0.f);
     }
   }
 
