@@ -231,6 +231,12 @@ def test_functions_pass_check(fields, tmp_path):
     )
 
 
+@pytest.mark.parametrize("fields", ["tile = { q = 192, kv = 64 }", 'tile = { q = 128, kv = 64 }, k_dtype = "e4m3"'])
+def test_the_most_gates_fit_beside_a_mask_functions_queue(fields, tmp_path):
+    spec = spec_of(tmp_path, f'{WINDOW}, family = "wgmma", cached = true, stages = 8, {fields}')
+    assert re.search(r"ok +\S+-s8", command("check", spec, "--variant", "wgmma", "--case", "one key"))
+
+
 @needs_full
 def test_the_gallery_passes_check(tmp_path):
     small = (ROOT / "specs" / "functions.lua").read_text().replace('"bf16", 128', '"bf16", 72')

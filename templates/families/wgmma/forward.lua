@@ -98,7 +98,10 @@ local function shared_bytes(v, q_stages, o_stages)
   values = values + (brings_bias(v) and tile_bytes(v.tile_q, v.tile_kv) or 0)
   local keys = tile_bytes(v.tile_kv, qk_columns(v)) + (family.weighs_integers(v) and 1024 or 0)
   local kv = v.stages * (keys + values)
-  return q + kv + o_stages * tile_bytes(64, v.v_head_dim) + shape.barrier_bytes(v)
+  -- The queue of a ragged batch under a mask function leaves little room for a third consumer's or an unpacker's gates.
+  local has_many_gates = v.tile_q > 128 or v.unpacks_blocks and v.stages > 2
+  local barriers = shape.barrier_bytes(v) + (v.skips_blocks and v.is_ragged and has_many_gates and 512 or 0)
+  return q + kv + o_stages * tile_bytes(64, v.v_head_dim) + barriers
 end
 
 -- Returns the registers that keep a consumer thread from spilling.
