@@ -254,7 +254,7 @@ class RowQuantiser {
 // the largest magnitudes, so a lane can hold just HELD of the block's keys at a time.
 template <class Format>
 DEVICE u64 choose_value_scales(const InputStretch& input, int first_key, float inverse_descale, const Eight& centre) {
-  constexpr int HELD = 16;
+  constexpr int HELD = IS_SAME<Format, Mxfp8> ? 8 : Format::BLOCK;
   u32 bytes[8] = {};
   NO_UNROLL
   for (int first = first_key; first < first_key + Format::BLOCK; first += HELD) {

@@ -39,6 +39,7 @@ def tilings(spec, *flags):
 USUAL = 'dtype = "bf16", head_dim = 128, mask = "causal"'  # that of the C examples
 PLAIN = 'dtype = "bf16", head_dim = 32, mask = "causal", stages = 2'
 SCALED = 'dtype = "nvfp4", head_dim = 32, mask = "causal", packed = true, stages = 2'
+QUANTISED = 'dtype = "bf16", head_dim = 64, precision = "mxfp8"'
 PAGED = 'dtype = "fp16", head_dim = 72, mask = "window", packed = true, cached = true, sinks = true'
 FUNCTIONS = """dtype = "bf16", head_dim = 64, packed = true,
     mask = function(b, h, q, k) return k <= q and (q - k < 100 or k < 4) end,
@@ -145,7 +146,7 @@ def test_a_kernel_fails_without(name, text, kind, tmp_path):
 @needs_both_nvrtcs
 @pytest.mark.parametrize(
     ("target", "nvrtc", "kinds"),
-    [("sm_100", 12, [USUAL, FUNCTIONS]), ("sm_103", 12, [SCALED]), ("sm_110", 13, [PAGED])],
+    [("sm_100", 12, [USUAL, FUNCTIONS]), ("sm_103", 12, [SCALED, QUANTISED]), ("sm_110", 13, [PAGED])],
 )
 def test_defaults_build_with_no_spill(target, nvrtc, kinds, tmp_path):
     """test_targets.py builds the usual and the shipped variants with the latest NVRTC."""
