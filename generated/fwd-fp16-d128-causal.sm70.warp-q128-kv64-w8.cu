@@ -156,8 +156,6 @@ class Walker {
                        {args.v, work.sequence.keys(args), work.kv_head},
                        {args, work},
                        work.blocks};
-    q_loader.prepare_reuse();
-    sync_cta();  // every warp has finished with the tile before
     q_loader.fetch(QueryRows{args, work, args.q}, work.row);
     k_loader.fetch(keys.k, keys.path.column(0));
     prefetch_keys(work, keys.path.column(0));
@@ -297,5 +295,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS)
     if (!work.blocks) return;
     if (!work.is_gap()) attend(args, shared_memory<Shared>(), work);
     if (!args.takes_several) return;
+    // Here the barrier also shows the compiler that warps begin each turn converged. It then keeps the Work in uniform
+    // registers, without which the largest tilings spill.
+    sync_cta();  // every warp has finished with the tile
   }
 }

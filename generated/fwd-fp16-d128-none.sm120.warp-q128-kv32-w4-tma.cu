@@ -156,7 +156,7 @@ class Walker {
                        {args, work},
                        work.blocks};
     q_loader.prepare_reuse();
-    sync_cta();  // every warp has finished with the tile before
+    sync_cta();  // the loaders' mbarriers are ready, and Q's buffer is fenced
     q_loader.fetch(Source{args.q, work.sequence.queries(args), work.head}, work.row);
     k_loader.fetch(keys.k, keys.path.column(0));
     q_loader.finish();
@@ -279,5 +279,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS)
     if (!work.blocks) return;
     if (!work.is_gap()) attend(args, shared_memory<Shared>(), work);
     if (!args.takes_several) return;
+    // Here the barrier also shows the compiler that warps begin each turn converged. It then keeps the Work in uniform
+    // registers, without which the largest tilings spill.
+    sync_cta();  // every warp has finished with the tile
   }
 }

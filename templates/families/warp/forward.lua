@@ -21,6 +21,13 @@ local function query_registers(v)
   return v.tile_q // v.warps * ((columns + 15) // 16) // 4
 end
 
+-- Returns whether the compiler would spill the addresses of the fragments, were it to keep them from block to block. It
+-- is the more likely to where heads have many channels, or blocks wait in registers.
+local function is_tight(v, other_registers)
+  local is_crowded = v.head_dim > 256 or v.loader == "registers" and v.head_dim > 64
+  return other_registers > TIGHT_REGISTERS or is_crowded
+end
+
 local function narrow_mma(v, a, b)
   return ("%s<%s, %s>"):format(has(v, "block_scale") and "UnitScaledMma" or "MmaM16N8K32", a, b)
 end
@@ -59,7 +66,7 @@ local function m16n8(mma, needs)
     end,
     type = function(sizes, v, other_registers)
       local holds_queries = v and other_registers + query_registers(v) <= 240 or false
-      local tightness = v and other_registers > TIGHT_REGISTERS and ", Element, /*IS_TIGHT=*/true" or ""
+      local tightness = v and is_tight(v, other_registers) and ", Element, /*IS_TIGHT=*/true" or ""
       local function plain(instruction)
         return ("M16N8Atom<%s, %s, /*HOLDS_QUERIES=*/%s%s>"):format(sizes, instruction, holds_queries, tightness)
       end
