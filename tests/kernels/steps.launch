@@ -2,7 +2,7 @@
 format 1
 variant steps
 target sm_90a
-match head_dim = 1000
+match head_dim = 1032
 
 let ctas = 2 * device.sm_count + 1
 region numbers scratch = 4 * ctas

@@ -82,7 +82,10 @@ def write_spec(folder, fields):
 
 
 def build_test_kernel(folder, name):
-    """Compile tests/kernels/NAME, beside the headers that generated kernels use."""
+    """Compile tests/kernels/NAME, beside the headers that generated kernels use.
+
+    Once loaded, it stays in this process, so its descriptor must match a head size that no other test asks for.
+    """
     generated, bundle = Path(folder, "generated"), Path(folder, f"{name}.fkb")
     fields = 'dtype = { "fp16", "bf16" }, head_dim = 72, tile = { q = 64, kv = 128 }'
     spec = write_spec(folder, fields + ', family = { "wgmma", "warp", "fma" }')

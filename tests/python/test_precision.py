@@ -35,8 +35,8 @@ def test_every_conversion_agrees_with_pytorch_on_every_code_and_tie(tmp_path):
     bf16s = torch.arange(1 << 16, dtype=torch.int32).mul(1 << 16).view(torch.float32)  # all codes, ties and specials
     near = bf16s[(bf16s.abs() > 2**-19) & (bf16s.abs() < 2**17)].view(torch.int32)
     x = torch.cat((bf16s, (near + 1).view(torch.float32), (near - 1).view(torch.float32)))
-    x = x[: len(x) // 256 * 256]
-    k = x.to(DEVICE).view(torch.bfloat16).view(1, -1, 1, 512)
+    x = x[: len(x) // 1024 * 1024]
+    k = x.to(DEVICE).view(torch.bfloat16).view(1, -1, 1, 2048)
     out = attention(k.repeat(1, 16, 1, 1), k, k, variant="conversions").view(torch.int32).view(-1, 16).cpu()
     codes, values, is_number = out[:, :7].T, out[:1024, 7:12].view(torch.float32).T, x == x
 

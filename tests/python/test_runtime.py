@@ -16,7 +16,7 @@ SM_COUNTS = [3, 7] if DEVICE == "cpu" else [torch.cuda.get_device_properties(0).
 def test_a_descriptor_of_several_steps_sized_by_the_sm_count(tmp_path):
     flashkiln.load_bundle(build_test_kernel(tmp_path, "steps"))
     for device, sm_count in enumerate(SM_COUNTS):
-        call = CRun(*random_qkv(3, 1, dim=1000), device=device)
+        call = CRun(*random_qkv(3, 1, dim=1032), device=device)
         ctas = 2 * sm_count + 1
         expected = torch.tensor([ctas * (ctas + 1) / 2, ctas - 1, sm_count if sm_count > 5 else math.nan])
         assert (call.plan.workspace_bytes, call.plan.state_bytes) == (math.ceil(ctas / 64) * 256 + 256, 256)
