@@ -24,10 +24,12 @@ class Relay {
   template <class DScores>
   DEVICE void write(int first_row, const DScores& d_scores, bool sees) {
     using Scores = Fragment<BLOCK, Sweep::TILE / WARPS / 16>;
+    // The offset is opaque, or else the compiler keeps every step's address from block to block, and spills.
+    const u32 offset = opaque(buffer.offset_of(first_row + Scores::row(0), 0) + 2 * Scores::first_column());
     UNROLL
     for (int i = 0; i < Scores::COUNT; i += 2) {
-      char* const chunk = buffer.chunk(first_row + Scores::row(0), 0, 8 * Scores::row_of(i), Scores::column_of(i) / 8);
-      store_shared(chunk + 2 * Scores::first_column(), sees ? d_scores.pair[i / 2] : 0u);
+      char* const pair = buffer.at(offset, 8 * Scores::row_of(i), Scores::column_of(i) / 8);
+      store_shared(pair, sees ? d_scores.pair[i / 2] : 0u);
     }
   }
 

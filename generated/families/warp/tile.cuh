@@ -18,7 +18,14 @@ struct Tile {
   // between lanes, they must share no bits with the steps, and lane_chunk must be below 8. Each unrolled step then
   // costs one XOR and a constant offset.
   DEVICE char* chunk(int lane_row, int lane_chunk, int row_step, int step) {
-    const u32 lane_offset = lane_row * 128 + (lane_chunk ^ swizzle(lane_row)) * 16;
+    return at(offset_of(lane_row, lane_chunk), row_step, step);
+  }
+
+  // These are the two halves of chunk(). A caller may add a byte within the chunk to the lane's offset.
+  DEVICE static u32 offset_of(int lane_row, int lane_chunk) {
+    return lane_row * 128 + (lane_chunk ^ swizzle(lane_row)) * 16;
+  }
+  DEVICE char* at(u32 lane_offset, int row_step, int step) {
     const u32 twist = (step % 8 ^ swizzle(row_step)) * 16;
     return &panel[0][0] + (lane_offset ^ twist) + (step / 8 * ROWS + row_step) * 128;
   }
