@@ -69,7 +69,8 @@ static bool may_cluster(const fk_descriptor* descriptor) {
 bool fk_case_applies(const fk_case* c, const fk_descriptor* descriptor) {
   if ((c->flags & FK_CASE_GPU_ONLY) && fk_emulating()) return false;
   const fk_problem kind = fk_variant_kind(descriptor);
-  if ((c->flags & FK_CASE_CLUSTERED) && (!may_cluster(descriptor) || kind.cached)) return false;  // lengths do not decide
+  // With a cache, the lengths do not decide whether CTAs form clusters.
+  if ((c->flags & FK_CASE_CLUSTERED) && (!may_cluster(descriptor) || kind.cached)) return false;
   if (fk_is_helper(kind.pass)) return c->flags & FK_CASE_QUICK;
   // Gradients of huge or extreme inputs overflow, or are lost to the rounding of the LSE. Dropout's gain lifts such
   // values past the dtype's range.

@@ -102,7 +102,9 @@ def test_a_refused_problem_names_its_cause(fields, error, message):
     ],
 )
 def test_refused_arguments_name_their_cause_and_run_nothing(field, value, message):
-    call = CRun(*random_qkv(10, 10, heads=2 * SM_COUNTS[0] + 1), mask=c.MASK_CAUSAL)  # more tiles than CTAs need a counter
+    call = CRun(
+        *random_qkv(10, 10, heads=2 * SM_COUNTS[0] + 1), mask=c.MASK_CAUSAL
+    )  # more tiles than CTAs need a counter
     tensor, _, name = field.rpartition(".")
     setattr(getattr(call.args, tensor) if tensor else call.args, name, value)
     with pytest.raises(ValueError, match=message):

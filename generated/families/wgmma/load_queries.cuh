@@ -44,9 +44,9 @@ DEVICE void post_hand(const Arguments& args, Shared& shared, u32 n, const Work& 
   sync_warp();
 }
 
-// Loads tile n's Q, and first prefetches it into L2 if it must wait for that. With STARTS_EARLY the first tile waits for
-// the previous kernel, and a prefetch is safe before that because it returns no data. A single Q buffer is freed only
-// just before it is needed again; but there the prefetch is a loss for rows that are not whole 32-byte sectors.
+// Loads tile n's Q, and first prefetches it into L2 if it must wait for that. With STARTS_EARLY the first tile waits
+// for the previous kernel, and a prefetch is safe before that because it returns no data. A single Q buffer is freed
+// only just before it is needed again; but there the prefetch is a loss for rows that are not whole 32-byte sectors.
 DEVICE void load_runs(const Arguments& args, Shared& shared, const Work& work, u32 n) {
   const Cursor<Q_STAGES> cursor = {n % Q_STAGES, n / Q_STAGES % 2};
   if ((n == 0 ? STARTS_EARLY : Q_STAGES == 1 && QK_COLUMNS % 16 == 0) && elect_lane()) {
