@@ -5,6 +5,7 @@ and math, and other such functions. Anything else might change unseen.
 """
 
 import math
+from collections.abc import Iterable
 from dis import opmap
 from functools import lru_cache
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from ._trace import traced_among
@@ -35,27 +37,46 @@ def _names_in(code: CodeType) -> tuple[str, ...]:
     return (*code.co_names, *inner)
 
 
-def fingerprint(x: Any, tensors: list[Tensor], depth: int = 0) -> Any:
-    """Return a value that stands for x. A tensor is added to `tensors`, and its elements do not count."""
-    kind = type(x)
-    if kind is FunctionType and not x.__dict__ and depth < _DEEPEST:
-        scope = x.__globals__
-        reached = [scope[name] for name in _names_in(x.__code__) if name in scope]
-        reached += [cell.cell_contents for cell in x.__closure__ or ()]
-        if x.__defaults__ or x.__kwdefaults__:
-            reached += (*(x.__defaults__ or ()), *(x.__kwdefaults__ or {}).values())
-        return x.__code__, [fingerprint(y, tensors, depth + 1) for y in reached]
-    if kind is Tensor or kind is torch.nn.Parameter:
-        tensors.append(x)
-        first = len(tensors) > 1 and [y is x for y in tensors].index(True)
-        return first, x.dtype, x.device, x.shape, x.requires_grad
-    if kind in _PLAIN or (kind is ModuleType and x in _MODULES) or (kind is BuiltinFunctionType and x.__self__ is math):
-        return kind, x
-    if kind is float:
-        return x.hex()  # 0.0 equals -0.0
-    if kind is tuple:
-        return [fingerprint(y, tensors, depth + 1) for y in x]
-    raise Unstable
+def _reached_by(function: FunctionType) -> list[Any]:
+    scope, reached = function.__globals__, []
+    for name in _names_in(function.__code__):
+        if name in scope:
+            reached.append(scope[name])
+    for cell in function.__closure__ or ():
+        reached.append(cell.cell_contents)
+    if function.__defaults__ or function.__kwdefaults__:
+        reached += (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    return reached
+
+
+def _first_place(x: Tensor, tensors: list[Tensor]) -> int:
+    return [y is x for y in tensors].index(True)
+
+
+def fingerprint(values: Iterable[Any], tensors: list[Tensor], depth: int = 0) -> list[Any]:
+    """Return what stands for these values. A tensor is added to `tensors`, and its elements do not count.
+
+    This runs in every call, so it has loops where comprehensions would take twice as long.
+    """
+    parts: list[Any] = []
+    for x in values:
+        kind = type(x)
+        if kind is FunctionType and not x.__dict__ and depth < _DEEPEST:
+            parts.append((x.__code__, fingerprint(_reached_by(x), tensors, depth + 1)))
+        elif kind is Tensor or kind is Parameter:
+            tensors.append(x)
+            parts.append((len(tensors) > 1 and _first_place(x, tensors), x.dtype, x.device, x.shape, x.requires_grad))
+        elif kind in _PLAIN or (kind is ModuleType and x in _MODULES):
+            parts.append((kind, x))
+        elif kind is BuiltinFunctionType and x.__self__ is math:
+            parts.append(x)
+        elif kind is float:
+            parts.append(x.hex())  # 0.0 equals -0.0
+        elif kind is tuple:
+            parts.append(fingerprint(x, tensors, depth + 1))
+        else:
+            raise Unstable
+    return parts
 
 
 class EagerWatch(TorchFunctionMode):

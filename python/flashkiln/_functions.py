@@ -84,7 +84,7 @@ def _trace_or_recall(device: torch.device, mask_mod: Any, score_mod: Any, finds_
     """Tracing takes as long as the rest of a call, so functions that have not changed are not traced again."""
     tensors: list[Tensor] = []
     try:
-        found = device, finds_band, fingerprint(mask_mod, tensors), fingerprint(score_mod, tensors)
+        found = device, finds_band, fingerprint((mask_mod, score_mod), tensors)
     except (Unstable, ValueError):  # a closure's cell may be empty
         return _trace(device, mask_mod, score_mod, finds_band)
     codes = getattr(mask_mod, "__code__", None), getattr(score_mod, "__code__", None)
@@ -94,9 +94,8 @@ def _trace_or_recall(device: torch.device, mask_mod: Any, score_mod: Any, finds_
             _latest.clear()
         _latest[codes] = found, None
     elif trace:
-        return TracedFunctions(
-            trace.text, Captured(tuple([tensors[i] for i in trace.places]), trace.numbers), trace.band
-        )
+        read = tuple(map(tensors.__getitem__, trace.places))
+        return TracedFunctions(trace.text, Captured(read, trace.numbers), trace.band)
     elif trace is None:
         with EagerWatch() as watch:
             traced = _trace(device, mask_mod, score_mod, finds_band)
@@ -114,7 +113,7 @@ def trace_functions(q: Tensor, given: Mapping[str, Any]) -> TracedFunctions | No
     mask_mod, score_mod = given.get("mask_mod"), given.get("score_mod")
     if mask_mod is None and score_mod is None:
         return None
-    finds_band = not any(name in _NEAR_THE_BAND for name in given)
+    finds_band = _NEAR_THE_BAND.isdisjoint(given)
     return (_trace if is_compiling() else _trace_or_recall)(q.device, mask_mod, score_mod, finds_band)
 
 
