@@ -1,6 +1,7 @@
 """The kernels against FP64."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -45,6 +46,15 @@ def test_the_fullest_kernels_do_not_spill(tmp_path):
     output = command("build", tmp_path / "full.lua", "-o", tmp_path / "full.fkb", env=NO_EMULATOR)
     assert output.count("wgmma-q128") == 4
     assert "spills" not in output
+
+
+@needs_full
+@pytest.mark.parametrize(("target", "head_dim"), [("sm_80", 128), ("sm_100", 128), ("sm_120", 64)])
+def test_the_warp_familys_default_forwards_do_not_spill_at_all(target, head_dim, tmp_path):
+    kind = f'target = "{target}", family = "warp", dtype = "bf16", head_dim = {head_dim}, mask = "causal"'
+    (tmp_path / "a.lua").write_text(f"attention {{ {kind} }}")
+    output = command("build", tmp_path / "a.lua", "-o", tmp_path / "a.fkb", env=NO_EMULATOR)
+    assert set(re.findall(r"(\d+) +NVRTC", output)) == {"0"}
 
 
 def test_every_length_of_a_long_fp8_block(tmp_path):

@@ -18,10 +18,24 @@ local util = require "generator/lua/util"
 local BOOKKEEPING_REGISTERS = 32 -- the least that a thread needs beside its fragments
 local COMFORT_REGISTERS = 22 -- the further margin that keeps a thread from spilling
 local NARROW_REGISTERS = 12 -- for scales, and the separate accumulator of one block's MMA
+local ARGUMENT_REGISTERS = 8 -- for the kernel's arguments, on GPUs that load them
 local ENOUGH_CANDIDATES = 24
 
 local function default_loader(v)
   return util.contains(v.target.features, "cp_async") and "cp_async" or "registers"
+end
+
+-- Returns whether a kernel's arguments occupy registers. Before Blackwell, an instruction reads them straight from
+-- constant memory.
+local function loads_arguments(v)
+  return v.target.capability >= 100
+end
+
+-- Returns how many CTAs an SM's registers hold if a thread takes about `wanted`. Each of the four schedulers has a
+-- quarter of the registers, so an uneven share of warps leaves a thread fewer, which spills where arguments are loaded.
+local function ctas_by_registers(v, wanted)
+  local warps = 65536 // (32 * math.min(wanted, 255))
+  return (loads_arguments(v) and warps // 4 * 4 or warps) // v.warps
 end
 
 return function(family)
@@ -114,12 +128,13 @@ return function(family)
   -- Returns the tiling for long sequences: the first that has registers to spare and keeps eight warps on an SM, or
   -- else the first with registers to spare, or else the smallest that fits.
   local function general_tiling(v, tilings)
+    local margin = COMFORT_REGISTERS + (loads_arguments(v) and not v.is_narrow and ARGUMENT_REGISTERS or 0)
     local roomy, fitting, choice
     for _, tiling in ipairs(tilings) do
       choice = { tile_q = tiling[1], tile_kv = tiling[2], warps = tiling[3], stages = 1 }
       local tried = util.merge(v, choice, { loader = v.loader or default_loader(v) })
       fitting = not family.check(tried) and choice or fitting
-      if fitting == choice and registers(tried) + COMFORT_REGISTERS + v.feature_registers <= 255 then
+      if fitting == choice and registers(tried) + margin + v.feature_registers <= 255 then
         if ctas_by_memory(tried) * choice.warps >= 8 then
           return choice
         end
@@ -224,7 +239,7 @@ return function(family)
   function family.derive(v)
     local atom, threads = family.atom(v), 32 * v.warps
     local roomy_registers = registers(v) + 2 * COMFORT_REGISTERS + v.feature_registers
-    local by_registers = 65536 // (threads * math.min(roomy_registers, 255))
+    local by_registers = ctas_by_registers(v, roomy_registers)
     return util.merge(division.derive(v, v.slice_dim), {
       packs_heads = division.is_possible(v) and v.loader ~= "tma", -- which loads Q as the queries of one head
       atom = {
