@@ -203,7 +203,7 @@ struct Shared {
   Tile<Sweep::GIVES_QK ? Sweep::TILE : 1, V_HEAD_DIM> own_vo;  // unused in a sweep for dV alone
   Tile<Sweep::BLOCK, HEAD_DIM> walked_qk;
   Tile<Sweep::BLOCK, V_HEAD_DIM> walked_vo;
-  Relay<Sweep, MmaM16N8K8> relay;
+  Relay<Sweep, MmaM16N8K8, /*IS_TIGHT=*/false> relay;
   Statistics<Sweep::BLOCK> statistics;
 };
 

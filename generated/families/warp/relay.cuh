@@ -18,14 +18,16 @@ struct SeenKeys {
   }
 };
 
-template <class Sweep, class Mma>
+// With IS_TIGHT each block computes the addresses of its stores again, which the compiler would otherwise keep, and
+// spill.
+template <class Sweep, class Mma, bool IS_TIGHT>
 class Relay {
  public:
   template <class DScores>
   DEVICE void write(int first_row, const DScores& d_scores, bool sees) {
     using Scores = Fragment<BLOCK, Sweep::TILE / WARPS / 16>;
-    // The offset is opaque, or else the compiler keeps every step's address from block to block, and spills.
-    const u32 offset = opaque(buffer.offset_of(first_row + Scores::row(0), 0) + 2 * Scores::first_column());
+    u32 offset = buffer.offset_of(first_row + Scores::row(0), 0) + 2 * Scores::first_column();
+    if (IS_TIGHT) offset = opaque(offset);
     UNROLL
     for (int i = 0; i < Scores::COUNT; i += 2) {
       char* const pair = buffer.at(offset, 8 * Scores::row_of(i), Scores::column_of(i) / 8);

@@ -196,6 +196,7 @@ return function(forward)
       adding_warps = v.warps,
       deals_in_runs = false,
       is_eager = is_eager(v),
+      is_tight = forward.loads_arguments(v),
       threads = 32 * v.warps,
       sweeps = list,
       splits = sweeps.SPLITS,

@@ -40,7 +40,7 @@ end
 
 return function(family)
   family.template, family.tags = "families/warp/forward", { "tile_q", "tile_kv", "warps" }
-  family.default_loader = default_loader
+  family.default_loader, family.loads_arguments = default_loader, loads_arguments
 
   local function narrow_products(v)
     if family.has_narrow_products then
