@@ -266,7 +266,8 @@ class Walker {
     }
     sync_warp();
 
-    const int lane_chunk = opaque(lane_index()) % 8;  // computed anew, so that no register keeps the loaders' equal value
+    // The loaders compute the same value. Without opaque(), the compiler keeps theirs through the main loop, and spills it.
+    const int lane_chunk = opaque(lane_index()) % 8;
     const auto found = reinterpret_cast<u64>(row_at(args, work, args.o, work.row + first_row + lane_index()));  // a row for each lane
     UNROLL
     for (int i = 0; i < WARP_ROWS; i += 4) {

@@ -18,8 +18,8 @@ struct SeenKeys {
   }
 };
 
-// With IS_TIGHT each block computes the addresses of its stores again, which the compiler would otherwise keep, and
-// spill.
+// IS_TIGHT is for kernels that are short of registers: write() then computes its shared memory addresses for each
+// block. Otherwise the compiler keeps them in registers from one block to the next.
 template <class Sweep, class Mma, bool IS_TIGHT>
 class Relay {
  public:

@@ -31,8 +31,9 @@ local function loads_arguments(v)
   return v.target.capability >= 100
 end
 
--- Returns how many CTAs an SM's registers hold if a thread takes about `wanted`. Each of the four schedulers has a
--- quarter of the registers, so an uneven share of warps leaves a thread fewer, which spills where arguments are loaded.
+-- Returns how many CTAs fit in an SM's registers if a thread takes about `wanted`. Each of the SM's four schedulers has
+-- a quarter of the registers, so a thread gets fewer than that unless the count of warps is a multiple of four. Only
+-- kernels that load their arguments then spill, so only their count is rounded down.
 local function ctas_by_registers(v, wanted)
   local warps = 65536 // (32 * math.min(wanted, 255))
   return (loads_arguments(v) and warps // 4 * 4 or warps) // v.warps
