@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { MOST_KERNELS = 4096, UNKNOWN_ERROR = 999 };
+enum { MOST_KERNELS = 4096, MOST_DEVICES = 8, INVALID_VALUE = 1, UNKNOWN_ERROR = 999 };
 
 // These restate cudaLaunchConfig_t and the start of cudaFuncAttributes. The caller is compiled with the real ones.
 typedef struct launch_config {
@@ -23,6 +23,7 @@ const fk_variants* stand_in_variants;
 static struct {
   const void* host_function;
   const char* mangled_name;
+  size_t shared_bytes[MOST_DEVICES];  // what the program has opted in to
 } kernels[MOST_KERNELS];
 static size_t kernel_count;
 static int current_device;
@@ -46,14 +47,18 @@ static bool has_symbol(const char* variant, const char* symbol) {
   return !*variant && !*symbol;
 }
 
+static size_t index_of(const void* host_function) {
+  size_t index = 0;
+  while (kernels[index].host_function != host_function) index++;
+  return index;
+}
+
 // A kernel's C++ name is FOLDER_device::VARIANT::KERNEL.
 static cu_kernel find_kernel(const void* host_function) {
   static fk_bundle bundle;
   if (!stand_in_variants && fk_bundle_load(getenv("STAND_IN_BUNDLE"), &bundle)) abort();
   if (!stand_in_variants) stand_in_variants = &bundle.variants;
-  size_t index = 0;
-  while (kernels[index].host_function != host_function) index++;
-  const char* mangled = kernels[index].mangled_name + strlen("_ZN");
+  const char* mangled = kernels[index_of(host_function)].mangled_name + strlen("_ZN");
   char folder[FK_NAME_BYTES], symbol[FK_NAME_BYTES], name[FK_NAME_BYTES];
   take_name(&mangled, folder), take_name(&mangled, symbol), take_name(&mangled, name);
 
@@ -113,6 +118,7 @@ int cudaFuncGetAttributes(function_attributes* attributes) {
 }
 
 int cudaFuncSetAttribute(const void* function, int attribute, int value) {
+  kernels[index_of(function)].shared_bytes[current_device] = (size_t)value;
   return driver()->cuKernelSetAttribute(attribute, value, find_kernel(function), current_device);
 }
 
@@ -121,7 +127,12 @@ int cudaMemsetAsync(void* to, int value, size_t bytes, void* stream) {
   return driver()->cuMemsetD8Async(to, (unsigned char)value, bytes, stream);
 }
 
+// Now and then a kernel loses its shared memory after a launch, as it would in cudaDeviceReset.
 int cudaLaunchKernelExC(const launch_config* config, const void* function, void** arguments) {
+  static int launches;
+  size_t* const opted_in = &kernels[index_of(function)].shared_bytes[current_device];
+  if (config->shared_bytes > 48 << 10 && config->shared_bytes > *opted_in) return INVALID_VALUE;
+  if (++launches % 7 == 0) *opted_in = 0;
   cu_launch launch = {.shared_bytes = (unsigned)config->shared_bytes,
                       .stream = config->stream,
                       .attributes = config->attributes,
