@@ -491,7 +491,7 @@ class Consumer {
       gradient.weigh(scores, weights, [&] {
         if constexpr (DP_IS_EARLY) gradient.differentiate(scores, d_weights, d_scores);
       });
-      pin(weights.pair), turns.pass();
+      pin(DP_IS_EARLY ? d_scores.pair : weights.pair), turns.pass();
       if constexpr (DP_IS_LATE) differentiate_late(gradient, scores, weights, d_scores, adds);
 
       before = cursor;

@@ -7,7 +7,7 @@
 //
 // Warpgroup 0 is the producer. It moves data, with a job for each warp:
 //   warp 0      load_queries    picks the next tiles, posts them to the work queue, and loads their Q
-//   warps 1, 2  load_blocks     load K and V, each through its own ring of STAGES buffers
+//   warps 1, 2  gather_blocks   load K and V, each through its own ring of STAGES buffers
 //   warp 3      store_outputs   copies finished rows from shared memory to O (consumers store an FP32 O themselves)
 // Each of the next warpgroups is a Consumer, which computes 64 of the tile's rows. Its main loop is in consumer_*.cu.in.
 //
@@ -216,34 +216,41 @@ struct Shared {
 static_assert(sizeof(Shared) <= 199680, "the launch descriptor must grant more shared memory");
 
 // The later a CTA picks its next tile, the more evenly the CTAs finish. So it waits until the K loader is NOTICE_BLOCKS
-// from the end of a tile, which is time enough to pick one and load its Q. After shorter tiles it picks at once.
-constexpr int NOTICE_BLOCKS = 3 + HAND_KEYS / TILE_KV;
-#include "families/wgmma/load_queries.cuh"
+// from the end of a tile, which is time enough to pick one and load its Q. Where finding a tile takes a search, the CTA
+// does not wait at all after a shorter tile than that.
+constexpr bool SEARCHES_FOR_TILES = true;
+constexpr int NOTICE_BLOCKS = 2 + HAND_KEYS / 2 / TILE_KV;
+#include "families/wgmma/producer/load_queries.cuh"
 
-// Fills the ring of K (if OF_K) or of V with the blocks of each tile in the queue. `Load` is one of tma/load_*.cuh.
-template <class Load, bool OF_K, class Tensor, class Block>
-DEVICE void load_blocks(const Arguments& args, const Tensor& tensor, Shared& shared, Block (&buffers)[STAGES],
-                        Gate (&gates)[STAGES]) {
-  const bool speaks = !Load::TAKES_A_WARP || lane_index() == 0;  // the one lane that signals work_wanted
-  Cursor<STAGES> cursor;
+// Finding a block's keys takes a warp about as long as the consumers take to use them. So two warps take the blocks in
+// turn, and each loads both K and V from one lookup. With one stage, they could not tell its laps apart.
+constexpr int GATHERING_WARPS = STAGES > 1 ? 2 : 1;
+
+// Fills the rings of K and V with this warp's blocks of each tile in the queue. `warp` counts among the gathering ones.
+DEVICE void gather_blocks(const Arguments& args, Shared& shared, int warp) {
+  Cursor<STAGES> cursor = {static_cast<u32>(warp), 0};
+  int block = warp;
   NO_UNROLL
   for (u32 n = 0;; n++) {
     const Work work = shared.queue.take(n);
-    const int blocks = Load::TAKES_A_WARP ? uniform(work.blocks) : work.blocks;
+    const int blocks = uniform(work.blocks);
     if (!blocks) return;
-    const int notice_block = shared.notice_block[n % WorkQueue::SLOTS];
     const Path<Side> path(args, work);
-    Load next(args, work, path.column(0));
+    KeyLoad<TILE_KV> next(args, work, path.column(block));
     NO_UNROLL
-    for (int block = 0; block < blocks; block++, cursor.advance()) {
-      const Load load = next;
-      next = {args, work, path.column(block + 1)};  // the next block's page lookups overlap this block's copy
-      load.into(args, work, buffers[cursor.stage], gates[cursor.stage].full, tensor, [&] {
-        cursor.wait_free(gates);
-        if (has_partner(args)) shared.partner.meet(OF_K ? 0 : 1, cursor);
-      });
-      if (OF_K) shared.work_wanted.arrive(speaks && block == notice_block);
+    for (; block < blocks; block += GATHERING_WARPS) {
+      const KeyLoad<TILE_KV> load = next;
+      next = {args, work, path.column(min(block + GATHERING_WARPS, blocks))};  // its lookups overlap this block's copy
+      const Destination k = {shared.k[cursor.stage], shared.k_gates[cursor.stage].full,
+                             KeyTensor{args.k, args.k_strips, args.k_rows}, [&] { cursor.wait_free(shared.k_gates); }};
+      const Destination v = {shared.v[cursor.stage], shared.v_gates[cursor.stage].full,
+                             KeyTensor{args.v, args.v_strips, args.v_rows}, [&] { cursor.wait_free(shared.v_gates); }};
+      load.into_each(args, work, k, v);
+      shared.work_wanted.arrive(lane_index() == 0 && block == shared.notice_block[n % WorkQueue::SLOTS]);
+      UNROLL
+      for (int i = 0; i < GATHERING_WARPS; i++) cursor.advance();
     }
+    block -= blocks;
   }
 }
 
@@ -317,10 +324,10 @@ class QueryOwner {
     return PEELS_MIXED ? Mask::tests_as_mixed(blocks, block) : !blocks.is_full(block);
   }
 
-  // Returns the query and key coordinates of this warp's scores in a block. `cursor` is the stage that holds, or will
-  // hold, the block's V. It matters only when the bias arrives with V, and is then waited for.
-  DEVICE Place<Scores> place_of(int block, Cursor<STAGES> /*cursor*/) const {
-    return packing_of(args).unpack(Place<Scores>(warp_row, path.column(block)));
+  // Returns the query and key coordinates of this warp's scores in the block at `column`. `cursor` is the stage that holds,
+  // or will hold, the block's V. It matters only when the bias arrives with V, and is then waited for.
+  DEVICE Place<Scores> place_of(int column, Cursor<STAGES> /*cursor*/) const {
+    return packing_of(args).unpack(Place<Scores>(warp_row, column));
   }
 
   // Starts S = Q K' on the tensor cores, without waiting for it. The caller has waited for K.
@@ -417,7 +424,7 @@ class Consumer : QueryOwner {
       }
       const Work& work = shared.queue.peek(n);
       const int first = first_seen();
-      const Scoring<Scores> scoring(args, work, place_of(first, v_cursor));
+      const Scoring<Scores> scoring(args, work, place_of(path.column(first), v_cursor));
       scoring.adjust(scores, !blocks.is_full(first));
       softmax.set_unit(score_unit(work.scale(args)));
       softmax.first_block(scores, weights);
@@ -452,8 +459,11 @@ class Consumer : QueryOwner {
   // Under a sliding window, later warpgroups may see nothing of a tile's first blocks. They skip those blocks, which
   // would give the softmax no score to take as its reference.
   static constexpr bool IS_STAGGERED = Mask::HAS_LOWER && TILE_Q - 64 >= TILE_KV;
+  // A mask function's or a layout's path is slow to find a block's column, so it does that during the block before.
+  static constexpr bool LOOKS_UP_BLOCKS = false;
 
   const Turns turns;
+  int next_column = 0;
   PackedFragment<Element, TILE_KV> weights;  // P, rounded to 16 bits: the A operand of P V
 
   DEVICE int first_seen() const { return IS_STAGGERED ? blocks.begin : 0; }
@@ -472,7 +482,7 @@ class Consumer : QueryOwner {
   DEVICE void step(const Work& work, int block, bool is_mixed) {
     auto next = v_cursor;
     next.advance();
-    const Scoring<Scores> scoring(args, work, place_of(block, next));
+    const Scoring<Scores> scoring(args, work, place_of(LOOKS_UP_BLOCKS ? next_column : path.column(block), next));
     multiply_both(block, block > first_seen() + 1);
     scoring.adjust(scores, is_mixed);
     softmax.next_block_blind(scores, weights, [&](bool first_time) { await_outputs(first_time); });
@@ -487,6 +497,7 @@ class Consumer : QueryOwner {
     issue_scores();
     issue_outputs(adds);
     turns.pass();
+    if (LOOKS_UP_BLOCKS) next_column = path.column(block + 1);
     await_scores<1>(block);
   }
 
@@ -495,6 +506,7 @@ class Consumer : QueryOwner {
     turns.take();
     issue_scores();
     turns.pass();
+    if (LOOKS_UP_BLOCKS) next_column = path.column(first_seen() + 1);
     await_scores<0>(first_seen());
   }
 
@@ -553,8 +565,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   if (warp < 4) {
     release_registers<56>();
     if (warp == 0) load_queries(args, shared);
-    if (warp == 1) return load_blocks<KeyLoad<TILE_KV>, true>(args, KeyTensor{args.k, args.k_strips, args.k_rows}, shared, shared.k, shared.k_gates);
-    if (warp == 2) return load_blocks<KeyLoad<TILE_KV>, false>(args, KeyTensor{args.v, args.v_strips, args.v_rows}, shared, shared.v, shared.v_gates);
+    if (warp >= 1 && warp <= GATHERING_WARPS) return gather_blocks(args, shared, warp - 1);
     if (!elect_lane()) return;
     if (warp == 0 && has_partner(args)) sync_cluster();  // the CTA must outlive its copies into the partner
     if (warp == 3) store_outputs(args, shared);

@@ -189,9 +189,11 @@ struct Shared {
 static_assert(sizeof(Shared) <= 232448, "the launch descriptor must grant more shared memory");
 
 // The later a CTA picks its next tile, the more evenly the CTAs finish. So it waits until the K loader is NOTICE_BLOCKS
-// from the end of a tile, which is time enough to pick one and load its Q. After shorter tiles it picks at once.
-constexpr int NOTICE_BLOCKS = 4;
-#include "families/wgmma/load_queries.cuh"
+// from the end of a tile, which is time enough to pick one and load its Q. Where finding a tile takes a search, the CTA
+// does not wait at all after a shorter tile than that.
+constexpr bool SEARCHES_FOR_TILES = false;
+constexpr int NOTICE_BLOCKS = 3;
+#include "families/wgmma/producer/load_queries.cuh"
 
 // Prefetches the first block of K or V into L2, and then waits for the previous kernel.
 template <class Block>
@@ -206,25 +208,23 @@ DEVICE void start_early(const Arguments& args, Shared& shared, const TensorMap& 
 template <class Load, bool OF_K, class Tensor, class Block>
 DEVICE void load_blocks(const Arguments& args, const Tensor& tensor, Shared& shared, Block (&buffers)[STAGES],
                         Gate (&gates)[STAGES]) {
-  const bool speaks = !Load::TAKES_A_WARP || lane_index() == 0;  // the one lane that signals work_wanted
   Cursor<STAGES> cursor;
   NO_UNROLL
   for (u32 n = 0;; n++) {
     const Work work = shared.queue.take(n);
-    const int blocks = Load::TAKES_A_WARP ? uniform(work.blocks) : work.blocks;
-    if (!blocks) return;
+    if (!work.blocks) return;
     const int notice_block = shared.notice_block[n % WorkQueue::SLOTS];
     const Path<Side> path(args, work);
     Load next(args, work, path.column(0));
     NO_UNROLL
-    for (int block = 0; block < blocks; block++, cursor.advance()) {
+    for (int block = 0; block < work.blocks; block++, cursor.advance()) {
       const Load load = next;
-      next = {args, work, path.column(block + 1)};  // the next block's page lookups overlap this block's copy
+      next = {args, work, path.column(block + 1)};  // reading a list of blocks overlaps this block's copy
       load.into(args, work, buffers[cursor.stage], gates[cursor.stage].full, tensor, [&] {
         cursor.wait_free(gates);
         if (has_partner(args)) shared.partner.meet(OF_K ? 0 : 1, cursor);
       });
-      if (OF_K) shared.work_wanted.arrive(speaks && block == notice_block);
+      if (OF_K) shared.work_wanted.arrive(block == notice_block);
     }
   }
 }
@@ -299,10 +299,10 @@ class QueryOwner {
     return PEELS_MIXED ? Mask::tests_as_mixed(blocks, block) : !blocks.is_full(block);
   }
 
-  // Returns the query and key coordinates of this warp's scores in a block. `cursor` is the stage that holds, or will
-  // hold, the block's V. It matters only when the bias arrives with V, and is then waited for.
-  DEVICE Place<Scores> place_of(int block, Cursor<STAGES> /*cursor*/) const {
-    return packing_of(args).unpack(Place<Scores>(warp_row, path.column(block)));
+  // Returns the query and key coordinates of this warp's scores in the block at `column`. `cursor` is the stage that holds,
+  // or will hold, the block's V. It matters only when the bias arrives with V, and is then waited for.
+  DEVICE Place<Scores> place_of(int column, Cursor<STAGES> /*cursor*/) const {
+    return packing_of(args).unpack(Place<Scores>(warp_row, column));
   }
 
   // Starts S = Q K' on the tensor cores, without waiting for it. The caller has waited for K.
@@ -399,7 +399,7 @@ class Consumer : QueryOwner {
       }
       const Work& work = shared.queue.peek(n);
       const int first = first_seen();
-      const Scoring<Scores> scoring(args, work, place_of(first, v_cursor));
+      const Scoring<Scores> scoring(args, work, place_of(path.column(first), v_cursor));
       scoring.adjust(scores, !blocks.is_full(first));
       softmax.set_unit(score_unit(work.scale(args)));
       softmax.first_block(scores, weights);
@@ -434,8 +434,11 @@ class Consumer : QueryOwner {
   // Under a sliding window, later warpgroups may see nothing of a tile's first blocks. They skip those blocks, which
   // would give the softmax no score to take as its reference.
   static constexpr bool IS_STAGGERED = Mask::HAS_LOWER && TILE_Q - 64 >= TILE_KV;
+  // A mask function's or a layout's path is slow to find a block's column, so it does that during the block before.
+  static constexpr bool LOOKS_UP_BLOCKS = false;
 
   const Turns turns;
+  int next_column = 0;
   PackedFragment<Element, TILE_KV> weights;  // P, rounded to 16 bits: the A operand of P V
 
   DEVICE int first_seen() const { return IS_STAGGERED ? blocks.begin : 0; }
@@ -454,7 +457,7 @@ class Consumer : QueryOwner {
   DEVICE void step(const Work& work, int block, bool is_mixed) {
     auto next = v_cursor;
     next.advance();
-    const Scoring<Scores> scoring(args, work, place_of(block, next));
+    const Scoring<Scores> scoring(args, work, place_of(LOOKS_UP_BLOCKS ? next_column : path.column(block), next));
     multiply_both(block, block > first_seen() + 1);
     scoring.adjust(scores, is_mixed);
     softmax.next_block_blind(scores, weights, [&](bool first_time) { await_outputs(first_time); });
@@ -469,6 +472,7 @@ class Consumer : QueryOwner {
     issue_scores();
     issue_outputs(adds);
     turns.pass();
+    if (LOOKS_UP_BLOCKS) next_column = path.column(block + 1);
     await_scores<1>(block);
   }
 
@@ -477,6 +481,7 @@ class Consumer : QueryOwner {
     turns.take();
     issue_scores();
     turns.pass();
+    if (LOOKS_UP_BLOCKS) next_column = path.column(first_seen() + 1);
     await_scores<0>(first_seen());
   }
 

@@ -77,8 +77,9 @@ let row_heads = select(may_pack, select(packs_group, group, even_heads), 1)
 let tile_heads = heads / row_heads
 let planned_rows = planned_queries * row_heads
 let mean_tiles = batch * tile_heads * ceil_div(planned_rows, 128)
-let most_blocks = ceil_div(planned_keys, 128)
-let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127 / row_heads), 128)
+let tile_keys = planned_keys
+let most_blocks = ceil_div(tile_keys, 128)
+let least_blocks = ceil_div(min(tile_keys, planned_first_keys + 127 / row_heads), 128)
 let takers = ctas
 
 # Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.

@@ -39,6 +39,7 @@ constexpr int PRECISION_BITS = 8;
 constexpr int REFERENCE_LOG2 = -32;
 constexpr int HEADROOM_LOG2 = 24;
 constexpr int QK_COLUMNS = HEAD_DIM, Q_STAGES = 1, WARPGROUPS = 1, NOTICE_BLOCKS = 4;
+constexpr bool SEARCHES_FOR_TILES = true;
 constexpr bool SKIPS_TILES = false, STARTS_EARLY = false;
 
 struct Arguments {
@@ -232,7 +233,7 @@ DEVICE void release_slice(Gate& gate) {
   if (IS_PAIRED) arrive_at_partner(gate.free, elect_lane());
 }
 
-#include "families/wgmma/load_queries.cuh"
+#include "families/wgmma/producer/load_queries.cuh"
 #include "families/wide/half_of_output.cuh"
 
 template <class Slice, class Load, class Tensor>

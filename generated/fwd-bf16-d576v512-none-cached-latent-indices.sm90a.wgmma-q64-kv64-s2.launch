@@ -83,8 +83,9 @@ let row_heads = select(may_pack, select(packs_group, group, even_heads), 1)
 let tile_heads = heads / row_heads
 let planned_rows = planned_queries * row_heads
 let mean_tiles = batch * tile_heads * ceil_div(planned_rows, 64)
-let most_blocks = ceil_div(planned_keys, 64)
-let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 63 / row_heads), 64)
+let tile_keys = planned_keys
+let most_blocks = ceil_div(tile_keys, 64)
+let least_blocks = ceil_div(min(tile_keys, planned_first_keys + 63 / row_heads), 64)
 let takers = ctas
 
 # Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
@@ -104,7 +105,8 @@ let whole_cycles = max(tall_waves * mean_tile + (mean_tiles > tall_waves * taker
 let least_part = ceil_div(max(3 * min(planned_rows, 64), 128), 64)  # in blocks, as work/cut.cuh has it
 let split_cycles = max(parted_cycles * 9 / 8, least_part * 2463) + 14240
 let gains = batch_invariant == 0 and most_blocks >= 2 * least_part and split_cycles < whole_cycles * 24 / 25
-# Only the device knows whether a sequence of a ragged batch is long enough to hold up the rest.
+# Only the device knows whether a sequence of a ragged batch is long enough to hold up the rest. Finding that out takes
+# about 3 us, so it is left out where no tile can have many keys.
 let splits = batch_invariant == 0 and kv_len >= 256
 let most_slots = min(4 * takers, mean_tiles * ceil_div(kv_len, 128))
 spare splits * (128 + most_slots * 131712)
@@ -154,7 +156,7 @@ step fwd_bf16_d576v512_none_cached_latent_indices_sm90a_wgmma_q64_kv64_s2
   # CTAs take hands from an atomic counter. Each takes about three at least, so that they finish together.
   region counter zeroed = 4
   u32* counter = counter
-  u32 most_hand = min(ceil_div(tiles, 3 * takers), 8)
+  u32 most_hand = max(1, min(tiles / (3 * takers), 8))
 
   when attends and args.q_len > few_queries
   grid min(tiles + slots, takers / cluster) * cluster

@@ -450,14 +450,15 @@ let row_heads = 1
 let tile_heads = heads / row_heads
 let planned_rows = planned_queries * row_heads
 let mean_tiles = batch * tile_heads * ceil_div(planned_rows, 128)
-let most_blocks = ceil_div(planned_keys, 64)
-let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127 / row_heads), 64)
+let tile_keys = planned_keys
+let most_blocks = ceil_div(tile_keys, 64)
+let least_blocks = ceil_div(min(tile_keys, planned_first_keys + 127 / row_heads), 64)
 let takers = select(spare_sms, ctas, 2 * ctas)
 
 # Estimated cycles of the busiest SM. One CTA alone does not fill it.
-let mean_tile = (most_blocks + least_blocks) * 5765 / 2 + 10688
+let mean_tile = (most_blocks + least_blocks) * 5765 / 2 + 11188
 let parted_cycles = mean_tiles * mean_tile / ctas
-let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, most_blocks * 8647 + 10688)
+let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, most_blocks * 8647 + 11188)
 let splits = 0
 let slots = 0
 let cycles = whole_cycles

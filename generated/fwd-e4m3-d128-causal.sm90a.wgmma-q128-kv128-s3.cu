@@ -218,33 +218,33 @@ struct Shared {
 static_assert(sizeof(Shared) <= 166912, "the launch descriptor must grant more shared memory");
 
 // The later a CTA picks its next tile, the more evenly the CTAs finish. So it waits until the K loader is NOTICE_BLOCKS
-// from the end of a tile, which is time enough to pick one and load its Q. After shorter tiles it picks at once.
-constexpr int NOTICE_BLOCKS = 4;
-#include "families/wgmma/load_queries.cuh"
+// from the end of a tile, which is time enough to pick one and load its Q. Where finding a tile takes a search, the CTA
+// does not wait at all after a shorter tile than that.
+constexpr bool SEARCHES_FOR_TILES = false;
+constexpr int NOTICE_BLOCKS = 3;
+#include "families/wgmma/producer/load_queries.cuh"
 
 // Fills the ring of K (if OF_K) or of V with the blocks of each tile in the queue. `Load` is one of tma/load_*.cuh.
 template <class Load, bool OF_K, class Tensor, class Block>
 DEVICE void load_blocks(const Arguments& args, const Tensor& tensor, Shared& shared, Block (&buffers)[STAGES],
                         Gate (&gates)[STAGES]) {
-  const bool speaks = !Load::TAKES_A_WARP || lane_index() == 0;  // the one lane that signals work_wanted
   Cursor<STAGES> cursor;
   NO_UNROLL
   for (u32 n = 0;; n++) {
     const Work work = shared.queue.take(n);
-    const int blocks = Load::TAKES_A_WARP ? uniform(work.blocks) : work.blocks;
-    if (!blocks) return;
+    if (!work.blocks) return;
     const int notice_block = shared.notice_block[n % WorkQueue::SLOTS];
     const Path<Side> path(args, work);
     Load next(args, work, path.column(0));
     NO_UNROLL
-    for (int block = 0; block < blocks; block++, cursor.advance()) {
+    for (int block = 0; block < work.blocks; block++, cursor.advance()) {
       const Load load = next;
-      next = {args, work, path.column(block + 1)};  // the next block's page lookups overlap this block's copy
+      next = {args, work, path.column(block + 1)};  // reading a list of blocks overlaps this block's copy
       load.into(args, work, buffers[cursor.stage], gates[cursor.stage].full, tensor, [&] {
         cursor.wait_free(gates);
         if (has_partner(args)) shared.partner.meet(OF_K ? 0 : 1, cursor);
       });
-      if (OF_K) shared.work_wanted.arrive(speaks && block == notice_block);
+      if (OF_K) shared.work_wanted.arrive(block == notice_block);
     }
   }
 }
@@ -319,10 +319,10 @@ class QueryOwner {
     return PEELS_MIXED ? Mask::tests_as_mixed(blocks, block) : !blocks.is_full(block);
   }
 
-  // Returns the query and key coordinates of this warp's scores in a block. `cursor` is the stage that holds, or will
-  // hold, the block's V. It matters only when the bias arrives with V, and is then waited for.
-  DEVICE Place<Scores> place_of(int block, Cursor<STAGES> /*cursor*/) const {
-    return packing_of(args).unpack(Place<Scores>(warp_row, path.column(block)));
+  // Returns the query and key coordinates of this warp's scores in the block at `column`. `cursor` is the stage that holds,
+  // or will hold, the block's V. It matters only when the bias arrives with V, and is then waited for.
+  DEVICE Place<Scores> place_of(int column, Cursor<STAGES> /*cursor*/) const {
+    return packing_of(args).unpack(Place<Scores>(warp_row, column));
   }
 
   // Starts S = Q K' on the tensor cores, without waiting for it. The caller has waited for K.

@@ -74,14 +74,15 @@ let row_heads = 1
 let tile_heads = heads / row_heads
 let planned_rows = planned_queries * row_heads
 let mean_tiles = batch * tile_heads * ceil_div(planned_rows, 128)
-let most_blocks = ceil_div(planned_keys, 48)
-let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127 / row_heads), 48)
+let tile_keys = min(planned_keys, window_left + window_right + min(planned_queries, ceil_div(128, row_heads)))
+let most_blocks = ceil_div(tile_keys, 48)
+let least_blocks = ceil_div(min(tile_keys, planned_first_keys + 127 / row_heads), 48)
 let takers = select(spare_sms, ctas, 2 * ctas)
 
 # Estimated cycles of the busiest SM. One CTA alone does not fill it.
-let mean_tile = (most_blocks + least_blocks) * 2304 / 2 + 4632
+let mean_tile = (most_blocks + least_blocks) * 2304 / 2 + 5132
 let parted_cycles = mean_tiles * mean_tile / ctas
-let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, most_blocks * 3456 + 4632)
+let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, most_blocks * 3456 + 5132)
 let splits = 0
 let slots = 0
 let cycles = whole_cycles

@@ -75,8 +75,9 @@ let row_heads = 1
 let tile_heads = heads / row_heads
 let planned_rows = planned_queries * row_heads
 let mean_tiles = batch * tile_heads * ceil_div(planned_rows, 128)
-let most_blocks = ceil_div(planned_keys, 128)
-let least_blocks = ceil_div(min(planned_keys, planned_first_keys + 127 / row_heads), 128)
+let tile_keys = min(planned_keys, window_left + window_right + min(planned_queries, ceil_div(128, row_heads)))
+let most_blocks = ceil_div(tile_keys, 128)
+let least_blocks = ceil_div(min(tile_keys, planned_first_keys + 127 / row_heads), 128)
 let takers = ctas
 
 # Estimated cycles of the busiest SM. A block takes less time in a tile that leaves warpgroups idle.
@@ -84,7 +85,7 @@ let busy_warpgroups = ceil_div(planned_rows % 128, 64)
 let short_cycles = select(busy_warpgroups == 1, 1352, select(busy_warpgroups == 2, 1736, 1998))
 let short_tile = select(busy_warpgroups, least_blocks * short_cycles + 2100, 0)
 let tall_tiles = batch * tile_heads * (planned_rows / 128)
-let mean_tile = (most_blocks + least_blocks) * 1736 / 2 + 2100
+let mean_tile = (most_blocks + least_blocks) * 1736 / 2 + 3636
 let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / takers
 let parted_cycles = select(tall_tiles, mean_tiles * mean_tile / takers, even_cycles)  # parts have equally many blocks
 let longest_tile = most_blocks * select(planned_rows < 128, short_cycles, 1736) + 2100
@@ -131,7 +132,7 @@ step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q128_kv
   # CTAs take hands from an atomic counter. Each takes about three at least, so that they finish together.
   region counter zeroed = 4
   u32* counter = counter
-  u32 most_hand = min(ceil_div(tiles, 3 * takers), 8)
+  u32 most_hand = max(1, min(tiles / (3 * takers), 8))
 
   when attends
   grid min(tiles + slots, takers / cluster) * cluster

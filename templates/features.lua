@@ -307,7 +307,8 @@ function features.complete(p)
 
   -- A window's lower bound takes registers too, and so does restoring the scores and the LSE of quantised inputs.
   p.lookup_registers = (p.is_ragged and 4 or 0) + (p.gathers and 6 or 0)
-  p.feature_registers = p.lookup_registers + (p.mask == "window" and 4 or 0)
+  p.window_registers = p.mask == "window" and 4 or 0
+  p.feature_registers = p.lookup_registers + p.window_registers
   p.feature_registers = p.feature_registers + (p.quantises and (p.k_format.bits == 4 and 20 or 6) or 0)
   for _, registers in ipairs(features.collect(p.features, "registers", p)) do
     p.feature_registers = p.feature_registers + registers

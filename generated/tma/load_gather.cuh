@@ -1,8 +1,8 @@
 // Loads a block of K or V whose keys may lie in several pages, or must not all be read. It has the interface of
 // load_tma.cuh, but takes a whole warp, which picks one of three paths for each block:
 //   TMA for the whole block    if all its keys are readable and contiguous
-//   TMA for each strip         if nearly every strip (16 slots of the cache) is readable and contiguous, or wholly
-//   unread cp.async, row by row       otherwise
+//   TMA for each strip         if nearly every strip (16 slots) is readable and contiguous, or wholly unread
+//   cp.async, row by row       otherwise
 // The second path leaves two "broken" strips to cp.async, such as those where a sequence or a block begins and ends.
 // Keys that must not be read become zeros.
 #pragma once
@@ -16,6 +16,19 @@ struct KeyTensor {
   const TensorMap &blocks, &strips;
   const Strided<u16>& rows;
 };
+
+// A buffer that is to get a block of a tensor, from `channel` on. await_buffer() returns once the buffer is free.
+template <class Block, class Await>
+struct Destination {
+  Block& block;
+  Barrier& full;
+  KeyTensor tensor;
+  Await await_buffer;
+  int channel = 0;
+};
+
+template <class Block, class Await>
+Destination(Block&, Barrier&, KeyTensor, Await) -> Destination<Block, Await>;
 
 // IS_WIDE suits heads of over 256 channels. Their buffers are freed only just before they are needed again, so a block
 // is prefetched into L2 while it waits; but not for a sequence of one tile, which is bound by memory and would lose by
@@ -37,22 +50,40 @@ class KeyLoad {
     found[0] = look_up(args, work, key, row < ROWS && work.sequence.keys(args).has(key));
   }
 
-  // Finishes all lookups before await_buffer(), so that they overlap the wait for a free stage.
   template <class Block, class Await>
   DEVICE void into(const Arguments& args, const Work& work, Block& block, Barrier& full, const KeyTensor& tensor,
                    Await await_buffer, int channel = 0) const {
-    if (!has_short_pages(args) && load_boxes(args, work, block, full, tensor, channel, await_buffer)) return;
+    into_each(args, work, Destination<Block, Await>{block, full, tensor, await_buffer, channel});
+  }
+
+  // Loads the same keys into each Destination in turn. The lookups finish first, so they overlap the wait for a buffer.
+  template <class... Destinations>
+  DEVICE void into_each(const Arguments& args, const Work& work, const Destinations&... to) const {
+    if (!has_short_pages(args) && load_boxes(args, work, to...)) return;
     Slot slots[RUNS];
     UNROLL
     for (int i = 0; i < RUNS; i++) slots[i] = found[i];
     if (!has_short_pages(args)) look_up_rows(args, work, slots);
-    copy_block(args, work, slots, block, full, tensor.rows.from_channel(channel), await_buffer);
+    bool is_bad = false;
+    UNROLL
+    for (Slot& slot : slots) slot = KeyStore::checked(args, slot, is_bad);
+    KeyStore::report_page(args, is_bad);
+    (copy_block(args, work, slots, to), ...);
   }
 
  private:
   static constexpr int RUNS = (ROWS + 31) / 32, STRIP = 16, STRIPS = ROWS / STRIP;
   static constexpr int ROW_LANES = IS_WIDE ? 8 : 4, SLAB = 32 / ROW_LANES;
+  static constexpr int STRIPS_AT_ONCE = 4;  // the slots of more would not fit the warp's registers
   static constexpr u32 WHOLE = (1 << STRIP) - 1;
+
+  // How a block is cut into strips. `boxes` and `broken` have a bit for each strip.
+  struct Strips {
+    Slot own;  // the first key of this lane's strip
+    u32 boxes, broken;
+    int broken_row;  // each half of the warp looks up the keys of one broken strip
+    Slot broken_slot;
+  };
 
   Slot found[RUNS] = {};
   int first_key;
@@ -62,51 +93,75 @@ class KeyLoad {
   }
 
   // Takes one of the two paths by TMA, or returns false if neither suits the block.
-  template <class Block, class Await>
-  DEVICE bool load_boxes(const Arguments& args, const Work& work, Block& block, Barrier& full, const KeyTensor& tensor,
-                         int channel, Await await_buffer) const {
+  template <class... Destinations>
+  DEVICE bool load_boxes(const Arguments& args, const Work& work, const Destinations&... to) const {
     // Each mask has a bit for each key of this lane's strip.
-    const int row = strip_row(args, work, lane_index()), head = uniform(work.kv_head);
+    const int row = strip_row(args, work, lane_index());
     const u32 inside = bits_between(-row, ROWS - row), readable = inside & readable_in_strip(args, work, row);
     const Slot slot = KeyStore::checked(args, {found[0].page, readable && readable == inside ? found[0].token : -1});
-    const bool is_read_once = reads_keys_once(args, work);
-    const auto strip = [&](int i) { return Slot{shuffle(slot.page, i), shuffle(slot.token, i)}; };
     if (!any_lane(readable != inside || (lane_index() == 0 && !KeyStore::begins_run(args, found[0], ROWS)))) {
-      const Slot first = strip(0);
-      if (IS_WIDE && !is_read_once && elect_lane()) Block::prefetch_rows(tensor.blocks, first, head, channel);
-      await_buffer();
-      if (elect_lane())
-        full.arrive_expecting(sizeof(block)),
-            block.load_rows(full, tensor.blocks, 0, first, head, channel, is_read_once);
+      const Slot first = slot_of_lane(slot, 0);
+      (load_whole(args, work, first, to), ...);
       return true;
     }
 
     // The page of a strip that is not to be read lies outside the tensor, so TMA gives zeros.
     const bool is_box =
         inside == WHOLE && (!readable || (readable == WHOLE && KeyStore::begins_run(args, found[0], STRIP)));
-    const u32 boxes = lanes_where(is_box), broken = lanes_where(inside && !is_box);
-    if (count_bits(broken) > 2) return false;
-    Slot firsts[STRIPS];
-    const int skipped = strip_row(args, work, 0) < 0;  // a strip that begins before the block is no box
-    if (broken) {
-      copy_broken(args, work, block, tensor.rows.from_channel(channel), broken, await_buffer);
-      full.expect_copies();
+    Strips strips = {slot, lanes_where(is_box), lanes_where(inside && !is_box), 0, {}};
+    if (count_bits(strips.broken) > 2) return false;
+    if (strips.broken) {
+      const u32 own = lane_index() < STRIP ? strips.broken : strips.broken & (strips.broken - 1);
+      strips.broken_row = strip_row(args, work, count_bits(~own & (own - 1))) + lane_index() % STRIP;
+      strips.broken_slot = KeyStore::checked(args, look_up_row(args, work, strips.broken_row));
     }
-    UNROLL
-    for (int i = 0; i < STRIPS; i++) firsts[i] = strip(i + skipped);
-    if (IS_WIDE && !is_read_once && is_box && readable) Block::prefetch_rows(tensor.strips, slot, head, channel);
+    (load_strips(args, work, strips, to), ...);
+    return true;
+  }
+
+  DEVICE static Slot slot_of_lane(const Slot& slot, int lane) {
+    return {shuffle(slot.page, lane), shuffle(slot.token, lane)};
+  }
+
+  template <class Block, class Await>
+  DEVICE static void load_whole(const Arguments& args, const Work& work, const Slot& first,
+                                const Destination<Block, Await>& to) {
+    const int head = uniform(work.kv_head);
+    const bool is_read_once = reads_keys_once(args, work);
+    if (IS_WIDE && !is_read_once && elect_lane()) Block::prefetch_rows(to.tensor.blocks, first, head, to.channel);
+    to.await_buffer();
+    if (!elect_lane()) return;
+    to.full.arrive_expecting(sizeof(Block));
+    to.block.load_rows(to.full, to.tensor.blocks, 0, first, head, to.channel, is_read_once);
+  }
+
+  template <class Block, class Await>
+  DEVICE void load_strips(const Arguments& args, const Work& work, const Strips& strips,
+                          const Destination<Block, Await>& to) const {
+    const int head = uniform(work.kv_head);
+    const bool is_read_once = reads_keys_once(args, work);
+    const int skipped = strip_row(args, work, 0) < 0;  // a strip that begins before the block is no box
+    if (strips.broken) copy_broken(work, strips, to);
+    if (IS_WIDE && !is_read_once && strips.boxes >> lane_index() & 1 && strips.own.page != Slot::UNREAD) {
+      Block::prefetch_rows(to.tensor.strips, strips.own, head, to.channel);
+    }
     if (IS_WIDE) sync_warp();
-    if (!broken) await_buffer();
-    if (elect_lane()) {
-      full.arrive_expecting(count_bits(boxes) * (sizeof(block) / STRIPS));
-      const int first_row = strip_row(args, work, skipped);
+    UNROLL
+    for (int first = 0; first < STRIPS; first += STRIPS_AT_ONCE) {
+      Slot slots[STRIPS_AT_ONCE];
       UNROLL
-      for (int i = 0; i < STRIPS; i++) {
-        if (boxes >> skipped & 1 << i)
-          block.load_rows(full, tensor.strips, first_row + STRIP * i, firsts[i], head, channel, is_read_once);
+      for (int i = first; i < min(first + STRIPS_AT_ONCE, STRIPS); i++)
+        slots[i - first] = slot_of_lane(strips.own, i + skipped);
+      if (first == 0 && !strips.broken) to.await_buffer();
+      if (!elect_lane()) continue;
+      if (first == 0) to.full.arrive_expecting(count_bits(strips.boxes) * (sizeof(Block) / STRIPS));
+      UNROLL
+      for (int i = first; i < min(first + STRIPS_AT_ONCE, STRIPS); i++) {
+        if (!(strips.boxes >> skipped & 1 << i)) continue;
+        const int row = strip_row(args, work, skipped) + STRIP * i;
+        to.block.load_rows(to.full, to.tensor.strips, row, slots[i - first], head, to.channel, is_read_once);
       }
     }
-    return true;
   }
 
   DEVICE static u32 bits_between(int begin, int end) { return low_bits(end) & ~low_bits(begin) & WHOLE; }
@@ -151,50 +206,44 @@ class KeyLoad {
     return (reinterpret_cast<u64>(rows.row(0, 0, head)) + offset) * (slot.page != Slot::UNREAD);
   }
 
-  // Copies the one or two strips whose bits are set in `broken`. Each half of the warp looks up the keys of one.
   template <class Block, class Await>
-  DEVICE void copy_broken(const Arguments& args, const Work& work, Block& block, const Strided<u16>& rows, u32 broken,
-                          Await await_buffer) const {
-    const u32 own = lane_index() < STRIP ? broken : broken & (broken - 1);
-    const int row = strip_row(args, work, count_bits(~own & (own - 1))) + lane_index() % STRIP;
-    const u64 address = address_of(rows, KeyStore::checked(args, look_up_row(args, work, row)), work.kv_head);
-    await_buffer();
+  DEVICE static void copy_broken(const Work& work, const Strips& strips, const Destination<Block, Await>& to) {
+    const u64 address = address_of(to.tensor.rows.from_channel(to.channel), strips.broken_slot, work.kv_head);
+    to.await_buffer();
     NO_UNROLL
-    for (int slab = 0; slab < STRIP * count_bits(broken); slab += SLAB) {
-      const u32 lane_row = shuffle(row, slab + slab_row());
+    for (int slab = 0; slab < STRIP * count_bits(strips.broken); slab += SLAB) {
+      const u32 lane_row = shuffle(strips.broken_row, slab + slab_row());
       const u64 lane_address = shuffle_wide(address, slab + slab_row());
-      if (lane_row < ROWS) copy_row(block, 0, place_of(lane_row), lane_address);
+      if (lane_row < ROWS) copy_row(to.block, 0, place_of(lane_row), lane_address);
     }
+    to.full.expect_copies();
   }
 
   // Copies every row. The warp does not wait for the copies; `full` does.
   template <class Block, class Await>
-  DEVICE static void copy_block(const Arguments& args, const Work& work, const Slot (&slots)[RUNS], Block& block,
-                                Barrier& full, const Strided<u16>& rows, Await await_buffer) {
-    u64 addresses[RUNS];
-    bool is_bad = false;
-    UNROLL
-    for (int i = 0; i < RUNS; i++)
-      addresses[i] = address_of(rows, KeyStore::checked(args, slots[i], is_bad), work.kv_head);
-    KeyStore::report_page(args, is_bad);
+  DEVICE static void copy_block(const Arguments& args, const Work& work, const Slot (&slots)[RUNS],
+                                const Destination<Block, Await>& to) {
+    const Strided<u16> rows = to.tensor.rows.from_channel(to.channel);
     const bool prefetches = IS_WIDE && !reads_keys_once(args, work);
     UNROLL
     for (int i = 0; prefetches && i < RUNS * Block::PANELS; i++) {
-      if (addresses[i % RUNS]) prefetch_to_l2(reinterpret_cast<const char*>(addresses[i % RUNS]) + i / RUNS * 128);
+      const u64 address = address_of(rows, slots[i % RUNS], work.kv_head);
+      if (address) prefetch_to_l2(reinterpret_cast<const char*>(address) + i / RUNS * 128);
     }
-    await_buffer();
-    const u32 place = opaque(place_of(slab_row()));
+    to.await_buffer();
+    const u32 place = opaque(place_of(slab_row())), own_row = opaque(slab_row());
     UNROLL
     for (int run = 0; run < RUNS; run++) {
-      UNROLL_BY(ROWS > 64 || IS_WIDE ? 4
-                                     : 1)  // short blocks go with three consumers, which leave this warp few registers
+      const u64 address = address_of(rows, slots[run], work.kv_head);
+      // Short blocks go with three consumers, which leave this warp few registers.
+      UNROLL_BY(ROWS > 64 || IS_WIDE ? 4 : 1)
       for (int slab = 0; slab < min(32, ROWS - 32 * run); slab += SLAB) {
-        copy_row(block, 32 * run + slab, place, shuffle_wide(addresses[run], slab + slab_row()));
+        copy_row(to.block, 32 * run + slab, place, shuffle_wide(address, slab + own_row));
       }
     }
-    full.expect_copies();
+    to.full.expect_copies();
     sync_warp();
-    full.arrive(lane_index() == 0);
+    to.full.arrive(lane_index() == 0);
   }
 
   // The warp copies a "slab" of SLAB rows at a time. Each eight lanes write to different banks.

@@ -204,7 +204,10 @@ class Dealer {
     for (;; mark.sequence += 32) {
       const Extent own(args, mark.sequence + lane_index());
       const Demand demand = own.demand(args);
-      const Cut cut = demand.cut(needs_census(args) ? part_blocks : sum_over_lanes(demand.backlog()).part_blocks(args));
+      u32 chosen_blocks = needs_census(args) ? part_blocks : 1;
+      if (SPLITS_KEYS && args.slots && !needs_census(args))
+        chosen_blocks = sum_over_lanes(demand.backlog()).part_blocks(args);
+      const Cut cut = demand.cut(chosen_blocks);
       const Counts counts = own.counts(args, demand, cut);
       Counts end = counts, first = end.sum_before();
       if (!needs_census(args)) all = end;

@@ -43,10 +43,19 @@ struct QueryRows {
 
 template <class Outputs, class Result>
 DEVICE void store_lse(const Arguments& args, const Work& work, int first_row, const Result& result) {
-  if (!args.lse.data || Outputs::first_column() != 0) return;
-  UNROLL
-  for (int r = 0; r < Outputs::ROWS; r++) {
-    if (float* const lse = row_at(args, work, args.lse, first_row + Outputs::row(r))) *lse = result.lse[r];
+  if (!args.lse.data) return;
+  const auto store = [&](int r, float value) {
+    if (float* const lse = row_at(args, work, args.lse, first_row + Outputs::row(r))) *lse = value;
+  };
+  if constexpr (Outputs::IS_IN_QUADS) {  // each lane of a quad stores one of its rows, and so finds only one address
+    const int own = static_cast<int>(opaque(lane_index()) % 4);  // or the compiler keeps it through the main loop
+    float value = result.lse[0];
+    UNROLL
+    for (int r = 1; r < Outputs::ROWS; r++) value = own == r ? result.lse[r] : value;
+    if (own < Outputs::ROWS) store(own, value);
+  } else if (Outputs::first_column() == 0) {
+    UNROLL
+    for (int r = 0; r < Outputs::ROWS; r++) store(r, result.lse[r]);
   }
 }
 

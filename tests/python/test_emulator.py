@@ -49,7 +49,7 @@ def generated(tmp_path_factory):
 def test_a_kernel_fails_without(statement, complaint, generated, tmp_path):
     mutant = shutil.copytree(generated, tmp_path / "mutant")
     removed = 0
-    for source in [*mutant.glob("*.cu"), mutant / "tma/pipe.cuh", mutant / "families/wgmma/load_queries.cuh"]:
+    for source in [*mutant.glob("*.cu"), mutant / "tma/pipe.cuh", mutant / "families/wgmma/producer/load_queries.cuh"]:
         text, count = re.subn(statement, "", source.read_text())
         source.write_text(text)
         removed += count
@@ -131,6 +131,13 @@ def test_decode_fails_without(file, statement, tmp_path):
 def test_a_gathering_load_fails_without_its_wait(tmp_path):
     spec = write_spec(tmp_path, 'dtype = "fp16", head_dim = 32, holes = true, tile = { q = 64, kv = 32 }')
     assert_fails_without("full.expect_copies();", spec, "sm_90a", tmp_path, "tma/load_gather.cuh")
+
+
+def test_warps_that_gather_in_turn_suit_any_count_of_stages(tmp_path):
+    spec = write_spec(
+        tmp_path, 'dtype = "fp16", head_dim = 16, holes = true, tile = { q = 64, kv = 32 }, stages = { 1, 2, 3 }'
+    )
+    assert "3 passed, 0 failed" in command("check", spec, env=EMULATOR)
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])

@@ -48,6 +48,12 @@ local function holds(v)
   return math.max(v.tile_q, v.tile_kv) <= 32 and v.warps == 8 and shape.is_lean(v)
 end
 
+-- Returns whether the consumers take turns at their exponentials. With narrow heads those last as long as the products,
+-- and two consumers that fall into step leave the tensor cores idle.
+local function takes_turns(v)
+  return v.dq == "fused" or v.warps == 8 and v.head_dim + v.v_head_dim <= 160 and shape.is_lean(v)
+end
+
 -- Returns how many k16 steps of S take the CTA's own rows from registers.
 local function held_steps(v, sweep)
   local spare = register_limit(v) - registers(v, sweep) - 4 - 2 * v.feature_registers
@@ -223,6 +229,7 @@ function family.derive(v)
     deals_in_runs = true, -- GQA tiles are ordered to share L2, as step.cuh describes
     folds = folds(v),
     holds = holds(v),
+    takes_turns = takes_turns(v),
     trims_blocks = shape.trims_blocks(v),
     sweeps = list,
     splits = sweeps.SPLITS,

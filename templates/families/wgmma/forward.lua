@@ -249,8 +249,8 @@ local function band_tilings(v)
   elseif v.v_format.is_narrow then
     return fp8_tilings(v, widest)
   end
-  -- Three consumer warpgroups have no registers to spare for features, except for a cache alone with blocks of 64 keys.
-  local only_looks_up = v.is_ragged and v.gathers and v.feature_registers == v.lookup_registers
+  -- Three consumer warpgroups have no registers to spare for features, except for a cache with blocks of 64 keys.
+  local only_looks_up = v.is_ragged and v.gathers and v.feature_registers == v.lookup_registers + v.window_registers
   local is_lean = shape.is_lean(v) or only_looks_up and widest > 96 and widest <= 128
   local defaults = is_lean and lean_tilings(v, widest) or { roomy_tiling(v, widest) }
   if v.feature_registers == 0 and not v.is_narrow then -- for problems that leave SMs idle
@@ -261,6 +261,8 @@ local function band_tilings(v)
   end
   if v.is_ragged and v.gathers and widest <= 64 and v.feature_registers < 30 then
     defaults[#defaults + 1] = tiling(192, 64, 4)
+  elseif v.has_lower and not is_lean and widest <= 128 and defaults[1].tile_kv > 64 then
+    defaults[#defaults + 1] = tiling(128, 64, 4) -- a narrow window would leave much of a longer block hidden
   end
   local short = tiling(64, 64, 3) -- for short tiles, if two such CTAs can share an SM
   defaults[#defaults + 1] = has_pairing_registers(util.merge(v, short)) and widest <= 64 and short or nil
@@ -376,6 +378,7 @@ function family.derive(given)
     resident_ctas = resident,
     block_cycles = { cycles[resident] + paired_lookup, cycles[2], cycles[3] },
     tile_cycles = costs.tile + costs.tile_per_consumer * consumers,
+    masking_cycles = v.has_lower and costs.window_per_key * v.tile_kv or 0,
     reading_cycles = resident * reading_cycles(given),
     join_cycles = costs.join + costs.join_per_row * v.tile_q,
     tests_signs = not family.weighs_integers(v),

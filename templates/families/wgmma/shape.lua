@@ -23,7 +23,8 @@ function shape.registers(v, consumers, wanted)
   local deals_quantised = v.is_ragged and v.quantises and v.v_format.is_narrow -- its dealer would spill with the least
   local producer = surveys and 72 or finds_much and 56 or (spares_some or deals_quantised) and 40 or 24
   local two = { consumer = (504 - producer) // 2, producer = producer }
-  local three = v.is_ragged and wanted and wanted <= 152 and { consumer = 152, producer = 56 }
+  local most_wanted = v.gathers and 156 or 152 -- some of the registers that lookups reserve are the producer's
+  local three = v.is_ragged and wanted and wanted <= most_wanted and { consumer = 152, producer = 56 }
   return ({ {}, two, three or { consumer = 160, producer = 32 } })[consumers]
 end
 

@@ -5,8 +5,8 @@
 
 // A token that goes round the consumer warpgroups, starting at warpgroup 0: take() waits for it, and pass() hands it on
 // without waiting. Named barrier 1 + w counts 256 threads: warpgroup w, which waits, and the one before it, which
-// arrives. The 16-bit forward holds the token while it issues GEMMs. The long FP8 forward and the fused backward hold
-// it while they compute exponentials. The other schedules take no turns.
+// arrives. The 16-bit forward holds the token while it issues GEMMs. The long FP8 forward and some backwards hold it
+// while they compute exponentials. The other schedules take no turns.
 struct Turns {
   int warpgroup;
 

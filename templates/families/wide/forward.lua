@@ -129,6 +129,7 @@ function family.derive(v)
     resident_ctas = 1,
     block_cycles = { cycles, cycles, cycles },
     tile_cycles = costs.tile + 3 * costs.tile_per_consumer,
+    masking_cycles = 0,
     reading_cycles = bytes // costs.bytes_per_cycle,
     join_cycles = costs.join + 4 * costs.join_per_row * SIDE * ctas,
   })

@@ -17,7 +17,7 @@ DEVICE void clear_queries(const Arguments& args, Shared& shared) {
 }
 
 DEVICE bool gives_notice(const Arguments& args, const Work& work) {
-  return has_partner(args) || work.blocks >= NOTICE_BLOCKS;
+  return !SEARCHES_FOR_TILES || has_partner(args) || work.blocks >= NOTICE_BLOCKS;
 }
 
 // Returns the blocks of a Work that one consumer's rows see. With SKIPS_TILES, rows outside the sequence see none.
