@@ -107,8 +107,12 @@ def beside_built_in() -> None:
     pairs: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         "causal": ({"mask_mod": causal}, {"causal": True}),
         "window": ({"mask_mod": lambda _b, _h, q, k: (q >= k) & (q - k <= 1024)}, {"window": (1024, 0)}),
-        # A mask that is only a band runs as the built-in one. A test of the batch keeps this one a function.
+        # A mask that is only a band runs as the built-in one. A test of the batch keeps these two functions.
         "causal, as a function's kernel": ({"mask_mod": lambda b, _h, q, k: (q >= k) & (b >= 0)}, {"causal": True}),
+        "window, as a function's kernel": (
+            {"mask_mod": lambda b, _h, q, k: (q >= k) & (q - k <= 1024) & (b >= 0)},
+            {"window": (1024, 0)},
+        ),
         "soft cap": ({"score_mod": lambda s, *_: 30 * torch.tanh(s / 30)}, {"soft_cap": 30.0}),
         "ALiBi": ({"score_mod": lambda s, _b, h, q, k: s - slopes[h] * (q - k).abs()}, {"alibi_slopes": slopes}),
     }
