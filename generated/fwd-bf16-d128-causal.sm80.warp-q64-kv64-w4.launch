@@ -87,9 +87,9 @@ let least_blocks = ceil_div(min(tile_keys, planned_first_keys + 63 / row_heads),
 let takers = select(spare_sms, ctas, 2 * ctas)
 
 # Estimated cycles of the busiest SM. One CTA alone does not fill it.
-let mean_tile = (most_blocks + least_blocks) * 3840 / 2 + 7820
+let mean_tile = (most_blocks + least_blocks) * 3840 / 2 + 7920
 let parted_cycles = mean_tiles * mean_tile / ctas
-let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, most_blocks * 5760 + 7820)
+let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, most_blocks * 5760 + 7920)
 let least_part = ceil_div(max(3 * min(planned_rows, 64), 128), 64)  # in blocks, as work/cut.cuh has it
 let split_cycles = max(parted_cycles * 9 / 8, least_part * 3840) + 12000
 let gains = batch_invariant == 0 and most_blocks >= 2 * least_part and split_cycles < whole_cycles * 24 / 25

@@ -213,7 +213,7 @@ struct Shared {
 
   // Each slice is freed by the four warps of the warpgroup that reads it last.
   DEVICE void init(const Arguments& args) {
-    q_gates[0][0].init(1, 4);
+    q_gates[0][0].init(1, 256);  // every thread of both warpgroups, once it has finished reading the queue's older slots
     for (int i = 0; i < SLICES * STAGES; i++) gates[i / STAGES][i % STAGES].init(1, 4 << IS_PAIRED);
     for (Barrier& posted : queue.posted) posted.init(1);
     work_wanted.init(1);
@@ -358,7 +358,7 @@ class Leader {
     wgmma_wait<0>();
     pin(scores.value);
     if (FOLLOWS_OUTPUTS) front.settle(weights);
-    shared.q_gates[0][0].free.arrive(elect_lane() && is_last_block);
+    shared.q_gates[0][0].free.arrive(is_last_block);
     cursor.advance();
   }
 
@@ -381,6 +381,7 @@ DEVICE void follow(const Arguments& args, Shared& shared, int warp) {
   Relay::signal_free();
   NO_UNROLL
   for (u32 n = 0; const int blocks = uniform(shared.queue.take(n).blocks); n++) {
+    shared.q_gates[0][0].free.arrive();
     NO_UNROLL
     for (int block = 0; block < blocks; block++) {
       Weights weights;

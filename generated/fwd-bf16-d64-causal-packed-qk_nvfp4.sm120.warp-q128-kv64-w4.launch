@@ -456,9 +456,9 @@ let least_blocks = ceil_div(min(tile_keys, planned_first_keys + 127 / row_heads)
 let takers = select(spare_sms, ctas, 2 * ctas)
 
 # Estimated cycles of the busiest SM. One CTA alone does not fill it.
-let mean_tile = (most_blocks + least_blocks) * 5765 / 2 + 11188
+let mean_tile = (most_blocks + least_blocks) * 5765 / 2 + 11288
 let parted_cycles = mean_tiles * mean_tile / ctas
-let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, most_blocks * 8647 + 11188)
+let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, most_blocks * 8647 + 11288)
 let splits = 0
 let slots = 0
 let cycles = whole_cycles

@@ -204,10 +204,11 @@ struct Shared {
   Dealer dealer;
 
   // A gate's two counts are the arrivals that make it full and free. A loader arrives once for each tensor that it puts
-  // in the buffer, and each of a consumer's four warps arrives once.
+  // in the buffer, and each of a consumer's four warps arrives once. Every thread frees Q, since that also says that it has
+  // finished reading the queue's older slots.
   DEVICE void init(const Arguments& args) {
     for (int w = 0; w < WARPGROUPS; w++) {
-      for (Gate& gate : q_gates[w]) gate.init(1, 4);
+      for (Gate& gate : q_gates[w]) gate.init(1, 128);
       o_gates[w].init(4, 1);
     }
     for (Gate& gate : k_gates) gate.init(1, 4 * WARPGROUPS);
@@ -339,6 +340,8 @@ class QueryOwner {
     wgmma_commit();
   }
 
+  DEVICE void release_queries(bool when = true) { shared.q_gates[warpgroup][q_cursor.stage].free.arrive(when); }
+
   // Waits for S, leaving the PENDING wgmma groups that were issued after it in flight. Then frees K's stage and, after
   // this warpgroup's last block, Q's. `pin` keeps the compiler from moving uses of the registers across the wait.
   template <int PENDING>
@@ -347,7 +350,7 @@ class QueryOwner {
     pin(scores.value);
     k_cursor.release(shared.k_gates);
     k_cursor.advance();
-    q_cursor.release(shared.q_gates[warpgroup], block == blocks.end - 1);
+    release_queries(block == blocks.end - 1);
   }
 
   // Passes over a block that only other warpgroups see. Its stages still need this warpgroup's release.

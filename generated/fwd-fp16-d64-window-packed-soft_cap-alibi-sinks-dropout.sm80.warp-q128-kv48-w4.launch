@@ -80,9 +80,9 @@ let least_blocks = ceil_div(min(tile_keys, planned_first_keys + 127 / row_heads)
 let takers = select(spare_sms, ctas, 2 * ctas)
 
 # Estimated cycles of the busiest SM. One CTA alone does not fill it.
-let mean_tile = (most_blocks + least_blocks) * 2304 / 2 + 5132
+let mean_tile = (most_blocks + least_blocks) * 2304 / 2 + 5232
 let parted_cycles = mean_tiles * mean_tile / ctas
-let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, most_blocks * 3456 + 5132)
+let whole_cycles = max(ceil_div(mean_tiles, ctas) * mean_tile, most_blocks * 3456 + 5232)
 let splits = 0
 let slots = 0
 let cycles = whole_cycles

@@ -6,7 +6,7 @@ return {
   fma_flops_per_cycle = 128,
   overhead_rows = 16, -- loads and barriers cost a warp as much as this many more rows and columns in a block
   forward = {
-    tile = 1100, -- for each tile, beside its blocks
+    tile = 1200, -- for each tile, beside its blocks
     tile_block_quarters = 7, -- and for loading its Q and storing its O, against one of its blocks
     join = 12000, -- for storing the parts of split tiles, and the launch that joins them
     lone_cta_halves = 3, -- how much longer a block takes in a CTA that has its SM to itself
