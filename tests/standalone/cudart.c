@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { MOST_KERNELS = 4096, MOST_DEVICES = 8, INVALID_VALUE = 1, UNKNOWN_ERROR = 999 };
+enum { MOST_KERNELS = 4096, MOST_DEVICES = 64, INVALID_VALUE = 1, UNKNOWN_ERROR = 999 };
 
 // These restate cudaLaunchConfig_t and the start of cudaFuncAttributes. The caller is compiled with the real ones.
 typedef struct launch_config {
