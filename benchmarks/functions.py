@@ -107,7 +107,7 @@ def beside_built_in() -> None:
     pairs: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         "causal": ({"mask_mod": causal}, {"causal": True}),
         "window": ({"mask_mod": lambda _b, _h, q, k: (q >= k) & (q - k <= 1024)}, {"window": (1024, 0)}),
-        # A mask that is only a band runs as the built-in one. A test of the batch keeps these two functions.
+        # A mask that is only a band runs as the built-in one. The next two also test the batch, which prevents that.
         "causal, as a function's kernel": ({"mask_mod": lambda b, _h, q, k: (q >= k) & (b >= 0)}, {"causal": True}),
         "window, as a function's kernel": (
             {"mask_mod": lambda b, _h, q, k: (q >= k) & (q - k <= 1024) & (b >= 0)},

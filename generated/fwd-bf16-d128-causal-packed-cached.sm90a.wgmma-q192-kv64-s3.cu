@@ -217,17 +217,18 @@ struct Shared {
 static_assert(sizeof(Shared) <= 199680, "the launch descriptor must grant more shared memory");
 
 // The later a CTA picks its next tile, the more evenly the CTAs finish. So it waits until the K loader is NOTICE_BLOCKS
-// from the end of a tile, which is time enough to pick one and load its Q. Where finding a tile takes a search, the CTA
-// does not wait at all after a shorter tile than that.
+// from the end of a tile, which is time enough to pick one and load its Q. Picking is slow with SEARCHES_FOR_TILES, so
+// such a CTA picks at once after a tile of fewer than NOTICE_BLOCKS blocks.
 constexpr bool SEARCHES_FOR_TILES = true;
 constexpr int NOTICE_BLOCKS = 2 + HAND_KEYS / 2 / TILE_KV;
 #include "families/wgmma/producer/load_queries.cuh"
 
 // Finding a block's keys takes a warp about as long as the consumers take to use them. So two warps take the blocks in
-// turn, and each loads both K and V from one lookup. With one stage, they could not tell its laps apart.
+// turn, and each loads both K and V from one lookup. A ring of one stage gets only one warp: a wait sees just the
+// parity of a barrier's phase, so a warp that skips every other phase could start on a buffer that is still in use.
 constexpr int GATHERING_WARPS = STAGES > 1 ? 2 : 1;
 
-// Fills the rings of K and V with this warp's blocks of each tile in the queue. `warp` counts among the gathering ones.
+// Fills the rings of K and V with this warp's blocks of each tile in the queue. `warp` is below GATHERING_WARPS.
 DEVICE void gather_blocks(const Arguments& args, Shared& shared, int warp) {
   Cursor<STAGES> cursor = {static_cast<u32>(warp), 0};
   int block = warp;
@@ -462,7 +463,8 @@ class Consumer : QueryOwner {
   // Under a sliding window, later warpgroups may see nothing of a tile's first blocks. They skip those blocks, which
   // would give the softmax no score to take as its reference.
   static constexpr bool IS_STAGGERED = Mask::HAS_LOWER && TILE_Q - 64 >= TILE_KV;
-  // A mask function's or a layout's path is slow to find a block's column, so it does that during the block before.
+  // Under a mask function or a block-sparse layout, finding a block's first column is slow. The consumer then finds the
+  // next block's column while this block's products run.
   static constexpr bool LOOKS_UP_BLOCKS = false;
 
   const Turns turns;

@@ -221,13 +221,14 @@ struct Shared {
 static_assert(sizeof(Shared) <= 203776, "the launch descriptor must grant more shared memory");
 
 // The later a CTA picks its next tile, the more evenly the CTAs finish. So it waits until the K loader is NOTICE_BLOCKS
-// from the end of a tile, which is time enough to pick one and load its Q. Where finding a tile takes a search, the CTA
-// does not wait at all after a shorter tile than that.
+// from the end of a tile, which is time enough to pick one and load its Q. Picking is slow with SEARCHES_FOR_TILES, so
+// such a CTA picks at once after a tile of fewer than NOTICE_BLOCKS blocks.
 constexpr bool SEARCHES_FOR_TILES = false;
 constexpr int NOTICE_BLOCKS = 3;
 #include "families/wgmma/producer/load_queries.cuh"
 
-// Fills the ring of K (if OF_K) or of V with the blocks of each tile in the queue. `Load` is one of tma/load_*.cuh.
+// Fills the ring of K (if OF_K) or of V with the blocks of each tile in the queue. One lane runs this function, so
+// `Load` is one of the classes in tma/load_*.cuh that do not take a whole warp.
 template <class Load, bool OF_K, class Tensor, class Block>
 DEVICE void load_blocks(const Arguments& args, const Tensor& tensor, Shared& shared, Block (&buffers)[STAGES],
                         Gate (&gates)[STAGES]) {

@@ -195,13 +195,14 @@ struct Shared {
 static_assert(sizeof(Shared) <= 117760, "the launch descriptor must grant more shared memory");
 
 // The later a CTA picks its next tile, the more evenly the CTAs finish. So it waits until the K loader is NOTICE_BLOCKS
-// from the end of a tile, which is time enough to pick one and load its Q. Where finding a tile takes a search, the CTA
-// does not wait at all after a shorter tile than that.
+// from the end of a tile, which is time enough to pick one and load its Q. Picking is slow with SEARCHES_FOR_TILES, so
+// such a CTA picks at once after a tile of fewer than NOTICE_BLOCKS blocks.
 constexpr bool SEARCHES_FOR_TILES = true;
 constexpr int NOTICE_BLOCKS = 2 + HAND_KEYS / 2 / TILE_KV;
 #include "families/wgmma/producer/load_queries.cuh"
 
-// Fills the ring of K (if OF_K) or of V with the blocks of each tile in the queue. `Load` is one of tma/load_*.cuh.
+// Fills the ring of K (if OF_K) or of V with the blocks of each tile in the queue. One lane runs this function, so
+// `Load` is one of the classes in tma/load_*.cuh that do not take a whole warp.
 template <class Load, bool OF_K, class Tensor, class Block>
 DEVICE void load_blocks(const Arguments& args, const Tensor& tensor, Shared& shared, Block (&buffers)[STAGES],
                         Gate (&gates)[STAGES]) {
@@ -433,7 +434,8 @@ class Consumer : QueryOwner {
   // Under a sliding window, later warpgroups may see nothing of a tile's first blocks. They skip those blocks, which
   // would give the softmax no score to take as its reference.
   static constexpr bool IS_STAGGERED = Mask::HAS_LOWER && TILE_Q - 64 >= TILE_KV;
-  // A mask function's or a layout's path is slow to find a block's column, so it does that during the block before.
+  // Under a mask function or a block-sparse layout, finding a block's first column is slow. The consumer then finds the
+  // next block's column while this block's products run.
   static constexpr bool LOOKS_UP_BLOCKS = false;
 
   const Turns turns;

@@ -48,7 +48,8 @@ DEVICE void store_lse(const Arguments& args, const Work& work, int first_row, co
     if (float* const lse = row_at(args, work, args.lse, first_row + Outputs::row(r))) *lse = value;
   };
   if constexpr (Outputs::IS_IN_QUADS) {  // each lane of a quad stores one of its rows, and so finds only one address
-    const int own = static_cast<int>(opaque(lane_index()) % 4);  // or the compiler keeps it through the main loop
+    // Without opaque(), the compiler keeps this index in a register through the main loop.
+    const int own = static_cast<int>(opaque(lane_index()) % 4);
     float value = result.lse[0];
     UNROLL
     for (int r = 1; r < Outputs::ROWS; r++) value = own == r ? result.lse[r] : value;

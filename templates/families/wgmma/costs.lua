@@ -4,7 +4,7 @@ return {
   forward = {
     tile = 900, -- for each tile, beside its blocks
     tile_per_consumer = 600,
-    window_per_key = 12, -- for masking a block at each end of a window's tile
+    window_per_key = 12, -- for masking a tile's first and last blocks under a window, for each key in a block
     bytes_per_cycle = 14, -- that one SM reads from DRAM when all do
     reading_percent_per_consumer = 3, -- taller tiles have room for fewer parts, and so end less evenly
     join = 4000, -- for the launch that joins the parts of split tiles
