@@ -26,11 +26,7 @@ struct Relay {
     bool empty[2];
   } quads[4][8];  // for each four lanes, which share their rows
 
-  // Two named barriers join the warpgroups: one side arrives at each, and the other waits.
-  DEVICE static void signal_full() { named_arrive<256>(1); }
-  DEVICE static void await_full() { named_sync<256>(1); }
-  DEVICE static void signal_free() { named_arrive<256>(2); }
-  DEVICE static void await_free() { named_sync<256>(2); }
+  Gate gates[1];  // every thread of a warpgroup arrives, since each writes or reads the relay itself
 
   DEVICE void write(int warp, const Weights& weights, const Gains& gains) {
     UNROLL
