@@ -92,9 +92,14 @@ let planned_rows = batch * q_len * heads
 let rows = batch_entries * args.q_len * heads
 require planned_rows, planned_rows < 2147483648, "the count of queries times heads must be below 2^31"
 region delta scratch = 4 * planned_rows
+let prepared_bytes = 1024  # for each query
+let may_prepare_beside = planned_rows * prepared_bytes >= device.l2_bytes / 2 and workspace_limit == 0
+# `prepare` zeroes the sums of a fused dQ and the counters after them: of each KV head's finished tiles, of its prepared
+# bands, and of the tiles that each sweep has drawn.
 let head_sums = ceil_div(batch_entries * args.q_len, 8) * 1024
-let count_chunks = ceil_div(batch_entries * kv_heads, 4)
-let sum_bytes = heads * ceil_div(planned_rows / heads, 8) * 4096 + 16 * ceil_div(batch * kv_heads, 4)
+let count_bytes = 16 * ceil_div(batch * kv_heads, 4)
+let all_count_bytes = count_bytes + may_prepare_beside * (count_bytes + 16)
+let sum_bytes = heads * ceil_div(planned_rows / heads, 8) * 4096 + all_count_bytes
 region sums scratch = sum_bytes
 
 # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
@@ -106,7 +111,9 @@ let dk_dv_tiles = dk_dv_batch_heads * dk_dv_head_tiles
 require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
 let dk_dv_groups = dk_dv_batch_heads
 let dk_dv_section = min(dk_dv_groups, max(1, device.l2_bytes / 6 / (args.q_len * group * 512)))
-let dk_dv_last_section = max(dk_dv_section, ceil_div(2 * ctas, dk_dv_head_tiles))
+# The last section has two waves of tiles if its walked tensors then fit in half of L2, and at least one wave.
+let dk_dv_wave = ceil_div(ctas, dk_dv_head_tiles)
+let dk_dv_last_section = max(max(dk_dv_section, dk_dv_wave), min(ceil_div(2 * ctas, dk_dv_head_tiles), 3 * dk_dv_section))
 region dk_dv_counter zeroed = 4
 
 # Tiles are split where that fills the GPU. A sweep needs two slots of partials for each CTA that runs at once (its
@@ -141,9 +148,18 @@ let dk_dv_qk_partials = split_space + 57600
 let dk_dv_v_partials = dk_dv_qk_partials + dk_dv_pays * slots * 65536
 let joins = dk_dv_splits != 0
 
+let counts = sums + 4 * heads * head_sums
+# The deltas are found beside the first sweep if a third of the SMs can stay well ahead of it, and its first wave of tiles
+# needs at most half of the heads.
+let least_preparers = max(ceil_div(ctas, 6), ceil_div(2 * rows * prepared_bytes, 36 * max(1, dk_dv_even)))
+let first_heads = max(dk_dv_section, ceil_div(ctas, max(1, dk_dv_head_tiles)))
+let suits_beside = 3 * least_preparers <= ctas + 2 and 2 * first_heads <= dk_dv_batch_heads and rows * prepared_bytes >= device.l2_bytes / 2
+let preparers = (may_prepare_beside and attends and joins == 0 and suits_beside) * least_preparers
+let band_counts = (preparers > 0) * (counts + count_bytes)
+let clears = accumulate == 0 and attends == 0
+
 step prepare
-  let clears = accumulate == 0 and attends == 0
-  grid min(ceil_div(max(rows, clears * batch_entries * args.kv_len), 32), 16 * device.sm_count)
+  grid min(ceil_div(max(rows, clears * batch_entries * args.kv_len), 32), select(preparers, 1 + clears * device.sm_count, 16 * device.sm_count))
   threads 256
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
@@ -178,10 +194,65 @@ step prepare
   i64 delta_token_stride = 1
   i64 delta_head_stride = args.q_len
   float* sums = sums
-  i64 sum_chunks = heads * head_sums / 4 + count_chunks
+  i64 head_sums = head_sums
+  u8* zeros = select(preparers, counts, sums)
+  i64 zero_chunks = (preparers == 0) * heads * head_sums / 4 + all_count_bytes / 16
+  u32* band_counts = band_counts
   int* q_starts = args.q_starts
   int* kv_starts = args.kv_starts
-  u32 rows = rows
+  u32 rows = (preparers == 0) * rows
+  u32 heads = heads
+  u32 kv_heads = kv_heads
+  int batch = args.batch
+  int q_len = args.q_len
+  int kv_len = args.kv_len
+  int attends = attends
+  int clears = clears
+
+step prepare_heads
+  when preparers > 0
+  grid preparers
+  threads 1024
+  u16* o = args.o.data
+  i64 o_batch_stride = args.o.batch_stride
+  i64 o_token_stride = args.o.token_stride
+  i64 o_head_stride = args.o.head_stride
+  u16* d_o = args.d_o.data
+  i64 d_o_batch_stride = args.d_o.batch_stride
+  i64 d_o_token_stride = args.d_o.token_stride
+  i64 d_o_head_stride = args.d_o.head_stride
+  float* lse = args.lse.data
+  i64 lse_batch_stride = args.lse.batch_stride
+  i64 lse_token_stride = args.lse.token_stride
+  i64 lse_head_stride = args.lse.head_stride
+  float* d_lse = args.d_lse.data
+  i64 d_lse_batch_stride = args.d_lse.batch_stride
+  i64 d_lse_token_stride = args.d_lse.token_stride
+  i64 d_lse_head_stride = args.d_lse.head_stride
+  u16* d_q = args.d_q.data
+  i64 d_q_batch_stride = args.d_q.batch_stride
+  i64 d_q_token_stride = args.d_q.token_stride
+  i64 d_q_head_stride = args.d_q.head_stride
+  u16* d_k = args.d_k.data
+  i64 d_k_batch_stride = args.d_k.batch_stride
+  i64 d_k_token_stride = args.d_k.token_stride
+  i64 d_k_head_stride = args.d_k.head_stride
+  u16* d_v = args.d_v.data
+  i64 d_v_batch_stride = args.d_v.batch_stride
+  i64 d_v_token_stride = args.d_v.token_stride
+  i64 d_v_head_stride = args.d_v.head_stride
+  float* delta = delta
+  i64 delta_batch_stride = heads * args.q_len
+  i64 delta_token_stride = 1
+  i64 delta_head_stride = args.q_len
+  float* sums = sums
+  i64 head_sums = head_sums
+  u8* zeros = select(preparers, counts, sums)
+  i64 zero_chunks = (preparers == 0) * heads * head_sums / 4 + all_count_bytes / 16
+  u32* band_counts = band_counts
+  int* q_starts = args.q_starts
+  int* kv_starts = args.kv_starts
+  u32 rows = (preparers == 0) * rows
   u32 heads = heads
   u32 kv_heads = kv_heads
   int batch = args.batch
@@ -209,6 +280,8 @@ step split_tiles
   int upper = upper
   float scale = args.scale
   u32* counter = select(dk_dv_tiles > ctas, dk_dv_counter, 0)
+  u32* band_counts = band_counts
+  u32 full_band_count = group * ceil_div(args.q_len, 32)
   TensorMap own_qk = args.k.data, 2, 128
     axis 128, 2, 64
     axis args.kv_len, 2 * args.k.token_stride, 64
@@ -247,7 +320,7 @@ step split_tiles
   i64 d_v_head_stride = args.d_v.head_stride
   float* sums = sums
   i64 head_sums = head_sums
-  u32* tile_counts = sums + 4 * heads * head_sums
+  u32* tile_counts = counts
   int accumulates = accumulate
   u32 leading_tiles = select(dk_dv_splits, dk_dv_leading, dk_dv_tiles)
   u8* splits = dk_dv_splits
@@ -278,6 +351,8 @@ step bwd_bf16_d128_causal_sm90a_wgmma_q64_kv128_s2_w8_fused_dk_dv
   int upper = upper
   float scale = args.scale
   u32* counter = select(dk_dv_tiles > ctas, dk_dv_counter, 0)
+  u32* band_counts = band_counts
+  u32 full_band_count = group * ceil_div(args.q_len, 32)
   TensorMap own_qk = args.k.data, 2, 128
     axis 128, 2, 64
     axis args.kv_len, 2 * args.k.token_stride, 64
@@ -316,7 +391,7 @@ step bwd_bf16_d128_causal_sm90a_wgmma_q64_kv128_s2_w8_fused_dk_dv
   i64 d_v_head_stride = args.d_v.head_stride
   float* sums = sums
   i64 head_sums = head_sums
-  u32* tile_counts = sums + 4 * heads * head_sums
+  u32* tile_counts = counts
   int accumulates = accumulate
   u32 leading_tiles = select(dk_dv_splits, dk_dv_leading, dk_dv_tiles)
   u8* splits = dk_dv_splits
@@ -362,7 +437,7 @@ step store_query_sums
   threads 256
   float* sums = sums
   i64 head_sums = head_sums
-  u32* tile_counts = sums + 4 * heads * head_sums
+  u32* tile_counts = counts
   u16* d_q = args.d_q.data
   i64 d_q_batch_stride = args.d_q.batch_stride
   i64 d_q_token_stride = args.d_q.token_stride

@@ -11,6 +11,9 @@
 //
 // Warpgroup 0 is the producer, and each later one is a Consumer of 64 rows. In names, `qk` is whichever of Q and K is
 // on that side, and `vo` whichever of dO and V.
+//
+// One warpgroup has no registers for both dK and dV, so in the sweep of keys two share the same 64 rows. The Leader computes
+// S, P and dV, and relays P to the Follower, which computes dP, dS and dK.
 // The PTX wrappers of a wgmma kernel, with a generated header for each wgmma shape that it uses.
 #include "core/span.cuh"
 #include "ptx/math.cuh"
@@ -49,6 +52,8 @@ struct Arguments {
   int upper;
   float scale;
   u32* counter;
+  u32* band_counts;
+  u32 full_band_count;
   TensorMap own_qk;
   TensorMap own_vo;
   TensorMap walked_qk;
@@ -78,7 +83,10 @@ struct PrepareArguments {
   Strided<float> d_v;
   Strided<float> delta;
   float* sums;
-  i64 sum_chunks;
+  i64 head_sums;
+  u8* zeros;
+  i64 zero_chunks;
+  u32* band_counts;
   int* q_starts;
   int* kv_starts;
   u32 rows;
@@ -158,18 +166,23 @@ using Gradient = GradientOf<Sweep, Scores, Columns, NoScoreGradient>;
 #include "backward/join.cuh"
 #include "backward/split.cuh"
 
-using KeySweep = SweepOf<SideOf<Mask, 128, 32, /*KEYS=*/true>, /*QK=*/true, /*V=*/false, /*FIRST=*/true>;
-using ValueSweep = SweepOf<SideOf<Mask, 128, 48, /*KEYS=*/true>, /*QK=*/false, /*V=*/true, /*FIRST=*/false>;
+using KeySweep = SweepOf<SideOf<Mask, 64, 48, /*KEYS=*/true>, /*QK=*/true, /*V=*/true, /*FIRST=*/true>;
 using QuerySweep = SweepOf<SideOf<Mask, 128, 32, /*KEYS=*/false>, /*QK=*/true, /*V=*/false, /*FIRST=*/false>;
 
 extern "C" __global__ void __launch_bounds__(MOST_LISTED_TILES, 1) split_tiles(const __grid_constant__ Arguments args) {
   static_assert(sizeof(SplitShared) <= 8704, "the launch descriptor must grant more shared memory");
-  list_parts<KeySweep, ValueSweep, QuerySweep>(args);
+  list_parts<KeySweep, QuerySweep>(args);
 }
 
 constexpr int WARPGROUPS = 2;
 constexpr int THREADS = 128 * (1 + WARPGROUPS + FUSES_DQ);
 constexpr bool SURVEYS = false;  // whether finding a tile takes a whole warp
+
+// Each 64 of a tile's own rows have a buffer, which one consumer reads, or a pair of them.
+template <class Sweep>
+constexpr int OWN_BUFFERS = Sweep::TILE / 64;
+template <class Sweep>
+constexpr bool IS_PAIRED = OWN_BUFFERS<Sweep> < WARPGROUPS;
 
 // OWN_STAGES counts the buffers for each warpgroup's own rows, and STAGES those for the walked blocks. The first
 // HELD_STEPS k16 steps of S read the own rows from registers, which saves shared-memory bandwidth on short blocks.
@@ -184,13 +197,7 @@ constexpr int OWN_STAGES<KeySweep> = 1;
 template <>
 constexpr int STAGES<KeySweep> = 3;
 template <>
-constexpr int HELD_STEPS<KeySweep> = 8;
-template <>
-constexpr int OWN_STAGES<ValueSweep> = 1;
-template <>
-constexpr int STAGES<ValueSweep> = 3;
-template <>
-constexpr int HELD_STEPS<ValueSweep> = 9;
+constexpr int HELD_STEPS<KeySweep> = 9;
 template <>
 constexpr int OWN_STAGES<QuerySweep> = 1;
 template <>
@@ -203,20 +210,34 @@ constexpr int HELD_STEPS<QuerySweep> = 8;
 #include "tma/load_tma.cuh"
 #include "tma/pipe.cuh"
 #include "families/wgmma/step.cuh"
+
+constexpr u32 BAND_QUERIES = 32;
+DEVICE void clear_sums(const PrepareArguments& /*args*/, int /*batch*/, int /*head*/, int /*first_query*/) {}
+#include "backward/prepare_heads.cuh"
+#include "families/wgmma/weight_relay.cuh"
 #include "families/wgmma/held.cuh"
 
 // The LSE and delta of a block's queries, which are the columns in a sweep of keys.
 template <int COUNT>
 using Columns = Statistics<COUNT>;
 
+// Only a paired sweep has room for a relay.
+template <class Sweep, bool = IS_PAIRED<Sweep>>
+struct PairRelay : WeightRelay<PackedFragment<Element, Sweep::BLOCK>> {};
+template <class Sweep>
+struct PairRelay<Sweep, false> {
+  DEVICE static void init() {}
+};
+
 template <class Sweep>
 struct Shared {
-  Tile<64, HEAD_DIM> own_qk[WARPGROUPS][OWN_STAGES<Sweep>];
+  Tile<64, HEAD_DIM> own_qk[OWN_BUFFERS<Sweep>][OWN_STAGES<Sweep>];
   Tile<Sweep::BLOCK, HEAD_DIM> walked_qk[STAGES<Sweep>];
   Tile<Sweep::BLOCK, V_HEAD_DIM> walked_vo[STAGES<Sweep>];
-  Tile<Sweep::GIVES_QK ? 64 : 1, V_HEAD_DIM> own_vo[WARPGROUPS][OWN_STAGES<Sweep>];  // unused by a sweep of dV alone
+  Tile<Sweep::GIVES_QK ? 64 : 1, V_HEAD_DIM> own_vo[OWN_BUFFERS<Sweep>][OWN_STAGES<Sweep>];  // unused by a sweep of dV alone
   Columns<Sweep::BLOCK> statistics[STAGES<Sweep>];
-  Gate own_gates[WARPGROUPS][OWN_STAGES<Sweep>], walked_gates[STAGES<Sweep>];
+  PairRelay<Sweep> weight_relay;
+  Gate own_gates[OWN_BUFFERS<Sweep>][OWN_STAGES<Sweep>], walked_gates[STAGES<Sweep>];
   Barrier work_wanted;  // signalled when the block loader nears the end of its tile
   WorkQueue queue;
   SweepPart parts[WorkQueue::SLOTS / 2];  // the parts of the latest tiles in the queue; at most four are in use
@@ -225,12 +246,13 @@ struct Shared {
 
   DEVICE void init() {
     for (auto& gates : own_gates) {
-      for (Gate& gate : gates) gate.init(Sweep::GIVES_QK ? 2 : 1, FUSES_DQ ? 8 : 4);
+      for (Gate& gate : gates) gate.init(Sweep::GIVES_QK ? 2 : 1, FUSES_DQ || IS_PAIRED<Sweep> ? 8 : 4);
     }
     // Threads write and read a stage's statistics themselves, so each of them arrives, and not one for its warp.
     for (Gate& gate : walked_gates) gate.init(Sweep::OF_KEYS ? 2 + 32 : 2, 128 * WARPGROUPS);
     for (Barrier& posted : queue.posted) posted.init(1);
     work_wanted.init(1 + SURVEYS);
+    weight_relay.init();
   }
 };
 
@@ -264,12 +286,12 @@ DEVICE void load_own_rows(const Arguments& args, Shared<Sweep>& shared, const Wo
   const OwnRows<Sweep> own = {args, work, Sweep::own_span(args, work), Sweep::own_head(work)};
   // A single buffer is freed only just before it is needed again, so prefetch its rows into L2 meanwhile.
   NO_UNROLL
-  for (int w = 0; OWN_STAGES<Sweep> == 1 && w < WARPGROUPS; w++) {
+  for (int w = 0; OWN_STAGES<Sweep> == 1 && w < OWN_BUFFERS<Sweep>; w++) {
     own.prefetch(shared.own_qk[w][0], args.own_qk, w);
     if (Sweep::GIVES_QK) own.prefetch(shared.own_vo[w][0], args.own_vo, w);
   }
   NO_UNROLL
-  for (int w = 0; w < WARPGROUPS; w++) {
+  for (int w = 0; w < OWN_BUFFERS<Sweep>; w++) {
     cursor.wait_free(shared.own_gates[w]);
     Barrier& full = shared.own_gates[w][cursor.stage].full;
     own.load(shared.own_qk[w][cursor.stage], full, args.own_qk, w);
@@ -314,14 +336,16 @@ DEVICE void load_tiles(const Arguments& args, Shared<Sweep>& shared) {
   }
 }
 
-// Calls fill(stage, work, head, first row, whether the tile nears its end) for each block, once its stage is free.
-template <class Sweep, class Fill>
-DEVICE void fill_stages(const Arguments& args, Shared<Sweep>& shared, Fill fill) {
+// Calls begin(work) for each tile, and fill(stage, work, head, first row, whether the tile nears its end) for each of its
+// blocks, once the stage is free.
+template <class Sweep, class Begin, class Fill>
+DEVICE void fill_stages(const Arguments& args, Shared<Sweep>& shared, Begin begin, Fill fill) {
   Cursor<STAGES<Sweep>> cursor;
   NO_UNROLL
   for (u32 n = 0;; n++) {
     const Work& work = shared.queue.take(n);
     if (!work.blocks) return;
+    begin(work);
     const Path<Sweep> path(args, work);
     const SweepPart& part = shared.part(n);
     NO_UNROLL
@@ -339,7 +363,7 @@ constexpr bool GATHERS = !Sweep::OF_KEYS && KeyLoad<Sweep::BLOCK>::TAKES_A_WARP;
 
 template <class Sweep>
 DEVICE void load_blocks(const Arguments& args, Shared<Sweep>& shared) {
-  fill_stages(args, shared, [&](u32 stage, const Work& work, int head, int row, bool nears_end) {
+  fill_stages(args, shared, [](const Work& /*work*/) {}, [&](u32 stage, const Work& work, int head, int row, bool nears_end) {
     Barrier& full = shared.walked_gates[stage].full;
     if constexpr (Sweep::OF_KEYS) {
       shared.walked_qk[stage].load(full, args.walked_qk, row, head, work.sequence.queries(args));
@@ -358,7 +382,11 @@ DEVICE void load_blocks(const Arguments& args, Shared<Sweep>& shared) {
 // Loads each block's LSE and delta. A whole warp does it with plain loads, since they need not be aligned for TMA.
 template <class Sweep>
 DEVICE void load_statistics(const Arguments& args, Shared<Sweep>& shared) {
-  fill_stages(args, shared, [&](u32 stage, const Work& work, int head, int row, bool /*nears_end*/) {
+  const auto await_deltas = [&](const Work& work) {
+    if (!Sweep::IS_FIRST || !args.band_counts) return;
+    await_count(&args.band_counts[work.sequence.queries(args).batch * args.heads + work.kv_head], args.full_band_count);
+  };
+  fill_stages(args, shared, await_deltas, [&](u32 stage, const Work& work, int head, int row, bool /*nears_end*/) {
     constexpr int SHARE = (Sweep::BLOCK + 31) / 32;
     const StatisticSource source(args, work.sequence.queries(args), head);
     Statistic own[SHARE];
@@ -375,7 +403,9 @@ DEVICE void load_statistics(const Arguments& args, Shared<Sweep>& shared) {
 // The backward's main loop. A consumer issues a block's S and dP together with the previous block's last gradient GEMM
 // ("sum"), and computes P and dS while the other consumers' GEMMs run. With accumulators for both dK and dV there are
 // no registers for S and dP at once, so dP is then issued late, with the GEMM for dV.
-template <class Sweep>
+//
+// A Role says which of the sweep's gradients this consumer accumulates.
+template <class Sweep, class Role = Sweep>
 class Consumer {
  public:
   DEVICE Consumer(const Arguments& args, Shared<Sweep>& shared, int warpgroup, int warp)
@@ -390,13 +420,14 @@ class Consumer {
       const int warp_row = first_row + 16 * warp;
       const SweepPart& part = shared.part(n);
       walk(work, part, uniform(Path<Sweep>::blocks(args, work, first_row, 64)), tile_blocks, warp_row);
-      finish_part<Sweep>(args, work, uniform(part.slot), warp_row, d_qk, d_v);
+      finish_part<Role>(args, work, uniform(part.slot), warp_row, d_qk, d_v);
     }
   }
 
  private:
   static constexpr int BLOCK = Sweep::BLOCK;
-  static constexpr bool DP_IS_LATE = Sweep::GIVES_QK && Sweep::GIVES_V, DP_IS_EARLY = Sweep::GIVES_QK && !DP_IS_LATE;
+  static constexpr bool DP_IS_LATE = Role::GIVES_QK && Role::GIVES_V, DP_IS_EARLY = Role::GIVES_QK && !DP_IS_LATE;
+  static constexpr bool FOLLOWS = IS_PAIRED<Sweep> && Role::GIVES_QK;
   using Scores = Fragment<BLOCK>;
   using Weights = PackedFragment<Element, BLOCK>;
   using OwnColumns = HeldStatistics<BLOCK>;
@@ -407,6 +438,7 @@ class Consumer {
   const int warpgroup, warp;
   Cursor<OWN_STAGES<Sweep>> own_cursor;
   Cursor<STAGES<Sweep>> cursor;
+  Cursor<1> relay_cursor;
   u32 held[4 * HELD_STEPS<Sweep> + 1];  // the own rows' A operands for the first HELD_STEPS steps of S
   Fragment<HEAD_DIM> d_qk = {};  // if an accumulator begins undefined, CUDA before 12.9 serialises its wgmmas
   Fragment<V_HEAD_DIM> d_v = {};
@@ -416,11 +448,12 @@ class Consumer {
     const OwnStatistics<Sweep, Scores> rows(args, work, warp_row);
     Scores scores, d_weights;  // S and dP
     Weights weights, d_scores;  // P and dS, rounded to 16 bits
-    Weights& factors = Sweep::GIVES_QK ? d_scores : weights;  // the A operand of the GEMM issued with the next S
+    Weights& factors = Role::GIVES_QK ? d_scores : weights;  // the A operand of the GEMM issued with the next S
     const SweepPart own = Step<Sweep>::within(args, tile_blocks, blocks, {0, uniform(part.begin), uniform(part.end), 0});
     Step<Sweep> step(args, tile_blocks, own.begin, own.end);
     own_cursor.wait_full(shared.own_gates[warpgroup]);
-    shared.own_qk[warpgroup][own_cursor.stage].read_rows(16 * warp, held);
+    FOLLOWS ? shared.own_vo[warpgroup][own_cursor.stage].read_rows(16 * warp, held)
+            : shared.own_qk[warpgroup][own_cursor.stage].read_rows(16 * warp, held);
     skip_steps(own.begin - uniform(part.begin));
     auto before = cursor;
     cursor.wait_full(shared.walked_gates);
@@ -432,16 +465,18 @@ class Consumer {
       const OwnColumns& columns = shared.statistics[cursor.stage];
       const int member = Sweep::member_at(path, step.block, step.member);
       BlockGradient gradient(args, work, {warp_row, path.column(step.block), member}, rows, columns);
-      gradient.survey(blocks.is_full(step.block));
+      if constexpr (!FOLLOWS) gradient.survey(blocks.is_full(step.block));
       step.advance(args);
       await_sums(factors);
-      pin(scores.value);
+      if constexpr (!FOLLOWS) pin(scores.value);
       if constexpr (DP_IS_EARLY) pin(d_weights.value);
       shared.walked_gates[before.stage].free.arrive(adds);
-      gradient.sift(scores);
-      gradient.weigh(scores, weights, [&] {
-        if constexpr (DP_IS_EARLY) gradient.differentiate(scores, d_weights, d_scores);
-      });
+      if constexpr (FOLLOWS) {
+        follow(gradient, d_weights, d_scores);
+      } else {
+        weigh(gradient, scores, d_weights, weights, d_scores);
+        if constexpr (IS_PAIRED<Sweep>) lead(weights);
+      }
       if constexpr (DP_IS_LATE) differentiate_late(gradient, scores, weights, d_scores, adds);
 
       before = cursor;
@@ -456,6 +491,30 @@ class Consumer {
     await_sums(factors);
     shared.walked_gates[before.stage].free.arrive();
     skip_steps(uniform(part.end) - own.end);
+  }
+
+  // Computes P, and dS too if dP is ready.
+  DEVICE void weigh(BlockGradient& gradient, Scores& scores, const Scores& d_weights, Weights& weights, Weights& d_scores) const {
+    gradient.sift(scores);
+    gradient.weigh(scores, weights, [&] {
+      if constexpr (DP_IS_EARLY) gradient.differentiate(scores, d_weights, d_scores);
+    });
+  }
+
+  DEVICE void lead(const Weights& weights) {
+    relay_cursor.wait_free(shared.weight_relay.gates), relay_cursor.advance();
+    shared.weight_relay.write(warp, weights);
+    shared.weight_relay.gates[0].full.arrive();
+  }
+
+  DEVICE void follow(const BlockGradient& gradient, const Scores& d_weights, Weights& d_scores) {
+    Weights weights;
+    Scores weighed;
+    relay_cursor.wait_full(shared.weight_relay.gates), relay_cursor.advance();
+    shared.weight_relay.read(warp, weights);
+    shared.weight_relay.gates[0].free.arrive();
+    gradient.unpack(weights, weighed);
+    gradient.differentiate(weighed, d_weights, d_scores);
   }
 
   DEVICE void differentiate_late(const BlockGradient& gradient, Scores& weighed, Weights& weights,
@@ -484,18 +543,19 @@ class Consumer {
   DEVICE u32 own_stage() const { return own_cursor.stage + opaque(cursor.lap) / 2; }
 
   DEVICE void issue_scores(Scores& scores, Scores& d_weights) {
+    if constexpr (FOLLOWS) return issue_d_weights(d_weights);
     multiply<HEAD_DIM, HELD_STEPS<Sweep>>(scores, shared.own_qk[warpgroup], shared.walked_qk);
     wgmma_commit();
     if constexpr (DP_IS_EARLY) issue_d_weights(d_weights);
   }
 
   DEVICE void issue_d_weights(Scores& d_weights) {
-    multiply<V_HEAD_DIM, 0>(d_weights, shared.own_vo[warpgroup], shared.walked_vo);
+    multiply<V_HEAD_DIM, FOLLOWS ? HELD_STEPS<Sweep> : 0>(d_weights, shared.own_vo[warpgroup], shared.walked_vo);
     wgmma_commit();
   }
 
   DEVICE void issue_last_sum(Weights& factors, u32 stage, bool adds) {
-    if constexpr (Sweep::GIVES_QK) {
+    if constexpr (Role::GIVES_QK) {
       issue_sum(d_qk, factors, operand(shared.walked_qk, stage), adds);
     } else {
       issue_sum(d_v, factors, operand(shared.walked_vo, stage), adds);
@@ -530,7 +590,7 @@ class Consumer {
   DEVICE void await_sums(Weights& factors) {
     wgmma_wait<0>();
     pin(factors.pair);
-    Sweep::GIVES_QK ? pin(d_qk.value) : pin(d_v.value);
+    Role::GIVES_QK ? pin(d_qk.value) : pin(d_v.value);
   }
 };
 
@@ -544,13 +604,16 @@ DEVICE void run_sweep(const Arguments& args) {
   }
   fence_shared_for_async();
   sync_cta();
-  // The first sweep follows `prepare`, which has waited for earlier kernels and writes nothing that warps 0 and 1 load,
-  // so those warps need wait only for a list of parts. Later sweeps depend only on the launches before the first, and so
-  // run alongside the sweep before them.
-  if (warp >= 2 || args.splits) Sweep::IS_FIRST ? join_stream() : begin_beside_earlier();
+  // Later sweeps depend only on the launches before the first, and so run alongside the sweep before them.
+  if (!Sweep::IS_FIRST) begin_beside_earlier();
+  if (Sweep::IS_FIRST && args.splits) join_stream();
 
   if (warp < 4) {
     release_registers<40>();
+    // The launch before the first sweep has waited for earlier kernels. So only warp 2, which loads the deltas, need wait for
+    // it, and the consumers wait for warp 2. Beside prepare_heads, warp 2 waits for one head at a time; the idle warp 3 then
+    // waits for the whole launch, which keeps later launches from starting before it ends.
+    if (Sweep::IS_FIRST && warp == (args.band_counts ? 3 : 2)) join_stream();
     if (warp == 0 && SURVEYS) return deal_tiles(args, shared);
     if (warp == 1 && GATHERS<Sweep>) return load_blocks(args, shared);
     if (warp == 2 && Sweep::OF_KEYS) return load_statistics(args, shared);
@@ -560,23 +623,21 @@ DEVICE void run_sweep(const Arguments& args) {
     if (warp == 1 && !GATHERS<Sweep>) load_blocks(args, shared);
   } else {
     claim_registers<232>();
-    Consumer<Sweep>(args, shared, warp / 4 - 1, warp % 4).run();
+    if constexpr (IS_PAIRED<Sweep>) {
+      warp < 8 ? Consumer<Sweep, LeaderOf<Sweep>>(args, shared, 0, warp % 4).run()
+               : Consumer<Sweep, FollowerOf<Sweep>>(args, shared, 0, warp % 4).run();
+    } else {
+      Consumer<Sweep>(args, shared, warp / 4 - 1, warp % 4).run();
+    }
     if (!Sweep::IS_FIRST) end_beside_earlier();
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dk(const __grid_constant__ Arguments args) {
-  static_assert(sizeof(Shared<KeySweep>) <= 231552,
+    bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dk_dv(const __grid_constant__ Arguments args) {
+  static_assert(sizeof(Shared<KeySweep>) <= 221904,
                 "the launch descriptor must grant more shared memory");
   run_sweep<KeySweep>(args);
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dv(const __grid_constant__ Arguments args) {
-  static_assert(sizeof(Shared<ValueSweep>) <= 216768,
-                "the launch descriptor must grant more shared memory");
-  run_sweep<ValueSweep>(args);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)

@@ -87,22 +87,23 @@ let planned_rows = batch * q_len * heads
 let rows = batch_entries * args.q_len * heads
 require planned_rows, planned_rows < 2147483648, "the count of queries times heads must be below 2^31"
 region delta scratch = 4 * planned_rows
+let prepared_bytes = 1024  # for each query
+let may_prepare_beside = planned_rows * prepared_bytes >= device.l2_bytes / 2 and workspace_limit == 0
+# `prepare` zeroes the sums of a fused dQ and the counters after them: of each KV head's finished tiles, of its prepared
+# bands, and of the tiles that each sweep has drawn.
+let head_sums = ceil_div(batch_entries * args.q_len, 8) * 0
+let count_bytes = 16 * ceil_div(batch * kv_heads, 4)
+let all_count_bytes = 0 + may_prepare_beside * (count_bytes + 16)
+let sum_bytes = heads * ceil_div(planned_rows / heads, 8) * 0 + all_count_bytes
+region sums scratch = sum_bytes
 
 # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
 # because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
-let dk_planned_tiles = batch * kv_heads * ceil_div(kv_len, 128)
-let dk_head_tiles = ceil_div(args.kv_len, 128)
-let dk_batch_heads = batch_entries * kv_heads
-let dk_tiles = dk_batch_heads * dk_head_tiles
-require dk_planned_tiles, dk_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
-
-# Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
-# because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
-let dv_planned_tiles = batch * kv_heads * ceil_div(kv_len, 128)
-let dv_head_tiles = ceil_div(args.kv_len, 128)
-let dv_batch_heads = batch_entries * kv_heads
-let dv_tiles = dv_batch_heads * dv_head_tiles
-require dv_planned_tiles, dv_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
+let dk_dv_planned_tiles = batch * kv_heads * ceil_div(kv_len, 64)
+let dk_dv_head_tiles = ceil_div(args.kv_len, 64)
+let dk_dv_batch_heads = batch_entries * kv_heads
+let dk_dv_tiles = dk_dv_batch_heads * dk_dv_head_tiles
+require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
 
 # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
 # because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
@@ -115,29 +116,23 @@ require dq_planned_tiles, dq_planned_tiles < 2147483648, "batch * heads * tiles 
 # Tiles are split where that fills the GPU. A sweep needs two slots of partials for each CTA that runs at once (its
 # "takers"), or fewer if the plan's tiles are short. A sweep of queries has no room of its own. A workspace_limit leaves
 # fewer slots, and so larger parts.
-let dk_resident = 1
-let dk_takers = min(ctas * dk_resident, 512)
-let dk_step_cycles = dk_resident * 2592
-let dk_overhead = dk_resident * 18976 + 6000
-let dk_most_steps = group * ceil_div(q_len, 32)
-let dk_most_slots = (dk_most_steps * dk_step_cycles > dk_overhead) * min(2 * dk_takers, dk_planned_tiles * dk_most_steps / 2)
-let dv_resident = 1
-let dv_takers = min(ctas * dv_resident, 512)
-let dv_step_cycles = dv_resident * 2016
-let dv_overhead = dv_resident * 18400 + 6000
-let dv_most_steps = group * ceil_div(q_len, 48)
-let dv_most_slots = (dv_most_steps * dv_step_cycles > dv_overhead) * min(2 * dv_takers, dv_planned_tiles * dv_most_steps / 2)
+let dk_dv_resident = 1
+let dk_dv_takers = min(ctas * dk_dv_resident, 512)
+let dk_dv_step_cycles = dk_dv_resident * 2016
+let dk_dv_overhead = dk_dv_resident * 18400 + 6000
+let dk_dv_most_steps = group * ceil_div(q_len, 48)
+let dk_dv_most_slots = (dk_dv_most_steps * dk_dv_step_cycles > dk_dv_overhead) * min(2 * dk_dv_takers, dk_dv_planned_tiles * dk_dv_most_steps / 2)
 let dq_resident = 1
 let dq_takers = min(ctas * dq_resident, 512)
 let dq_step_cycles = dq_resident * 2592
 let dq_overhead = dq_resident * 18976 + 6000
 let dq_most_steps = ceil_div(kv_len, 32)
 let dq_most_slots = (dq_most_steps * dq_step_cycles > dq_overhead) * min(2 * dq_takers, dq_planned_tiles * dq_most_steps / 2)
-let partial_bytes = (batch_invariant == 0) * min(dk_most_slots * 131072 + dv_most_slots * 131072 + dq_most_slots * 131072, 2 * dk_takers * 131072 + 2 * dv_takers * 131072)
-let spare_bytes = select(workspace_limit, max(0, workspace_limit / 256 - ceil_div(planned_rows, 64) - 0) * 256, partial_bytes + 172800)
-let split_bytes = (partial_bytes > 0) * min(partial_bytes + 172800, spare_bytes)
+let partial_bytes = (batch_invariant == 0) * min(dk_dv_most_slots * 131072 + dq_most_slots * 131072, 2 * dk_dv_takers * 131072)
+let spare_bytes = select(workspace_limit, max(0, workspace_limit / 256 - ceil_div(planned_rows, 64) - ceil_div(sum_bytes, 256) - 0) * 256, partial_bytes + 115200)
+let split_bytes = (partial_bytes > 0) * min(partial_bytes + 115200, spare_bytes)
 region split_space scratch = split_bytes
-let slot_bytes = max(0, split_bytes - 172800)
+let slot_bytes = max(0, split_bytes - 115200)
 
 # Where all tiles are about as long, the whole waves are left as they are. A sweep is split if that shortens it by a
 # fair share. The list is made on the device, which splits only what the true lengths call for.
@@ -150,35 +145,34 @@ let dq_mean = (ceil_div(keys, 32) + 2) * dq_step_cycles
 let dq_even = dq_mean * dq_tiles / dq_takers
 let dq_gain = (ceil_div(keys, 32) + 2) * dq_step_cycles - dq_mean * dq_listed * 9 / (8 * dq_takers) - dq_overhead
 let dq_pays = dq_room > 1 and within(dq_listed, 1, 1024) and 12 * dq_gain > dq_even
-let dv_room = (dv_most_slots > 0) * slot_bytes / 131072
-let dv_leading = are_alike * (dv_tiles - dv_tiles % dv_takers)
-let dv_listed = dv_tiles - dv_leading
-let dv_mean = (group * ceil_div(args.q_len, 48) + 2) * dv_step_cycles
-let dv_even = dv_mean * dv_tiles / dv_takers
-let dv_gain = (group * ceil_div(args.q_len, 48) + 2) * dv_step_cycles - dv_mean * dv_listed * 9 / (8 * dv_takers) - dv_overhead
-let dv_pays = dv_room > 1 and within(dv_listed, 1, 1024) and 12 * dv_gain > dv_even
-let dk_room = (dk_most_slots > 0) * slot_bytes / 131072
-let dk_leading = are_alike * (dk_tiles - dk_tiles % dk_takers)
-let dk_listed = dk_tiles - dk_leading
-let dk_mean = (group * ceil_div(args.q_len, 32) + 2) * dk_step_cycles
-let dk_even = dk_mean * dk_tiles / dk_takers
-let dk_gain = (group * ceil_div(args.q_len, 32) + 2) * dk_step_cycles - dk_mean * dk_listed * 9 / (8 * dk_takers) - dk_overhead
-let dk_pays = dk_room > 1 and within(dk_listed, 1, 1024) and 12 * dk_gain > dk_even
-let slots = min(1024, slot_bytes / (dk_pays * 131072 + dv_pays * 131072 + dq_pays * 131072))
-let dk_splits = (dk_pays and slots > 1) * (split_space + 0)
-let dk_qk_partials = split_space + 172800
-let dk_v_partials = dk_qk_partials + dk_pays * slots * 131072
-let dv_splits = (dv_pays and slots > 1) * (split_space + 57600)
-let dv_qk_partials = dk_v_partials + dk_pays * slots * 0
-let dv_v_partials = dv_qk_partials + dv_pays * slots * 0
-let dq_splits = (dq_pays and slots > 1) * (split_space + 115200)
-let dq_qk_partials = dv_v_partials + dv_pays * slots * 131072
+let dk_dv_room = (dk_dv_most_slots > 0) * slot_bytes / 131072
+let dk_dv_leading = are_alike * (dk_dv_tiles - dk_dv_tiles % dk_dv_takers)
+let dk_dv_listed = dk_dv_tiles - dk_dv_leading
+let dk_dv_mean = (group * ceil_div(args.q_len, 48) + 2) * dk_dv_step_cycles
+let dk_dv_even = dk_dv_mean * dk_dv_tiles / dk_dv_takers
+let dk_dv_gain = (group * ceil_div(args.q_len, 48) + 2) * dk_dv_step_cycles - dk_dv_mean * dk_dv_listed * 9 / (8 * dk_dv_takers) - dk_dv_overhead
+let dk_dv_pays = dk_dv_room > 1 and within(dk_dv_listed, 1, 1024) and 12 * dk_dv_gain > dk_dv_even
+let slots = min(1024, slot_bytes / (dk_dv_pays * 131072 + dq_pays * 131072))
+let dk_dv_splits = (dk_dv_pays and slots > 1) * (split_space + 0)
+let dk_dv_qk_partials = split_space + 115200
+let dk_dv_v_partials = dk_dv_qk_partials + dk_dv_pays * slots * 65536
+let dq_splits = (dq_pays and slots > 1) * (split_space + 57600)
+let dq_qk_partials = dk_dv_v_partials + dk_dv_pays * slots * 65536
 let dq_v_partials = dq_qk_partials + dq_pays * slots * 131072
-let joins = dk_splits != 0 or dv_splits != 0 or dq_splits != 0
+let joins = dk_dv_splits != 0 or dq_splits != 0
+
+let counts = sums + 4 * heads * head_sums
+# The deltas are found beside the first sweep if a third of the SMs can stay well ahead of it, and its first wave of tiles
+# needs at most half of the heads.
+let least_preparers = max(ceil_div(ctas, 6), ceil_div(2 * rows * prepared_bytes, 36 * max(1, dk_dv_even)))
+let first_heads = max(1, ceil_div(ctas, max(1, dk_dv_head_tiles)))
+let suits_beside = 3 * least_preparers <= ctas + 2 and 2 * first_heads <= dk_dv_batch_heads and rows * prepared_bytes >= device.l2_bytes / 2
+let preparers = (may_prepare_beside and attends and joins == 0 and suits_beside) * least_preparers
+let band_counts = (preparers > 0) * (counts)
+let clears = accumulate == 0 and attends == 0
 
 step prepare
-  let clears = accumulate == 0 and attends == 0
-  grid min(ceil_div(max(rows, clears * batch_entries * args.kv_len), 32), 16 * device.sm_count)
+  grid min(ceil_div(max(rows, clears * batch_entries * args.kv_len), 32), select(preparers, 1 + clears * device.sm_count, 16 * device.sm_count))
   threads 256
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
@@ -212,11 +206,66 @@ step prepare
   i64 delta_batch_stride = heads * args.q_len
   i64 delta_token_stride = 1
   i64 delta_head_stride = args.q_len
-  float* sums = 0
-  i64 sum_chunks = 0
+  float* sums = sums
+  i64 head_sums = head_sums
+  u8* zeros = select(preparers, counts, sums)
+  i64 zero_chunks = (preparers == 0) * heads * head_sums / 4 + all_count_bytes / 16
+  u32* band_counts = band_counts
   int* q_starts = args.q_starts
   int* kv_starts = args.kv_starts
-  u32 rows = rows
+  u32 rows = (preparers == 0) * rows
+  u32 heads = heads
+  u32 kv_heads = kv_heads
+  int batch = args.batch
+  int q_len = args.q_len
+  int kv_len = args.kv_len
+  int attends = attends
+  int clears = clears
+
+step prepare_heads
+  when preparers > 0
+  grid preparers
+  threads 1024
+  u16* o = args.o.data
+  i64 o_batch_stride = args.o.batch_stride
+  i64 o_token_stride = args.o.token_stride
+  i64 o_head_stride = args.o.head_stride
+  u16* d_o = args.d_o.data
+  i64 d_o_batch_stride = args.d_o.batch_stride
+  i64 d_o_token_stride = args.d_o.token_stride
+  i64 d_o_head_stride = args.d_o.head_stride
+  float* lse = args.lse.data
+  i64 lse_batch_stride = args.lse.batch_stride
+  i64 lse_token_stride = args.lse.token_stride
+  i64 lse_head_stride = args.lse.head_stride
+  float* d_lse = args.d_lse.data
+  i64 d_lse_batch_stride = args.d_lse.batch_stride
+  i64 d_lse_token_stride = args.d_lse.token_stride
+  i64 d_lse_head_stride = args.d_lse.head_stride
+  float* d_q = args.d_q.data
+  i64 d_q_batch_stride = args.d_q.batch_stride
+  i64 d_q_token_stride = args.d_q.token_stride
+  i64 d_q_head_stride = args.d_q.head_stride
+  float* d_k = args.d_k.data
+  i64 d_k_batch_stride = args.d_k.batch_stride
+  i64 d_k_token_stride = args.d_k.token_stride
+  i64 d_k_head_stride = args.d_k.head_stride
+  float* d_v = args.d_v.data
+  i64 d_v_batch_stride = args.d_v.batch_stride
+  i64 d_v_token_stride = args.d_v.token_stride
+  i64 d_v_head_stride = args.d_v.head_stride
+  float* delta = delta
+  i64 delta_batch_stride = heads * args.q_len
+  i64 delta_token_stride = 1
+  i64 delta_head_stride = args.q_len
+  float* sums = sums
+  i64 head_sums = head_sums
+  u8* zeros = select(preparers, counts, sums)
+  i64 zero_chunks = (preparers == 0) * heads * head_sums / 4 + all_count_bytes / 16
+  u32* band_counts = band_counts
+  int* q_starts = args.q_starts
+  int* kv_starts = args.kv_starts
+  u32 rows = (preparers == 0) * rows
   u32 heads = heads
   u32 kv_heads = kv_heads
   int batch = args.batch
@@ -226,15 +275,15 @@ step prepare
   int clears = clears
 
 step split_tiles
-  when attends and dk_splits != 0
+  when attends and dk_dv_splits != 0
   threads 1024
   shared 8704
   u32 section_heads = 1
-  u32 last_section = dk_batch_heads
-  u32 tile_run = select(group > 1, min(ceil_div(dk_head_tiles, 8), 8), 1)
-  u32 tiles = dk_tiles
-  u32 head_tiles = dk_head_tiles
-  u32 batch_heads = dk_batch_heads
+  u32 last_section = dk_dv_batch_heads
+  u32 tile_run = select(group > 1, min(ceil_div(dk_dv_head_tiles, 8), 8), 1)
+  u32 tiles = dk_dv_tiles
+  u32 head_tiles = dk_dv_head_tiles
+  u32 batch_heads = dk_dv_batch_heads
   u32 heads = kv_heads
   int lead = 0
   u32 group = group
@@ -243,72 +292,9 @@ step split_tiles
   int lower = lower
   int upper = upper
   float scale = args.scale
-  u32* counter = 0
-  TensorMap own_qk = args.k.data, 2, 128
-    axis 256, 2, 64
-    axis args.kv_len, 2 * args.k.token_stride, 64
-    axis kv_heads, 2 * args.k.head_stride, 1
-    axis batch_entries, 2 * args.k.batch_stride, 1
-  TensorMap own_vo = args.v.data, 2, 128
-    axis 256, 2, 64
-    axis args.kv_len, 2 * args.v.token_stride, 64
-    axis kv_heads, 2 * args.v.head_stride, 1
-    axis batch_entries, 2 * args.v.batch_stride, 1
-  TensorMap walked_qk = args.q.data, 2, 128
-    axis 256, 2, 64
-    axis args.q_len, 2 * args.q.token_stride, 32
-    axis heads, 2 * args.q.head_stride, 1
-    axis batch_entries, 2 * args.q.batch_stride, 1
-  TensorMap walked_vo = args.d_o.data, 2, 128
-    axis 256, 2, 64
-    axis args.q_len, 2 * args.d_o.token_stride, 32
-    axis heads, 2 * args.d_o.head_stride, 1
-    axis batch_entries, 2 * args.d_o.batch_stride, 1
-  float* lse = args.lse.data
-  i64 lse_batch_stride = args.lse.batch_stride
-  i64 lse_token_stride = args.lse.token_stride
-  i64 lse_head_stride = args.lse.head_stride
-  float* delta = delta
-  i64 delta_batch_stride = heads * args.q_len
-  i64 delta_token_stride = 1
-  i64 delta_head_stride = args.q_len
-  float* d_qk = args.d_k.data
-  i64 d_qk_batch_stride = args.d_k.batch_stride
-  i64 d_qk_token_stride = args.d_k.token_stride
-  i64 d_qk_head_stride = args.d_k.head_stride
-  float* d_v = args.d_v.data
-  i64 d_v_batch_stride = args.d_v.batch_stride
-  i64 d_v_token_stride = args.d_v.token_stride
-  i64 d_v_head_stride = args.d_v.head_stride
-  int accumulates = accumulate
-  u32 leading_tiles = select(dk_splits, dk_leading, dk_tiles)
-  u8* splits = dk_splits
-  float* qk_partials = dk_qk_partials
-  float* v_partials = dk_v_partials
-  int sweep = 0
-  int slots = slots
-  u32 takers = dk_takers
-  u32 slot_sixteenths = 50
-
-step split_tiles
-  when attends and dv_splits != 0
-  threads 1024
-  shared 8704
-  u32 section_heads = 1
-  u32 last_section = dv_batch_heads
-  u32 tile_run = select(group > 1, min(ceil_div(dv_head_tiles, 8), 8), 1)
-  u32 tiles = dv_tiles
-  u32 head_tiles = dv_head_tiles
-  u32 batch_heads = dv_batch_heads
-  u32 heads = kv_heads
-  int lead = 0
-  u32 group = group
-  int q_len = args.q_len
-  int kv_len = args.kv_len
-  int lower = lower
-  int upper = upper
-  float scale = args.scale
-  u32* counter = 0
+  u32* counter = select(preparers, band_counts + count_bytes + 0, 0)
+  u32* band_counts = band_counts
+  u32 full_band_count = group * ceil_div(args.q_len, 32)
   TensorMap own_qk = args.k.data, 2, 128
     axis 256, 2, 64
     axis args.kv_len, 2 * args.k.token_stride, 64
@@ -346,13 +332,13 @@ step split_tiles
   i64 d_v_token_stride = args.d_v.token_stride
   i64 d_v_head_stride = args.d_v.head_stride
   int accumulates = accumulate
-  u32 leading_tiles = select(dv_splits, dv_leading, dv_tiles)
-  u8* splits = dv_splits
-  float* qk_partials = dv_qk_partials
-  float* v_partials = dv_v_partials
-  int sweep = 1
+  u32 leading_tiles = select(dk_dv_splits, dk_dv_leading, dk_dv_tiles)
+  u8* splits = dk_dv_splits
+  float* qk_partials = dk_dv_qk_partials
+  float* v_partials = dk_dv_v_partials
+  int sweep = 0
   int slots = slots
-  u32 takers = dv_takers
+  u32 takers = dk_dv_takers
   u32 slot_sixteenths = 65
 
 step split_tiles
@@ -373,7 +359,9 @@ step split_tiles
   int lower = lower
   int upper = upper
   float scale = args.scale
-  u32* counter = 0
+  u32* counter = select(preparers, band_counts + count_bytes + 4, 0)
+  u32* band_counts = band_counts
+  u32 full_band_count = group * ceil_div(args.q_len, 32)
   TensorMap own_qk = args.q.data, 2, 128
     axis 256, 2, 64
     axis args.q_len, 2 * args.q.token_stride, 64
@@ -415,22 +403,22 @@ step split_tiles
   u8* splits = dq_splits
   float* qk_partials = dq_qk_partials
   float* v_partials = dq_v_partials
-  int sweep = 2
+  int sweep = 1
   int slots = slots
   u32 takers = dq_takers
   u32 slot_sixteenths = 50
 
-step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dk
+step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dk_dv
   when attends
-  grid min(dk_tiles + (dk_splits != 0) * min(slots, dk_takers), ctas)
+  grid min(dk_dv_tiles + (dk_dv_splits != 0) * min(slots, dk_dv_takers), ctas)
   threads 384
-  shared 231552
+  shared 221904
   u32 section_heads = 1
-  u32 last_section = dk_batch_heads
-  u32 tile_run = select(group > 1, min(ceil_div(dk_head_tiles, 8), 8), 1)
-  u32 tiles = dk_tiles
-  u32 head_tiles = dk_head_tiles
-  u32 batch_heads = dk_batch_heads
+  u32 last_section = dk_dv_batch_heads
+  u32 tile_run = select(group > 1, min(ceil_div(dk_dv_head_tiles, 8), 8), 1)
+  u32 tiles = dk_dv_tiles
+  u32 head_tiles = dk_dv_head_tiles
+  u32 batch_heads = dk_dv_batch_heads
   u32 heads = kv_heads
   int lead = 0
   u32 group = group
@@ -439,73 +427,9 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dk
   int lower = lower
   int upper = upper
   float scale = args.scale
-  u32* counter = 0
-  TensorMap own_qk = args.k.data, 2, 128
-    axis 256, 2, 64
-    axis args.kv_len, 2 * args.k.token_stride, 64
-    axis kv_heads, 2 * args.k.head_stride, 1
-    axis batch_entries, 2 * args.k.batch_stride, 1
-  TensorMap own_vo = args.v.data, 2, 128
-    axis 256, 2, 64
-    axis args.kv_len, 2 * args.v.token_stride, 64
-    axis kv_heads, 2 * args.v.head_stride, 1
-    axis batch_entries, 2 * args.v.batch_stride, 1
-  TensorMap walked_qk = args.q.data, 2, 128
-    axis 256, 2, 64
-    axis args.q_len, 2 * args.q.token_stride, 32
-    axis heads, 2 * args.q.head_stride, 1
-    axis batch_entries, 2 * args.q.batch_stride, 1
-  TensorMap walked_vo = args.d_o.data, 2, 128
-    axis 256, 2, 64
-    axis args.q_len, 2 * args.d_o.token_stride, 32
-    axis heads, 2 * args.d_o.head_stride, 1
-    axis batch_entries, 2 * args.d_o.batch_stride, 1
-  float* lse = args.lse.data
-  i64 lse_batch_stride = args.lse.batch_stride
-  i64 lse_token_stride = args.lse.token_stride
-  i64 lse_head_stride = args.lse.head_stride
-  float* delta = delta
-  i64 delta_batch_stride = heads * args.q_len
-  i64 delta_token_stride = 1
-  i64 delta_head_stride = args.q_len
-  float* d_qk = args.d_k.data
-  i64 d_qk_batch_stride = args.d_k.batch_stride
-  i64 d_qk_token_stride = args.d_k.token_stride
-  i64 d_qk_head_stride = args.d_k.head_stride
-  float* d_v = args.d_v.data
-  i64 d_v_batch_stride = args.d_v.batch_stride
-  i64 d_v_token_stride = args.d_v.token_stride
-  i64 d_v_head_stride = args.d_v.head_stride
-  int accumulates = accumulate
-  u32 leading_tiles = select(dk_splits, dk_leading, dk_tiles)
-  u8* splits = dk_splits
-  float* qk_partials = dk_qk_partials
-  float* v_partials = dk_v_partials
-  int sweep = 0
-  int slots = slots
-  u32 takers = dk_takers
-  u32 slot_sixteenths = 50
-
-step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dv
-  when attends
-  grid min(dv_tiles + (dv_splits != 0) * min(slots, dv_takers), ctas)
-  threads 384
-  shared 216768
-  u32 section_heads = 1
-  u32 last_section = dv_batch_heads
-  u32 tile_run = select(group > 1, min(ceil_div(dv_head_tiles, 8), 8), 1)
-  u32 tiles = dv_tiles
-  u32 head_tiles = dv_head_tiles
-  u32 batch_heads = dv_batch_heads
-  u32 heads = kv_heads
-  int lead = 0
-  u32 group = group
-  int q_len = args.q_len
-  int kv_len = args.kv_len
-  int lower = lower
-  int upper = upper
-  float scale = args.scale
-  u32* counter = 0
+  u32* counter = select(preparers, band_counts + count_bytes + 0, 0)
+  u32* band_counts = band_counts
+  u32 full_band_count = group * ceil_div(args.q_len, 32)
   TensorMap own_qk = args.k.data, 2, 128
     axis 256, 2, 64
     axis args.kv_len, 2 * args.k.token_stride, 64
@@ -543,13 +467,13 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dv
   i64 d_v_token_stride = args.d_v.token_stride
   i64 d_v_head_stride = args.d_v.head_stride
   int accumulates = accumulate
-  u32 leading_tiles = select(dv_splits, dv_leading, dv_tiles)
-  u8* splits = dv_splits
-  float* qk_partials = dv_qk_partials
-  float* v_partials = dv_v_partials
-  int sweep = 1
+  u32 leading_tiles = select(dk_dv_splits, dk_dv_leading, dk_dv_tiles)
+  u8* splits = dk_dv_splits
+  float* qk_partials = dk_dv_qk_partials
+  float* v_partials = dk_dv_v_partials
+  int sweep = 0
   int slots = slots
-  u32 takers = dv_takers
+  u32 takers = dk_dv_takers
   u32 slot_sixteenths = 65
 
 step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dq
@@ -571,7 +495,9 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dq
   int lower = lower
   int upper = upper
   float scale = args.scale
-  u32* counter = 0
+  u32* counter = select(preparers, band_counts + count_bytes + 4, 0)
+  u32* band_counts = band_counts
+  u32 full_band_count = group * ceil_div(args.q_len, 32)
   TensorMap own_qk = args.q.data, 2, 128
     axis 256, 2, 64
     axis args.q_len, 2 * args.q.token_stride, 64
@@ -613,7 +539,7 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dq
   u8* splits = dq_splits
   float* qk_partials = dq_qk_partials
   float* v_partials = dq_v_partials
-  int sweep = 2
+  int sweep = 1
   int slots = slots
   u32 takers = dq_takers
   u32 slot_sixteenths = 50
@@ -626,16 +552,16 @@ step join_gradients
   i64 d_k_batch_stride = args.d_k.batch_stride
   i64 d_k_token_stride = args.d_k.token_stride
   i64 d_k_head_stride = args.d_k.head_stride
-  u8* k_splits = dk_splits
-  float* k_partials = dk_qk_partials
-  u32 k_tile = 128
+  u8* k_splits = dk_dv_splits
+  float* k_partials = dk_dv_qk_partials
+  u32 k_tile = 64
   float* d_v = args.d_v.data
   i64 d_v_batch_stride = args.d_v.batch_stride
   i64 d_v_token_stride = args.d_v.token_stride
   i64 d_v_head_stride = args.d_v.head_stride
-  u8* v_splits = dv_splits
-  float* v_partials = dv_v_partials
-  u32 v_tile = 128
+  u8* v_splits = dk_dv_splits
+  float* v_partials = dk_dv_v_partials
+  u32 v_tile = 64
   float* d_q = args.d_q.data
   i64 d_q_batch_stride = args.d_q.batch_stride
   i64 d_q_token_stride = args.d_q.token_stride
@@ -647,20 +573,15 @@ step join_gradients
   int accumulates = accumulate
 
 # Estimated cycles of the busiest SM. A tile costs a few blocks more than it walks.
-let dk_whole = (group * ceil_div(mean_keys * planned_queries / planned_length, 32) + 2) * 2592 * ceil_div(dk_planned_tiles, ctas)
-let dk_split = (group * ceil_div(mean_keys * planned_queries / planned_length, 32) + 2) * 2592 * dk_planned_tiles * 9 / (8 * min(ctas, dk_room)) + dk_overhead
-let dk_is_split = dk_room > 1 and dk_split < max(dk_whole, (group * ceil_div(planned_keys * planned_queries / planned_length, 32) + 2) * 2592)
-let dk_longest = select(dk_is_split, 0, (group * ceil_div(planned_keys * planned_queries / planned_length, 32) + 2) * 2592)
-let dk_share = select(dk_is_split, dk_split, dk_whole)
-let dv_whole = (group * ceil_div(mean_keys * planned_queries / planned_length, 48) + 2) * 2016 * ceil_div(dv_planned_tiles, ctas)
-let dv_split = (group * ceil_div(mean_keys * planned_queries / planned_length, 48) + 2) * 2016 * dv_planned_tiles * 9 / (8 * min(ctas, dv_room)) + dv_overhead
-let dv_is_split = dv_room > 1 and dv_split < max(dv_whole, (group * ceil_div(planned_keys * planned_queries / planned_length, 48) + 2) * 2016)
-let dv_longest = select(dv_is_split, 0, (group * ceil_div(planned_keys * planned_queries / planned_length, 48) + 2) * 2016)
-let dv_share = select(dv_is_split, dv_split, dv_whole)
+let dk_dv_whole = (group * ceil_div(mean_keys * planned_queries / planned_length, 48) + 2) * 2016 * ceil_div(dk_dv_planned_tiles, ctas)
+let dk_dv_split = (group * ceil_div(mean_keys * planned_queries / planned_length, 48) + 2) * 2016 * dk_dv_planned_tiles * 9 / (8 * min(ctas, dk_dv_room)) + dk_dv_overhead
+let dk_dv_is_split = dk_dv_room > 1 and dk_dv_split < max(dk_dv_whole, (group * ceil_div(planned_keys * planned_queries / planned_length, 48) + 2) * 2016)
+let dk_dv_longest = select(dk_dv_is_split, 0, (group * ceil_div(planned_keys * planned_queries / planned_length, 48) + 2) * 2016)
+let dk_dv_share = select(dk_dv_is_split, dk_dv_split, dk_dv_whole)
 let dq_whole = (ceil_div(mean_keys, 32) + 2) * 2592 * ceil_div(dq_planned_tiles, ctas)
 let dq_split = (ceil_div(mean_keys, 32) + 2) * 2592 * dq_planned_tiles * 9 / (8 * min(ctas, dq_room)) + dq_overhead
 let dq_is_split = dq_room > 1 and dq_split < max(dq_whole, (ceil_div(planned_keys, 32) + 2) * 2592)
 let dq_longest = select(dq_is_split, 0, (ceil_div(planned_keys, 32) + 2) * 2592)
 let dq_share = select(dq_is_split, dq_split, dq_whole)
-let sweeping = max(dk_share + dv_share + dq_share, max(max(max(0, dk_longest), dv_longest), dq_longest))
+let sweeping = max(dk_dv_share + dq_share, max(max(0, dk_dv_longest), dq_longest))
 cost sweeping

@@ -60,6 +60,8 @@ struct Arguments {
   int bias_has_pairs;
   Strided<float> d_bias;
   u32* counter;
+  u32* band_counts;
+  u32 full_band_count;
   TensorMap own_qk;
   TensorMap own_vo;
   TensorMap walked_qk;
@@ -93,7 +95,10 @@ struct PrepareArguments {
   Strided<u16> d_v;
   Strided<float> delta;
   float* sums;
-  i64 sum_chunks;
+  i64 head_sums;
+  u8* zeros;
+  i64 zero_chunks;
+  u32* band_counts;
   int* q_starts;
   int* kv_starts;
   u32 rows;
@@ -193,6 +198,12 @@ constexpr int WARPGROUPS = 2;
 constexpr int THREADS = 128 * (1 + WARPGROUPS + FUSES_DQ);
 constexpr bool SURVEYS = false;  // whether finding a tile takes a whole warp
 
+// Each 64 of a tile's own rows have a buffer, which one consumer reads, or a pair of them.
+template <class Sweep>
+constexpr int OWN_BUFFERS = Sweep::TILE / 64;
+template <class Sweep>
+constexpr bool IS_PAIRED = OWN_BUFFERS<Sweep> < WARPGROUPS;
+
 // OWN_STAGES counts the buffers for each warpgroup's own rows, and STAGES those for the walked blocks. The first
 // HELD_STEPS k16 steps of S read the own rows from registers, which saves shared-memory bandwidth on short blocks.
 template <class Sweep>
@@ -220,18 +231,22 @@ constexpr int HELD_STEPS<QuerySweep> = 0;
 #include "tma/pipe.cuh"
 #include "families/wgmma/step.cuh"
 
+constexpr u32 BAND_QUERIES = 32;
+DEVICE void clear_sums(const PrepareArguments& /*args*/, int /*batch*/, int /*head*/, int /*first_query*/) {}
+#include "backward/prepare_heads.cuh"
+
 // The LSE and delta of a block's queries, which are the columns in a sweep of keys.
 template <int COUNT>
 using Columns = Statistics<COUNT>;
 
 template <class Sweep>
 struct Shared {
-  Tile<64, HEAD_DIM> own_qk[WARPGROUPS][OWN_STAGES<Sweep>];
+  Tile<64, HEAD_DIM> own_qk[OWN_BUFFERS<Sweep>][OWN_STAGES<Sweep>];
   Tile<Sweep::BLOCK, HEAD_DIM> walked_qk[STAGES<Sweep>];
   Tile<Sweep::BLOCK, V_HEAD_DIM> walked_vo[STAGES<Sweep>];
-  Tile<Sweep::GIVES_QK ? 64 : 1, V_HEAD_DIM> own_vo[WARPGROUPS][OWN_STAGES<Sweep>];  // unused by a sweep of dV alone
+  Tile<Sweep::GIVES_QK ? 64 : 1, V_HEAD_DIM> own_vo[OWN_BUFFERS<Sweep>][OWN_STAGES<Sweep>];  // unused by a sweep of dV alone
   Columns<Sweep::BLOCK> statistics[STAGES<Sweep>];
-  Gate own_gates[WARPGROUPS][OWN_STAGES<Sweep>], walked_gates[STAGES<Sweep>];
+  Gate own_gates[OWN_BUFFERS<Sweep>][OWN_STAGES<Sweep>], walked_gates[STAGES<Sweep>];
   Barrier work_wanted;  // signalled when the block loader nears the end of its tile
   WorkQueue queue;
   SweepPart parts[WorkQueue::SLOTS / 2];  // the parts of the latest tiles in the queue; at most four are in use
@@ -240,7 +255,7 @@ struct Shared {
 
   DEVICE void init() {
     for (auto& gates : own_gates) {
-      for (Gate& gate : gates) gate.init(Sweep::GIVES_QK ? 2 : 1, FUSES_DQ ? 8 : 4);
+      for (Gate& gate : gates) gate.init(Sweep::GIVES_QK ? 2 : 1, FUSES_DQ || IS_PAIRED<Sweep> ? 8 : 4);
     }
     // Threads write and read a stage's statistics themselves, so each of them arrives, and not one for its warp.
     for (Gate& gate : walked_gates) gate.init(Sweep::OF_KEYS ? 2 + 32 : 2, 128 * WARPGROUPS);
@@ -279,12 +294,12 @@ DEVICE void load_own_rows(const Arguments& args, Shared<Sweep>& shared, const Wo
   const OwnRows<Sweep> own = {args, work, Sweep::own_span(args, work), Sweep::own_head(work)};
   // A single buffer is freed only just before it is needed again, so prefetch its rows into L2 meanwhile.
   NO_UNROLL
-  for (int w = 0; OWN_STAGES<Sweep> == 1 && w < WARPGROUPS; w++) {
+  for (int w = 0; OWN_STAGES<Sweep> == 1 && w < OWN_BUFFERS<Sweep>; w++) {
     own.prefetch(shared.own_qk[w][0], args.own_qk, w);
     if (Sweep::GIVES_QK) own.prefetch(shared.own_vo[w][0], args.own_vo, w);
   }
   NO_UNROLL
-  for (int w = 0; w < WARPGROUPS; w++) {
+  for (int w = 0; w < OWN_BUFFERS<Sweep>; w++) {
     cursor.wait_free(shared.own_gates[w]);
     Barrier& full = shared.own_gates[w][cursor.stage].full;
     own.load(shared.own_qk[w][cursor.stage], full, args.own_qk, w);
@@ -329,14 +344,16 @@ DEVICE void load_tiles(const Arguments& args, Shared<Sweep>& shared) {
   }
 }
 
-// Calls fill(stage, work, head, first row, whether the tile nears its end) for each block, once its stage is free.
-template <class Sweep, class Fill>
-DEVICE void fill_stages(const Arguments& args, Shared<Sweep>& shared, Fill fill) {
+// Calls begin(work) for each tile, and fill(stage, work, head, first row, whether the tile nears its end) for each of its
+// blocks, once the stage is free.
+template <class Sweep, class Begin, class Fill>
+DEVICE void fill_stages(const Arguments& args, Shared<Sweep>& shared, Begin begin, Fill fill) {
   Cursor<STAGES<Sweep>> cursor;
   NO_UNROLL
   for (u32 n = 0;; n++) {
     const Work& work = shared.queue.take(n);
     if (!work.blocks) return;
+    begin(work);
     const Path<Sweep> path(args, work);
     const SweepPart& part = shared.part(n);
     NO_UNROLL
@@ -354,7 +371,7 @@ constexpr bool GATHERS = !Sweep::OF_KEYS && KeyLoad<Sweep::BLOCK>::TAKES_A_WARP;
 
 template <class Sweep>
 DEVICE void load_blocks(const Arguments& args, Shared<Sweep>& shared) {
-  fill_stages(args, shared, [&](u32 stage, const Work& work, int head, int row, bool nears_end) {
+  fill_stages(args, shared, [](const Work& /*work*/) {}, [&](u32 stage, const Work& work, int head, int row, bool nears_end) {
     Barrier& full = shared.walked_gates[stage].full;
     if constexpr (Sweep::OF_KEYS) {
       shared.walked_qk[stage].load(full, args.walked_qk, row, head, work.sequence.queries(args));
@@ -373,7 +390,11 @@ DEVICE void load_blocks(const Arguments& args, Shared<Sweep>& shared) {
 // Loads each block's LSE and delta. A whole warp does it with plain loads, since they need not be aligned for TMA.
 template <class Sweep>
 DEVICE void load_statistics(const Arguments& args, Shared<Sweep>& shared) {
-  fill_stages(args, shared, [&](u32 stage, const Work& work, int head, int row, bool /*nears_end*/) {
+  const auto await_deltas = [&](const Work& work) {
+    if (!Sweep::IS_FIRST || !args.band_counts) return;
+    await_count(&args.band_counts[work.sequence.queries(args).batch * args.heads + work.kv_head], args.full_band_count);
+  };
+  fill_stages(args, shared, await_deltas, [&](u32 stage, const Work& work, int head, int row, bool /*nears_end*/) {
     constexpr int SHARE = (Sweep::BLOCK + 31) / 32;
     const StatisticSource source(args, work.sequence.queries(args), head);
     Statistic own[SHARE];
@@ -390,7 +411,9 @@ DEVICE void load_statistics(const Arguments& args, Shared<Sweep>& shared) {
 // The backward's main loop. A consumer issues a block's S and dP together with the previous block's last gradient GEMM
 // ("sum"), and computes P and dS while the other consumers' GEMMs run. With accumulators for both dK and dV there are
 // no registers for S and dP at once, so dP is then issued late, with the GEMM for dV.
-template <class Sweep>
+//
+// A Role says which of the sweep's gradients this consumer accumulates.
+template <class Sweep, class Role = Sweep>
 class Consumer {
  public:
   DEVICE Consumer(const Arguments& args, Shared<Sweep>& shared, int warpgroup, int warp)
@@ -405,13 +428,14 @@ class Consumer {
       const int warp_row = first_row + 16 * warp;
       const SweepPart& part = shared.part(n);
       walk(work, part, uniform(Path<Sweep>::blocks(args, work, first_row, 64)), tile_blocks, warp_row);
-      finish_part<Sweep>(args, work, uniform(part.slot), warp_row, d_qk, d_v);
+      finish_part<Role>(args, work, uniform(part.slot), warp_row, d_qk, d_v);
     }
   }
 
  private:
   static constexpr int BLOCK = Sweep::BLOCK;
-  static constexpr bool DP_IS_LATE = Sweep::GIVES_QK && Sweep::GIVES_V, DP_IS_EARLY = Sweep::GIVES_QK && !DP_IS_LATE;
+  static constexpr bool DP_IS_LATE = Role::GIVES_QK && Role::GIVES_V, DP_IS_EARLY = Role::GIVES_QK && !DP_IS_LATE;
+  static constexpr bool FOLLOWS = IS_PAIRED<Sweep> && Role::GIVES_QK;
   using Scores = Fragment<BLOCK>;
   using Weights = PackedFragment<Element, BLOCK>;
   using OwnColumns = Columns<BLOCK>;
@@ -431,11 +455,12 @@ class Consumer {
     const OwnStatistics<Sweep, Scores> rows(args, work, warp_row);
     Scores scores, d_weights;  // S and dP
     Weights weights, d_scores;  // P and dS, rounded to 16 bits
-    Weights& factors = Sweep::GIVES_QK ? d_scores : weights;  // the A operand of the GEMM issued with the next S
+    Weights& factors = Role::GIVES_QK ? d_scores : weights;  // the A operand of the GEMM issued with the next S
     const SweepPart own = Step<Sweep>::within(args, tile_blocks, blocks, {0, uniform(part.begin), uniform(part.end), 0});
     Step<Sweep> step(args, tile_blocks, own.begin, own.end);
     own_cursor.wait_full(shared.own_gates[warpgroup]);
-    shared.own_qk[warpgroup][own_cursor.stage].read_rows(16 * warp, held);
+    FOLLOWS ? shared.own_vo[warpgroup][own_cursor.stage].read_rows(16 * warp, held)
+            : shared.own_qk[warpgroup][own_cursor.stage].read_rows(16 * warp, held);
     skip_steps(own.begin - uniform(part.begin));
     auto before = cursor;
     cursor.wait_full(shared.walked_gates);
@@ -447,16 +472,13 @@ class Consumer {
       const OwnColumns& columns = shared.statistics[cursor.stage];
       const int member = Sweep::member_at(path, step.block, step.member);
       BlockGradient gradient(args, work, {warp_row, path.column(step.block), member}, rows, columns);
-      gradient.survey(blocks.is_full(step.block));
+      if constexpr (!FOLLOWS) gradient.survey(blocks.is_full(step.block));
       step.advance(args);
       await_sums(factors);
-      pin(scores.value);
+      if constexpr (!FOLLOWS) pin(scores.value);
       if constexpr (DP_IS_EARLY) pin(d_weights.value);
       shared.walked_gates[before.stage].free.arrive(adds);
-      gradient.sift(scores);
-      gradient.weigh(scores, weights, [&] {
-        if constexpr (DP_IS_EARLY) gradient.differentiate(scores, d_weights, d_scores);
-      });
+      weigh(gradient, scores, d_weights, weights, d_scores);
       if constexpr (DP_IS_LATE) differentiate_late(gradient, scores, weights, d_scores, adds);
 
       before = cursor;
@@ -471,6 +493,14 @@ class Consumer {
     await_sums(factors);
     shared.walked_gates[before.stage].free.arrive();
     skip_steps(uniform(part.end) - own.end);
+  }
+
+  // Computes P, and dS too if dP is ready.
+  DEVICE void weigh(BlockGradient& gradient, Scores& scores, const Scores& d_weights, Weights& weights, Weights& d_scores) const {
+    gradient.sift(scores);
+    gradient.weigh(scores, weights, [&] {
+      if constexpr (DP_IS_EARLY) gradient.differentiate(scores, d_weights, d_scores);
+    });
   }
 
   DEVICE void differentiate_late(const BlockGradient& gradient, Scores& weighed, Weights& weights,
@@ -499,18 +529,19 @@ class Consumer {
   DEVICE u32 own_stage() const { return own_cursor.stage + opaque(cursor.lap) / 2; }
 
   DEVICE void issue_scores(Scores& scores, Scores& d_weights) {
+    if constexpr (FOLLOWS) return issue_d_weights(d_weights);
     multiply<HEAD_DIM, HELD_STEPS<Sweep>>(scores, shared.own_qk[warpgroup], shared.walked_qk);
     wgmma_commit();
     if constexpr (DP_IS_EARLY) issue_d_weights(d_weights);
   }
 
   DEVICE void issue_d_weights(Scores& d_weights) {
-    multiply<V_HEAD_DIM, 0>(d_weights, shared.own_vo[warpgroup], shared.walked_vo);
+    multiply<V_HEAD_DIM, FOLLOWS ? HELD_STEPS<Sweep> : 0>(d_weights, shared.own_vo[warpgroup], shared.walked_vo);
     wgmma_commit();
   }
 
   DEVICE void issue_last_sum(Weights& factors, u32 stage, bool adds) {
-    if constexpr (Sweep::GIVES_QK) {
+    if constexpr (Role::GIVES_QK) {
       issue_sum(d_qk, factors, operand(shared.walked_qk, stage), adds);
     } else {
       issue_sum(d_v, factors, operand(shared.walked_vo, stage), adds);
@@ -545,7 +576,7 @@ class Consumer {
   DEVICE void await_sums(Weights& factors) {
     wgmma_wait<0>();
     pin(factors.pair);
-    Sweep::GIVES_QK ? pin(d_qk.value) : pin(d_v.value);
+    Role::GIVES_QK ? pin(d_qk.value) : pin(d_v.value);
   }
 };
 
@@ -559,13 +590,16 @@ DEVICE void run_sweep(const Arguments& args) {
   }
   fence_shared_for_async();
   sync_cta();
-  // The first sweep follows `prepare`, which has waited for earlier kernels and writes nothing that warps 0 and 1 load,
-  // so those warps need wait only for a list of parts. Later sweeps depend only on the launches before the first, and so
-  // run alongside the sweep before them.
-  if (warp >= 2 || args.splits) Sweep::IS_FIRST ? join_stream() : begin_beside_earlier();
+  // Later sweeps depend only on the launches before the first, and so run alongside the sweep before them.
+  if (!Sweep::IS_FIRST) begin_beside_earlier();
+  if (Sweep::IS_FIRST && args.splits) join_stream();
 
   if (warp < 4) {
     release_registers<56>();
+    // The launch before the first sweep has waited for earlier kernels. So only warp 2, which loads the deltas, need wait for
+    // it, and the consumers wait for warp 2. Beside prepare_heads, warp 2 waits for one head at a time; the idle warp 3 then
+    // waits for the whole launch, which keeps later launches from starting before it ends.
+    if (Sweep::IS_FIRST && warp == (args.band_counts ? 3 : 2)) join_stream();
     if (warp == 0 && SURVEYS) return deal_tiles(args, shared);
     if (warp == 1 && GATHERS<Sweep>) return load_blocks(args, shared);
     if (warp == 2 && Sweep::OF_KEYS) return load_statistics(args, shared);

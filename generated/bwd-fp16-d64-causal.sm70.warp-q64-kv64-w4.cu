@@ -8,8 +8,7 @@
 //   Q, dO     K, V      Q K', dO V'           dQ += dS K
 //   K, V      Q, dO     K Q', V dO'           dK += dS Q,  dV += P dO
 //
-// "qk" means Q or K, and "vo" means V or dO. Each walked tensor has one buffer: "qk" loads while dP is computed, and
-// the next "vo" while dQ or dK is accumulated.
+// "qk" means Q or K, and "vo" means V or dO.
 #include "core/span.cuh"
 #include "core/soft_dtypes.cuh"
 
@@ -70,7 +69,10 @@ struct PrepareArguments {
   Strided<u16> d_v;
   Strided<float> delta;
   float* sums;
-  i64 sum_chunks;
+  i64 head_sums;
+  u8* zeros;
+  i64 zero_chunks;
+  u32* band_counts;
   int* q_starts;
   int* kv_starts;
   u32 rows;
@@ -169,6 +171,52 @@ constexpr bool EAGER = false;
 template <int WARP_ROWS, int BLOCK, int CHANNELS>
 using Atom = M8N8K4Atom<WARP_ROWS, BLOCK, CHANNELS, CHANNELS>;
 
+// Loads the CTA's own tile. Copies by cp.async are awaited later, together with the first block's.
+template <class Sweep, int CHANNELS, class Buffer>
+DEVICE void load_own(const Arguments& args, const Work& work, Buffer& buffer, const Strided<u16>& tensor) {
+  Loader<Buffer, CHANNELS> loader(buffer);
+  loader.fetch({tensor, Sweep::own_span(args, work), Sweep::own_head(work)}, work.row);
+  if (loader.HOLDS_REGISTERS) loader.finish();
+}
+
+// A tile's walk for one query head ("member") of its GQA group, which covers the blocks [begin, end) of its path.
+template <class Sweep>
+struct Walk {
+  const Arguments& args;
+  const Work& work;
+  Path<Sweep> path;
+  int member, first_head, begin, end;
+
+  DEVICE int member_at(int block) const { return Sweep::member_at(path, block, member); }
+  DEVICE int head(int block) const { return first_head + Sweep::member_at(path, block, 0); }
+
+  // Starts to load a block of a walked tensor. Its rows are found anew each time, so that they hold no registers in between.
+  template <class AnyLoader>
+  DEVICE void fetch(AnyLoader&& loader, const Strided<u16>& tensor, int block) const {
+    loader.fetch(Source(tensor, Sweep::walked_span(args, work), head(block)), path.column(block), block < end);
+    if (EAGER) loader.finish();
+  }
+
+  // In a sweep of keys, each of the first threads loads the LSE and delta of one of a block's queries.
+  DEVICE static bool has_statistic() { return Sweep::OF_KEYS && thread_index() < Sweep::BLOCK; }
+  DEVICE Statistic statistic(int block) const {
+    return StatisticSource(args, work.sequence.queries(args), head(block)).at(args, path.column(block) + thread_index());
+  }
+};
+
+// Calls visit(walk) for each walk of a part. A tile's steps are numbered through the blocks of one member, and then of the next.
+template <class Sweep, class Visit>
+DEVICE void each_walk(const Arguments& args, const Work& work, const SweepPart& part, Visit visit) {
+  const Path<Sweep> path(args, work);
+  int member = Sweep::OF_KEYS && part.begin ? part.begin / work.blocks : 0, begin = part.begin - member * work.blocks;
+  NO_UNROLL
+  for (; member < Sweep::members(args) && member * work.blocks < part.end; member++, begin = 0) {
+    visit(Walk<Sweep>{args, work, path, member, Sweep::walked_head(work, member), begin, min(part.end - member * work.blocks, work.blocks)});
+  }
+}
+
+// A sweep in which each warp holds all the gradients of its own rows. Each walked tensor has one buffer: "qk" loads while
+// dP is computed, and the next "vo" while dQ or dK is accumulated.
 template <class Sweep>
 struct Shared {
   Tile<Sweep::TILE, HEAD_DIM> own_qk;
@@ -188,30 +236,24 @@ class Walker {
         qk_loader(shared.walked_qk),
         vo_loader(shared.walked_vo) {}
 
-  // A tile's steps are numbered through the blocks of one member, and then of the next.
   DEVICE void sweep(const Work& work, const SweepPart& part) {
     const int warp_row = work.row + first_row;
-    const Path<Sweep> path(args, work);
     const Blocks own = Path<Sweep>::blocks(args, work, warp_row, WARP_ROWS);
     sync_cta();  // every warp has finished with the tile before
-    load_own<HEAD_DIM>(shared.own_qk, args.own_qk, work);
-    if (Sweep::GIVES_QK) load_own<V_HEAD_DIM>(shared.own_vo, args.own_vo, work);
+    load_own<Sweep, HEAD_DIM>(args, work, shared.own_qk, args.own_qk);
+    if (Sweep::GIVES_QK) load_own<Sweep, V_HEAD_DIM>(args, work, shared.own_vo, args.own_vo);
     UNROLL
     for (float& sum : d_qk.value) sum = 0.f;
     UNROLL
     for (float& sum : d_v.value) sum = 0.f;
 
-    const OwnStatistics<Sweep, Scores> rows(args, work, warp_row);
-    int member = Sweep::OF_KEYS && part.begin ? part.begin / work.blocks : 0, block = part.begin - member * work.blocks;
-    NO_UNROLL
-    for (; member < Sweep::members(args) && member * work.blocks < part.end; member++, block = 0) {
-      const int end = min(part.end - member * work.blocks, work.blocks);
-      const Walk walk = {work, path, own, rows, member, Sweep::walked_head(work, member), end};
-      fetch_vo(walk, block);
-      if (Sweep::ADDS_Q) fetch_qk(walk, block);
+    const Rows rows = {own, {args, work, warp_row}};
+    each_walk<Sweep>(args, work, part, [&](const Walk<Sweep>& walk) {
+      fetch_vo(walk, walk.begin);
+      if (Sweep::ADDS_Q) fetch_qk(walk, walk.begin);
       NO_UNROLL
-      for (; block < end; block++) step(walk, block);
-    }
+      for (int block = walk.begin; block < walk.end; block++) step(walk, rows, block);
+    });
     finish_part<Sweep>(args, work, part.slot, warp_row, d_qk, d_v);
   }
 
@@ -222,21 +264,10 @@ class Walker {
   using Scores = typename QkAtom::Scores;
   using DScores = typename QkAtom::Weights;
 
-  // Returns the rows of a walked tensor. They are found anew for each block, so that they hold no registers in between.
-  DEVICE auto walked(const Strided<u16>& tensor, const Work& work, int head) const {
-    return Source(tensor, Sweep::walked_span(args, work), head);
-  }
-
-  struct Walk {
-    const Work& work;
-    Path<Sweep> path;
-    Blocks own;  // the blocks that this warp's rows see
-    const OwnStatistics<Sweep, Scores>& rows;
-    int member, first_head;
-    int end;  // the block at which this member's walk ends
-
-    DEVICE int member_at(int block) const { return Sweep::member_at(path, block, member); }
-    DEVICE int head(int block) const { return first_head + Sweep::member_at(path, block, 0); }
+  // What a warp knows of its own rows.
+  struct Rows {
+    Blocks blocks;  // those that the rows see
+    OwnStatistics<Sweep, Scores> statistics;
   };
 
   const Arguments& args;
@@ -248,25 +279,11 @@ class Walker {
   typename QkAtom::Outputs d_qk;
   typename VoAtom::Outputs d_v;
 
-  // Loads the CTA's own tile. Copies by cp.async are awaited later, together with the first block's.
-  template <int CHANNELS, class Buffer>
-  DEVICE void load_own(Buffer& buffer, const Strided<u16>& tensor, const Work& work) {
-    Loader<Buffer, CHANNELS> loader(buffer);
-    loader.fetch({tensor, Sweep::own_span(args, work), Sweep::own_head(work)}, work.row);
-    if (loader.HOLDS_REGISTERS) loader.finish();
-  }
+  DEVICE void fetch_vo(const Walk<Sweep>& walk, int block) { walk.fetch(vo_loader, args.walked_vo, block); }
 
-  DEVICE void fetch_vo(const Walk& walk, int block) {
-    vo_loader.fetch(walked(args.walked_vo, walk.work, walk.head(block)), walk.path.column(block), block < walk.end);
-    if (EAGER) vo_loader.finish();
-  }
-
-  DEVICE void fetch_qk(const Walk& walk, int block) {
-    qk_loader.fetch(walked(args.walked_qk, walk.work, walk.head(block)), walk.path.column(block), block < walk.end);
-    if (EAGER) qk_loader.finish();
-    if (!Sweep::OF_KEYS || thread_index() >= BLOCK) return;
-    const StatisticSource source(args, walk.work.sequence.queries(args), walk.head(block));
-    statistic = source.at(args, walk.path.column(block) + thread_index());
+  DEVICE void fetch_qk(const Walk<Sweep>& walk, int block) {
+    walk.fetch(qk_loader, args.walked_qk, block);
+    if (walk.has_statistic()) statistic = walk.statistic(block);
   }
 
   DEVICE void finish_vo() {
@@ -275,7 +292,7 @@ class Walker {
 
   DEVICE void finish_qk() {
     if (!EAGER) qk_loader.finish();
-    if (Sweep::OF_KEYS && thread_index() < BLOCK) shared.statistics.set(args, thread_index(), statistic);
+    if (Walk<Sweep>::has_statistic()) shared.statistics.set(args, thread_index(), statistic);
   }
 
   DEVICE void multiply_d_weights(Scores& d_weights) {
@@ -283,13 +300,13 @@ class Walker {
   }
 
   // Computes S, and from it P and dS. If the sweep gives dV, it also adds P dO to that accumulator.
-  DEVICE void differentiate(const Walk& walk, int block, const Scores& d_weights, DScores& d_scores) {
+  DEVICE void differentiate(const Walk<Sweep>& walk, const Rows& rows, int block, const Scores& d_weights, DScores& d_scores) {
     const Place<Scores, Sweep::OF_KEYS> place(walk.work.row + first_row, walk.path.column(block), walk.member_at(block));
-    Gradient<Sweep, Scores> gradient(args, walk.work, place, walk.rows, shared.statistics);
+    Gradient<Sweep, Scores> gradient(args, walk.work, place, rows.statistics, shared.statistics);
     Scores scores;
     typename VoAtom::Weights weights;
     QkAtom().multiply_scores(scores, shared.own_qk, first_row, shared.walked_qk);
-    gradient.survey(walk.own.is_full(block));
+    gradient.survey(rows.blocks.is_full(block));
     gradient.sift(scores);
     gradient.weigh(scores, weights, [&] {
       if (Sweep::GIVES_QK) gradient.differentiate(scores, d_weights, d_scores);
@@ -298,10 +315,10 @@ class Walker {
   }
 
   // A warp that sees nothing of the block still loads its share.
-  DEVICE void step(const Walk& walk, int block) {
-    const bool sees = walk.own.has(block);
-    Scores d_weights;
-    DScores d_scores;
+  DEVICE void step(const Walk<Sweep>& walk, const Rows& rows, int block) {
+    const bool sees = rows.blocks.has(block);
+    Scores d_weights = {};  // if left undefined for a warp that sees nothing, these would hold registers all through the loop
+    DScores d_scores = {};
     finish_vo();
     sync_cta();  // "vo" is full, and "qk" is free
     fetch_qk(walk, block);
@@ -310,7 +327,7 @@ class Walker {
     finish_qk();
     sync_cta();  // "qk" is full, and "vo" is free unless dV needs it
     if (!Sweep::GIVES_V) fetch_vo(walk, block + 1);
-    if (sees) differentiate(walk, block, d_weights, d_scores);
+    if (sees) differentiate(walk, rows, block, d_weights, d_scores);
     if (Sweep::GIVES_V) {
       sync_cta();  // dV has finished with "vo"
       fetch_vo(walk, block + 1);

@@ -91,9 +91,12 @@ let planned_rows = batch * q_len * heads
 let rows = batch_entries * args.q_len * heads
 require planned_rows, planned_rows < 2147483648, "the count of queries times heads must be below 2^31"
 region delta scratch = 4 * planned_rows
+# `prepare` zeroes the sums of a fused dQ and the counters after them: of each KV head's finished tiles, of its prepared
+# bands, and of the tiles that each sweep has drawn.
 let head_sums = ceil_div(batch_entries * args.q_len, 8) * 512
-let count_chunks = ceil_div(batch_entries * kv_heads, 4)
-let sum_bytes = heads * ceil_div(planned_rows / heads, 8) * 2048 + 16 * ceil_div(batch * kv_heads, 4)
+let count_bytes = 16 * ceil_div(batch * kv_heads, 4)
+let all_count_bytes = count_bytes
+let sum_bytes = heads * ceil_div(planned_rows / heads, 8) * 2048 + all_count_bytes
 region sums scratch = sum_bytes
 
 # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
@@ -105,7 +108,9 @@ let dk_dv_tiles = dk_dv_batch_heads * dk_dv_head_tiles
 require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
 let dk_dv_groups = dk_dv_batch_heads
 let dk_dv_section = min(dk_dv_groups, max(1, device.l2_bytes / 6 / (args.q_len * group * 256)))
-let dk_dv_last_section = max(dk_dv_section, ceil_div(2 * ctas, dk_dv_head_tiles))
+# The last section has two waves of tiles if its walked tensors then fit in half of L2, and at least one wave.
+let dk_dv_wave = ceil_div(ctas, dk_dv_head_tiles)
+let dk_dv_last_section = max(max(dk_dv_section, dk_dv_wave), min(ceil_div(2 * ctas, dk_dv_head_tiles), 3 * dk_dv_section))
 
 # Tiles are split where that fills the GPU. A sweep needs two slots of partials for each CTA that runs at once (its
 # "takers"), or fewer if the plan's tiles are short. A sweep of queries has no room of its own. A workspace_limit leaves
@@ -139,9 +144,13 @@ let dk_dv_qk_partials = split_space + 57600
 let dk_dv_v_partials = dk_dv_qk_partials + dk_dv_pays * slots * 16384
 let joins = dk_dv_splits != 0
 
+let counts = sums + 4 * heads * head_sums
+let preparers = 0
+let band_counts = (preparers > 0) * (counts + count_bytes)
+let clears = accumulate == 0 and attends == 0
+
 step prepare
-  let clears = accumulate == 0 and attends == 0
-  grid min(ceil_div(max(rows, clears * batch_entries * args.kv_len), 32), 16 * device.sm_count)
+  grid min(ceil_div(max(rows, clears * batch_entries * args.kv_len), 32), select(preparers, 1 + clears * device.sm_count, 16 * device.sm_count))
   threads 256
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
@@ -176,10 +185,13 @@ step prepare
   i64 delta_token_stride = 1
   i64 delta_head_stride = args.q_len
   float* sums = sums
-  i64 sum_chunks = heads * head_sums / 4 + count_chunks
+  i64 head_sums = head_sums
+  u8* zeros = select(preparers, counts, sums)
+  i64 zero_chunks = (preparers == 0) * heads * head_sums / 4 + all_count_bytes / 16
+  u32* band_counts = band_counts
   int* q_starts = args.q_starts
   int* kv_starts = args.kv_starts
-  u32 rows = rows
+  u32 rows = (preparers == 0) * rows
   u32 heads = heads
   u32 kv_heads = kv_heads
   int batch = args.batch
@@ -240,7 +252,7 @@ step split_tiles
   i64 d_v_head_stride = args.d_v.head_stride
   float* sums = sums
   i64 head_sums = head_sums
-  u32* tile_counts = sums + 4 * heads * head_sums
+  u32* tile_counts = counts
   int accumulates = accumulate
   u32 leading_tiles = select(dk_dv_splits, dk_dv_leading, dk_dv_tiles)
   u8* splits = dk_dv_splits
@@ -304,7 +316,7 @@ step bwd_fp16_d64_causal_sm75_warp_q32_kv64_w4_fused_dk_dv
   i64 d_v_head_stride = args.d_v.head_stride
   float* sums = sums
   i64 head_sums = head_sums
-  u32* tile_counts = sums + 4 * heads * head_sums
+  u32* tile_counts = counts
   int accumulates = accumulate
   u32 leading_tiles = select(dk_dv_splits, dk_dv_leading, dk_dv_tiles)
   u8* splits = dk_dv_splits
@@ -350,7 +362,7 @@ step store_query_sums
   threads 256
   float* sums = sums
   i64 head_sums = head_sums
-  u32* tile_counts = sums + 4 * heads * head_sums
+  u32* tile_counts = counts
   u16* d_q = args.d_q.data
   i64 d_q_batch_stride = args.d_q.batch_stride
   i64 d_q_token_stride = args.d_q.token_stride

@@ -90,6 +90,13 @@ let planned_rows = q_len * heads
 let rows = batch_entries * args.q_len * heads
 require planned_rows, planned_rows < 2147483648, "the count of queries times heads must be below 2^31"
 region delta scratch = 4 * planned_rows
+# `prepare` zeroes the sums of a fused dQ and the counters after them: of each KV head's finished tiles, of its prepared
+# bands, and of the tiles that each sweep has drawn.
+let head_sums = ceil_div(batch_entries * args.q_len, 8) * 0
+let count_bytes = 16 * ceil_div(batch * kv_heads, 4)
+let all_count_bytes = 0
+let sum_bytes = heads * ceil_div(planned_rows / heads, 8) * 0 + all_count_bytes
+region sums scratch = sum_bytes
 
 # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
 # because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
@@ -100,7 +107,9 @@ let dk_dv_tiles = dk_dv_batch_heads * dk_dv_head_tiles
 require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
 let dk_dv_groups = dk_dv_batch_heads
 let dk_dv_section = min(dk_dv_groups, max(1, device.l2_bytes / 6 / (args.q_len * group * 256)))
-let dk_dv_last_section = max(dk_dv_section, ceil_div(2 * ctas, dk_dv_head_tiles))
+# The last section has two waves of tiles if its walked tensors then fit in half of L2, and at least one wave.
+let dk_dv_wave = ceil_div(ctas, dk_dv_head_tiles)
+let dk_dv_last_section = max(max(dk_dv_section, dk_dv_wave), min(ceil_div(2 * ctas, dk_dv_head_tiles), 3 * dk_dv_section))
 
 # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
 # because the other tensors pass through L2 too, and each half of the GPU keeps its own copy.
@@ -111,7 +120,9 @@ let dq_tiles = dq_batch_heads * dq_head_tiles
 require dq_planned_tiles, dq_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
 let dq_groups = dq_batch_heads / group
 let dq_section = min(dq_groups, max(1, device.l2_bytes / 6 / (keys * 256)))
-let dq_last_section = max(dq_section, ceil_div(2 * ctas, group * dq_head_tiles))
+# The last section has two waves of tiles if its walked tensors then fit in half of L2, and at least one wave.
+let dq_wave = ceil_div(ctas, group * dq_head_tiles)
+let dq_last_section = max(max(dq_section, dq_wave), min(ceil_div(2 * ctas, group * dq_head_tiles), 3 * dq_section))
 
 # Tiles are split where that fills the GPU. A sweep needs two slots of partials for each CTA that runs at once (its
 # "takers"), or fewer if the plan's tiles are short. A sweep of queries has no room of its own. A workspace_limit leaves
@@ -129,7 +140,7 @@ let dq_overhead = dq_resident * 6688 + 6000
 let dq_most_steps = ceil_div(min(kv_len, window_left + window_right + 128), 32)
 let dq_most_slots = (dq_most_steps * dq_step_cycles > dq_overhead) * min(2 * dq_takers, dq_planned_tiles * dq_most_steps / 2)
 let partial_bytes = (batch_invariant == 0) * min(dk_dv_most_slots * 32768 + dq_most_slots * 32768, 2 * dk_dv_takers * 32768)
-let spare_bytes = select(workspace_limit, max(0, workspace_limit / 256 - ceil_div(planned_rows, 64) - 0) * 256, partial_bytes + 115200)
+let spare_bytes = select(workspace_limit, max(0, workspace_limit / 256 - ceil_div(planned_rows, 64) - ceil_div(sum_bytes, 256) - 0) * 256, partial_bytes + 115200)
 let split_bytes = (partial_bytes > 0) * min(partial_bytes + 115200, spare_bytes)
 region split_space scratch = split_bytes
 let slot_bytes = max(0, split_bytes - 115200)
@@ -161,9 +172,13 @@ let dq_qk_partials = dk_dv_v_partials + dk_dv_pays * slots * 16384
 let dq_v_partials = dq_qk_partials + dq_pays * slots * 32768
 let joins = dk_dv_splits != 0 or dq_splits != 0
 
+let counts = sums + 4 * heads * head_sums
+let preparers = 0
+let band_counts = (preparers > 0) * (counts)
+let clears = accumulate == 0
+
 step prepare
-  let clears = accumulate == 0
-  grid min(ceil_div(max(rows, clears * batch_entries * args.kv_len), 32), 16 * device.sm_count)
+  grid min(ceil_div(max(rows, clears * batch_entries * args.kv_len), 32), select(preparers, 1 + clears * device.sm_count, 16 * device.sm_count))
   threads 256
   u16* o = args.o.data
   i64 o_batch_stride = args.o.batch_stride
@@ -197,11 +212,14 @@ step prepare
   i64 delta_batch_stride = heads * args.q_len
   i64 delta_token_stride = 1
   i64 delta_head_stride = args.q_len
-  float* sums = 0
-  i64 sum_chunks = 0
+  float* sums = sums
+  i64 head_sums = head_sums
+  u8* zeros = select(preparers, counts, sums)
+  i64 zero_chunks = (preparers == 0) * heads * head_sums / 4 + all_count_bytes / 16
+  u32* band_counts = band_counts
   int* q_starts = args.q_starts
   int* kv_starts = args.kv_starts
-  u32 rows = rows
+  u32 rows = (preparers == 0) * rows
   u32 heads = heads
   u32 kv_heads = kv_heads
   int batch = args.batch

@@ -30,7 +30,7 @@ match sinks = 0
 match dropout = 0
 accept deterministic
 accept batch_invariant
-require device.shared_bytes, device.shared_bytes >= 65536, "it must be at least 65536"
+require device.shared_bytes, device.shared_bytes >= 81920, "it must be at least 81920"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -112,7 +112,9 @@ step fwd_bf16_d128_causal_sm80_warp_q128_kv64_w4
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   let groups = batch_heads * row_heads / group
   let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 512)))
-  let last_section = max(section, ceil_div(2 * ctas, group / row_heads * head_tiles))
+  # The last section has two waves of tiles if its walked tensors then fit in half of L2, and at least one wave.
+  let wave = ceil_div(ctas, group / row_heads * head_tiles)
+  let last_section = max(max(section, wave), min(ceil_div(2 * ctas, group / row_heads * head_tiles), 3 * section))
   u32 section_heads = group / row_heads * section
   u32 last_section = group / row_heads * max(0, groups - last_section)
   u32 tile_run = 1
@@ -137,7 +139,7 @@ step fwd_bf16_d128_causal_sm80_warp_q128_kv64_w4
   # There is one CTA for each tile or part. To leave SMs free there are fewer CTAs, and each takes several.
   grid select(spare_sms, min(tiles + slots, ctas), tiles + slots)
   threads 128
-  shared 65536
+  shared 81920
   int takes_several = spare_sms != 0
   u16* q = args.q.data
   i64 q_batch_stride = args.q.batch_stride

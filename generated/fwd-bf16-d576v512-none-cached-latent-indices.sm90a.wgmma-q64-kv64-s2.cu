@@ -217,6 +217,7 @@ struct Shared {
     for (int i = 0; i < SLICES * STAGES; i++) gates[i / STAGES][i % STAGES].init(1, 4 << IS_PAIRED);
     for (Barrier& posted : queue.posted) posted.init(1);
     work_wanted.init(1);
+    relay.init();
     if (has_partner(args)) partner.init();
   }
 
@@ -315,6 +316,7 @@ class Leader {
   const Ring<QueryRun> q_ring{shared.q[0]};
   const Ring<Block> ring{shared.blocks};
   Cursor<STAGES> cursor;  // at the next block to be scored
+  Cursor<1> relay_cursor;
   Scores scores = {};
   Weights weights;
   Softmax<Scores> softmax;
@@ -323,7 +325,8 @@ class Leader {
   DEVICE void issue_outputs(bool adds) {
     Gains gains;
     softmax.catch_up(gains);
-    Relay::await_free();
+    relay_cursor.wait_free(shared.relay.gates);
+    relay_cursor.advance();
     shared.relay.write(warp, weights, gains);
     front.issue(weights, gains, adds);
   }
@@ -354,7 +357,7 @@ class Leader {
     issue_scores<KFront, true>([&] { FOLLOWS_OUTPUTS ? front.release() : void(); });
     issue_scores<VFront, false>([&] { release_slice(shared.gates[KFront::RING][cursor.stage]); });
     issue_scores<VBack, false>([] {});
-    if (FOLLOWS_OUTPUTS) Relay::signal_full();
+    if (FOLLOWS_OUTPUTS) shared.relay.gates[0].full.arrive();
     wgmma_wait<0>();
     pin(scores.value);
     if (FOLLOWS_OUTPUTS) front.settle(weights);
@@ -368,7 +371,7 @@ class Leader {
     if (work.slot == Work::WHOLE) finish_rows<Dropout, Sink, Scores>(args, work, first_row, result);
     issue_outputs(adds);
     shared.relay.write_result(warp, result);
-    Relay::signal_full();
+    shared.relay.gates[0].full.arrive();
     front.await(weights);
     front.store(args, work, first_row, result);
     if (work.slot == Work::WHOLE) store_lse<Scores>(args, work, first_row, result);
@@ -378,7 +381,7 @@ class Leader {
 // The Follower's loop.
 DEVICE void follow(const Arguments& args, Shared& shared, int warp) {
   HalfOfOutput<VBack> back(shared);
-  Relay::signal_free();
+  Cursor<1> relay_cursor;
   NO_UNROLL
   for (u32 n = 0; const int blocks = uniform(shared.queue.take(n).blocks); n++) {
     shared.q_gates[0][0].free.arrive();
@@ -386,15 +389,16 @@ DEVICE void follow(const Arguments& args, Shared& shared, int warp) {
     for (int block = 0; block < blocks; block++) {
       Weights weights;
       Gains gains;
-      Relay::await_full();
+      relay_cursor.wait_full(shared.relay.gates);
+      relay_cursor.advance();
       shared.relay.read(warp, weights, gains);
       back.issue(weights, gains, block > 0);
-      if (block < blocks - 1) Relay::signal_free();
+      shared.relay.gates[0].free.arrive(block < blocks - 1);
       back.await(weights);
     }
     RowResults<2> result;
     shared.relay.read_result(warp, result);
-    Relay::signal_free();
+    shared.relay.gates[0].free.arrive();
     const Work& work = shared.queue.peek(n);
     back.store(args, work, first_row_of(args, work.row, 0) + 16 * warp, result);
   }

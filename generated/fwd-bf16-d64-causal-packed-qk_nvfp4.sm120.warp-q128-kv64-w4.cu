@@ -5,9 +5,8 @@
 // query of one of the heads that share a KV head. It walks the tile's keys, or one part of them, from first to last in
 // blocks of TILE_KV. Each warp owns WARP_ROWS of the rows.
 //
-// Shared memory holds Q, one block of K and one of V. V loads while S = Q K' runs, and the next K while the softmax and
-// O += P V run. Two barriers for each block make that safe: each says that one buffer is full, and the other free.
-// Several CTAs share an SM, and hide each other's waits.
+// Shared memory holds Q, one block of K and one of V. Each step computes S = Q K', the softmax and O += P V for one
+// block, while later ones load. Several CTAs share an SM, and hide each other's waits.
 //
 // The Atom defines the fragments and issues the MMAs; each Loader fills one buffer from global memory.
 #include "core/span.cuh"
@@ -212,7 +211,7 @@ struct LayOutArguments {
 #include "families/warp/atom_narrow.cuh"
 #include "families/warp/atom_laid.cuh"
 
-using Atom = SplitAtom<ScaledAtom<KeyFormat, M16N8Atom<WARP_ROWS, TILE_KV, QK_COLUMNS, V_HEAD_DIM, UnitScaledMma<Nvfp4, Nvfp4>, /*HOLDS_QUERIES=*/false, Element, /*IS_TIGHT=*/true>>,
+using Atom = SplitAtom<ScaledAtom<KeyFormat, M16N8Atom<WARP_ROWS, TILE_KV, QK_COLUMNS, V_HEAD_DIM, UnitScaledMma<Nvfp4, Nvfp4>, /*HOLDS_QUERIES=*/false, Element, OpaqueLane>>,
                        LaidAtom<ValueFormat, WARP_ROWS / 16, UnitScaledMma<E4m3, ValueFormat>>>;
 using QueryTile = Tile<TILE_Q, 64>;  // the epilogue reuses it for O
 using KeyBlock = Tile<TILE_KV, QK_COLUMNS>;
@@ -220,7 +219,7 @@ using ValueBlock = LaidBlock;
 
 struct Shared {
   QueryTile q;
-  KeyBlock k;
+  KeyBlock k[1];
   ValueBlock v;
 };
 static_assert(sizeof(Shared) <= 26880, "the launch descriptor must grant more shared memory");
@@ -232,7 +231,7 @@ class Walker {
         shared(shared),
         first_row(uniform(thread_index() / 32) * WARP_ROWS),
         q_loader(shared.q),
-        k_loader(shared.k),
+        k_loader(shared.k[0]),
         v_loader(shared.v) {}
 
   DEVICE void attend(const Work& work) {
@@ -284,7 +283,12 @@ class Walker {
   Outputs outputs;
   Softmax<Atom::Scores> softmax;
 
-  // The barriers are named ones, because warps reach them from different loops.
+  DEVICE Scoring<Atom::Scores> scoring_of(const Work& work, const Keys& keys, int block) const {
+    return {args, work, packing_of(args).unpack(Place<Atom::Scores>(work.row + first_row, keys.path.column(block)))};
+  }
+
+  // V loads while Q K' runs, and the next K while the softmax and P V run. Each barrier says that one buffer is full, and
+  // the other free. The barriers are named ones, because warps reach them from different loops.
   DEVICE void await_keys(const Keys& keys, int block) {
     v_loader.prepare_reuse();
     k_loader.finish();
@@ -299,25 +303,25 @@ class Walker {
     k_loader.fetch(keys.k, keys.path.column(block + 1), block + 1 < keys.blocks);
   }
 
-  // Only other warps' queries see this block, but this warp must still load its share.
-  DEVICE void skip_block(const Keys& keys, int block) {
-    await_keys(keys, block);
-    await_values(keys, block);
-  }
-
+  // The softmax looks for each row's maximum first. Its exponentials then run among the MMAs of P V.
   DEVICE void step(const Work& work, const Keys& keys, int block, bool is_mixed) {
-    const Place<Atom::Scores> place(work.row + first_row, keys.path.column(block));
-    const Scoring<Atom::Scores> scoring(args, work, packing_of(args).unpack(place));
+    const auto scoring = scoring_of(work, keys, block);
     Atom::Scores scores;
     Atom::Weights weights;
     atom.load_key_scales(args, work, keys.path.column(block));
     await_keys(keys, block);
-    atom.multiply_scores(scores, shared.q, first_row, shared.k);
+    atom.multiply_scores(scores, shared.q, first_row, shared.k[0]);
     await_values(keys, block);
     scoring.adjust(scores, is_mixed);
     softmax.next_block(scores, weights, outputs);
     scoring.thin(weights);
     atom.add_outputs(outputs, weights, shared.v);
+  }
+
+  // Only other warps' queries see this block, but this warp must still load its share.
+  DEVICE void skip_block(const Keys& keys, int block) {
+    await_keys(keys, block);
+    await_values(keys, block);
   }
 
   // The epilogue normalises this warp's rows, and stores their O and LSE. A part of a split tile goes to its slot instead.

@@ -64,6 +64,17 @@ class QuerySums {
     });
   }
 
+  // Zeroes the sums of 16 queries.
+  DEVICE void clear(int first_query) const {
+    each_run<Fragment<SUM_DIM>>(first_query, 0, [](int /*i*/, float* at) {
+      if constexpr (SUM_RUN == 4) {
+        store_global(at, Chunk{});
+      } else {
+        *at = 0.f;
+      }
+    });
+  }
+
  private:
   float* first;
   u32 start, count;

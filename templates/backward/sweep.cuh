@@ -38,6 +38,12 @@ struct SweepOf : Side {
   }
 };
 
+// Where two warps or warpgroups share a sweep's keys, the Leader accumulates dV and the Follower dK.
+template <class Sweep>
+using LeaderOf = SweepOf<Sweep, /*QK=*/false, /*V=*/true, Sweep::IS_FIRST>;
+template <class Sweep>
+using FollowerOf = SweepOf<Sweep, /*QK=*/true, /*V=*/false, Sweep::IS_FIRST>;
+
 // Stores accumulators times `gain`, but exactly 0 in the rows for which sees(row) is false. An overflow stays infinite,
 // for the loss scaler to see.
 template <int CHANNELS, class Item, class Sums, class Sees>

@@ -38,22 +38,35 @@ local function measure(sweep, v)
   })
 end
 
--- Returns the sweep for dV alone. It needs neither V nor dP, so its blocks may be up to twice as long.
-local function value_sweep(v, fits, bytes)
+-- Returns a sweep of keys with blocks that are up to twice as long, or nothing if none of those fits.
+local function lengthened(sweep, v, fits, bytes)
   for block = 2 * v.tile_q, v.tile_q + 16, -16 do
-    local sweep = util.merge(measure(DV, v), { block = block })
+    local longer = util.merge(sweep, { block = block })
     local suits_masks = not cells.check(v, block) and units.are_least(v, block)
-    if fits(sweep) and bytes(sweep) <= v.target.shared_bytes and suits_masks then
-      return sweep
+    if fits(longer) and bytes(longer) <= v.target.shared_bytes and suits_masks then
+      return longer
     end
   end
-  return measure(DV, v)
 end
 
--- Returns a variant's sweeps. dK and dV share one if fits(sweep) says that the registers hold both. bytes(sweep) is a
--- sweep's least shared memory.
-function sweeps.list(v, fits, bytes)
-  local list = fits(measure(DK_DV, v)) and { measure(DK_DV, v) } or { measure(DK, v), value_sweep(v, fits, bytes) }
+-- Returns the sweep for dK and dV in which a leader has dV and a follower dK, or nothing if the features rule that out.
+-- The follower finds dS from the leader's P, so a score must have no derivative and no weight may be dropped.
+function sweeps.paired(v)
+  return v.scores_are_additive and not v.drops_weights and util.merge(measure(DK_DV, v), { is_paired = true }) or nil
+end
+
+-- Returns a variant's sweeps. fits(sweep) says whether the registers hold a sweep's accumulators, and bytes(sweep) is
+-- its least shared memory. dK and dV share a sweep if they fit, or else the family's `paired` one if it gives one. A
+-- thread that has only one of S and dP has room for longer blocks.
+function sweeps.list(v, fits, bytes, paired)
+  local list
+  if fits(measure(DK_DV, v)) then
+    list = { measure(DK_DV, v) }
+  elseif paired then
+    list = { lengthened(paired, v, fits, bytes) or paired }
+  else
+    list = { measure(DK, v), lengthened(measure(DV, v), v, fits, bytes) or measure(DV, v) }
+  end
   list[#list + 1] = v.dq ~= "fused" and measure(DQ, v) or nil
   return list
 end

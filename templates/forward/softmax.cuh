@@ -5,9 +5,9 @@
 // over 2^HEADROOM_LOG2 times the reference's. That is rare, so a block can be exponentiated "blind", without finding
 // its maximum. Each thread's sum over the block is needed anyway; if one exceeds PEAK, the warp must "look" (find the
 // maximum) after all.
-// After a move the warp is "wary": it looks first for the next WARY_BLOCKS blocks, which bounds the cost of rising
-// scores. REFERENCE_LOG2 and HEADROOM_LOG2 follow from the dtype's range, and PRECISION_BITS is the width of its
-// significand (specs/dtypes.lua).
+// After a move or a failed try the warp is "wary": it looks first for the next WARY_BLOCKS blocks, which bounds the
+// cost of rising scores. REFERENCE_LOG2 and HEADROOM_LOG2 follow from the dtype's range, and PRECISION_BITS is the
+// width of its significand (specs/dtypes.lua).
 //
 // Looking first or afterwards gives the same bits, so a row's result never depends on the rows or tiles around it. With
 // HEADROOM_LOG2 = 0 this is the classic online softmax.
@@ -31,7 +31,7 @@ class Softmax {
     for (int r = 0; r < ROWS; r++) reference[r] = -LARGEST, sum[r] = excess[r] = 0.f;
     UNROLL
     for (float& output : outputs.value) output = 0.f;
-    is_far = true;
+    is_far = true, wary_blocks = 1;
   }
 
   template <class Weights>
@@ -50,11 +50,30 @@ class Softmax {
   DEVICE void next_block(Scores& scores, Weights& weights, Outputs& outputs) {
     float maximum[ROWS], part[ROWS];
     find_own_maxima(scores, maximum);
-    if (must_move(maximum)) move_references(maximum), rescale(outputs), subtract_far_references(scores);
+    wary_blocks = max(wary_blocks - 1, 0);
+    if (must_move(maximum) || is_far) move_references(maximum), rescale(outputs), subtract_far_references(scores);
     if constexpr (ALLOWS_PEAKS) add_excess<Element>(maximum);
     set_shifts();  // recomputed, so that the shifts need no registers from block to block
     weigh(scores, weights, part);
     add(part);
+  }
+
+  // Unless the warp is wary, a kernel that uses next_block may call try_blind first. If that returns false, the weights
+  // are void, and the block's scores must go to next_block.
+  DEVICE bool is_wary() const { return wary_blocks > 0; }
+
+  template <class Weights>
+  DEVICE bool try_blind(const Scores& scores, Weights& weights) {
+    float part[ROWS];
+    UNROLL
+    for (int r = 0; r < ROWS; r++) shift[r] = fmaf(-reference[r], factor, REFERENCE_LOG2);
+    weigh(scores, weights, part);
+    if (any_row_exceeds(part, PEAK)) {
+      wary_blocks = WARY_BLOCKS;
+      return false;
+    }
+    add(part);
+    return true;
   }
 
   // Turns a block's scores into weights, blind if it can. This suits a kernel that is short of issue slots and has
@@ -135,15 +154,13 @@ class Softmax {
     find_own_positive_maxima(scores, maximum);
   }
 
-  // Whether a reference of this warp must move, or is far. Also updates wary_blocks. The move is left to the caller's
-  // own branch, because otherwise sm_80 spills a flag.
-  DEVICE bool must_move(const float (&own_maximum)[ROWS]) {
+  // Whether a reference of this warp must move. The move is left to the caller's own branch, because otherwise sm_80
+  // spills a flag.
+  DEVICE bool must_move(const float (&own_maximum)[ROWS]) const {
     float rise[ROWS];
     UNROLL
     for (int r = 0; r < ROWS; r++) rise[r] = (own_maximum[r] - reference[r]) * factor;
-    const bool moves = any_row_exceeds(rise, MOVE_LOG2);
-    wary_blocks = moves ? WARY_BLOCKS : max(wary_blocks - 1, 0);
-    return moves || is_far;
+    return any_row_exceeds(rise, MOVE_LOG2);
   }
 
   // Finds the block's maxima, moves the references if need be, and accounts for peaks. Steadily rising scores come here
@@ -151,7 +168,9 @@ class Softmax {
   DEVICE void look(Scores& scores) {
     float maximum[ROWS];
     find_own_rises(scores, maximum);
-    if (must_move(maximum)) {
+    const bool moves = must_move(maximum);
+    wary_blocks = moves ? WARY_BLOCKS : max(wary_blocks - 1, 0);
+    if (moves || is_far) {
       move_references(maximum);
       bool is_rare = false;
       UNROLL

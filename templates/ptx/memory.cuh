@@ -86,7 +86,13 @@ DEVICE void add_four_atomically(float* sums, float a, float b, float c, float d)
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(a), "f"(b), "f"(c), "f"(d));
 }
 
-DEVICE void store_global(void* to, const Chunk& chunk) { *static_cast<Chunk*>(to) = chunk; }
+// A pointer that has passed through a shuffle might point to shared memory, for all that the compiler knows. It would
+// then keep each later load from shared memory behind the store.
+DEVICE void store_global(void* to, const Chunk& chunk) {
+  __builtin_assume(__isGlobal(to));
+  *static_cast<Chunk*>(to) = chunk;
+}
+
 DEVICE void store_global(float* to, float low, float high) { *reinterpret_cast<float2*>(to) = {low, high}; }
 DEVICE void store_global(u16* to, u32 pair) { *reinterpret_cast<u32*>(to) = pair; }
 DEVICE void store_global(u64* to, u64 bytes) { *to = bytes; }

@@ -59,9 +59,15 @@ def test_a_kernel_fails_without(statement, complaint, generated, tmp_path):
     assert re.search(complaint, output), output
 
 
-@pytest.mark.parametrize("target", ["sm_70", "sm_80"])
+WARP_WAITS = ("K is full", "V is full", "every warp has finished", "k_loader.finish()")
+
+
 @pytest.mark.parametrize(
-    "statement", ["K is full", "V is full", "every warp has finished", "k_loader.finish()", "v_loader.finish()"]
+    ("target", "statement"),
+    [
+        *(("sm_70", line) for line in (*WARP_WAITS, "v_loader.finish()")),
+        *(("sm_80", line) for line in (*WARP_WAITS, "wait_earlier_copies();")),
+    ],
 )
 def test_a_warp_kernel_fails_without(statement, target, tmp_path):
     spec = write_spec(tmp_path, 'dtype = "fp16", head_dim = 32, tile = { q = 64, kv = 32 }')
@@ -111,6 +117,24 @@ def test_a_backward_fails_without(target, statement, tmp_path):
 def test_a_fused_backward_fails_without(target, file, statement, tmp_path):
     fields = 'pass = "backward", dtype = "fp16", head_dim = 32, mask = "causal", dq = "fused", tile = { q = 64 }'
     assert_fails_without(statement, write_spec(tmp_path, fields), target, tmp_path, file)
+
+
+@pytest.mark.parametrize(
+    ("target", "tiling", "statement"),
+    [
+        ("sm_80", 'head_dim = 32, dq = "fused", tile = { q = 32, kv = 64 }', "this block is loaded"),
+        ("sm_80", 'head_dim = 32, dq = "fused", tile = { q = 32, kv = 64 }', "sync_pair();"),
+        ("sm_90a", "head_dim = 192", "relay_cursor.wait_full("),
+    ],
+)
+def test_a_paired_backward_fails_without(target, tiling, statement, tmp_path):
+    spec = write_spec(tmp_path, f'pass = "backward", dtype = "fp16", warps = 8, {tiling}')
+    assert_fails_without(statement, spec, target, tmp_path)
+
+
+def test_a_sweep_waits_for_the_heads_that_are_prepared_beside_it(tmp_path):
+    spec = write_spec(tmp_path, 'pass = "backward", dtype = "fp16", head_dim = 64, dq = "fused"')
+    assert_fails_without("count_up_to(", spec, "sm_90a", tmp_path, "backward/prepare_heads.cuh")
 
 
 @pytest.mark.parametrize(

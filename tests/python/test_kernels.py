@@ -49,9 +49,20 @@ def test_the_fullest_kernels_do_not_spill(tmp_path):
 
 
 @needs_full
-@pytest.mark.parametrize(("target", "head_dim"), [("sm_80", 128), ("sm_100", 128), ("sm_120", 64)])
-def test_the_warp_familys_default_forwards_do_not_spill_at_all(target, head_dim, tmp_path):
-    kind = f'target = "{target}", family = "warp", dtype = "bf16", head_dim = {head_dim}, mask = "causal"'
+@pytest.mark.parametrize(
+    ("target", "direction", "head_dim"),
+    [
+        ("sm_75", "backward", 128),
+        ("sm_80", "backward", 128),
+        ("sm_80", "forward", 128),
+        ("sm_87", "forward", 64),
+        ("sm_100", "forward", 128),
+        ("sm_120", "forward", 64),
+    ],
+)
+def test_the_warp_familys_defaults_do_not_spill_at_all(target, direction, head_dim, tmp_path):
+    kind = f'target = "{target}", pass = "{direction}", head_dim = {head_dim}, dtype = "fp16", mask = "causal"'
+    kind += ', family = "warp"'
     (tmp_path / "a.lua").write_text(f"attention {{ {kind} }}")
     output = command("build", tmp_path / "a.lua", "-o", tmp_path / "a.fkb", env=NO_EMULATOR)
     assert set(re.findall(r"(\d+) +NVRTC", output)) == {"0"}

@@ -176,3 +176,25 @@ def test_the_workspace_of_parts_is_bounded_and_never_shrinks(limit):
     for small, large in itertools.product(needs, repeat=2):
         assert needs[small] <= needs[large] or any(a > b for a, b in zip(small, large, strict=True))
     assert max(needs.values()) <= (limit or 4 * 7 * 4000 * 8 + SM_COUNT * 2 * 128 * 64 * 4 + 130_000)
+
+
+@pytest.mark.parametrize("way", ["wgmma-fused", "wgmma-swept"])
+@pytest.mark.parametrize("kind", ["causal", "packed", "unmasked"] if FULL else ["packed"])
+def test_heads_that_are_prepared_beside_the_sweep_give_the_same_gradients(way, kind, limit_workspace):
+    """Any workspace_limit rules that out. The sizes are beyond half of L2, and the length is no multiple of 8."""
+    torch.manual_seed(0)
+    batch, length = (23, 2011) if DEVICE == "cuda" else (2, 459)
+    q, k, v = random_qkv(length, length, batch, heads=8, kv_heads=4, dim=24, v_dim=40)
+    features = {"causal": kind == "causal"}
+    if kind == "packed":
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+        features["q_starts"] = features["kv_starts"] = starts_of(*[length] * (batch - 1), length - 5)
+    out, lse = flashkiln.attention(q, k, v, **features, return_lse=True)
+    d_out, d_lse = torch.randn_like(out), torch.randn_like(lse)
+    found = []
+    for limit in (0, 1 << 40):
+        limit_workspace(limit)
+        found.append(attention_backward(q, k, v, out, lse, d_out, d_lse=d_lse, **features, variant=way))
+    (d_q, *others), (expected_d_q, *expected) = (gradients[:3] for gradients in found)
+    assert all(map(torch.equal, others, expected))
+    torch.testing.assert_close(d_q, expected_d_q, atol=1e-5, rtol=2**-7)

@@ -25,13 +25,26 @@ class Relay {
  public:
   template <class DScores>
   DEVICE void write(int first_row, const DScores& d_scores, bool sees) {
-    using Scores = Fragment<BLOCK, Sweep::TILE / WARPS / 16>;
+    using Scores = Fragment<BLOCK, sizeof(DScores) / BLOCK>;
     u32 offset = buffer.offset_of(first_row + Scores::row(0), 0) + 2 * Scores::first_column();
     if (IS_TIGHT) offset = opaque(offset);
     UNROLL
     for (int i = 0; i < Scores::COUNT; i += 2) {
       char* const pair = buffer.at(offset, 8 * Scores::row_of(i), Scores::column_of(i) / 8);
       store_shared(pair, sees ? d_scores.pair[i / 2] : 0u);
+    }
+  }
+
+  // Reads what write() left for these rows. Paired warps pass P this way, before it becomes dS.
+  template <class Weights>
+  DEVICE void read(int first_row, Weights& weights) {
+    const int lane = opaque(lane_index());
+    UNROLL
+    for (int i = 0; i < int{sizeof(Weights)} / 16; i++) {
+      u32 pairs[4];
+      load_matrices(pairs, buffer.chunk(first_row + lane % 16, lane / 16, 16 * i / BLOCK * 16, 16 * i % BLOCK / 8));
+      UNROLL
+      for (int j = 0; j < 4; j++) weights.pair[4 * i + j] = pairs[j];
     }
   }
 
@@ -57,7 +70,7 @@ class Relay {
   DEVICE Fragment<PART_DIM, SLABS> multiply(K& k, u32 query, u32 channel) {
     const int lane = lane_index();
     Fragment<PART_DIM, SLABS> d_q = {};
-    UNROLL
+    UNROLL_BY(IS_CROWDED ? 1 : Sweep::TILE / 16)
     for (int key = 0; key < Sweep::TILE; key += 16) {
       u32 a[SLABS][4], b[4];
       UNROLL

@@ -1,9 +1,8 @@
-// The hand-over of a block's weights from the Leader to the Follower. Each thread of the Follower holds the same rows
-// as one of the Leader, so the weights pass as they lie in that thread's registers.
+// What the Leader relays to the Follower: each block's weights, with the factors that rescale O, and a tile's results.
 #pragma once
 
 #include "../../forward/softmax_rows.cuh"
-#include "../../tma/pipe.cuh"
+#include "../wgmma/weight_relay.cuh"
 
 using Weights = PackedFragment<Element, TILE_KV>;
 
@@ -16,38 +15,20 @@ struct Gains {
   DEVICE static constexpr int row_of(int i) { return i; }
 };
 
-struct Relay {
-  static constexpr int CHUNKS = sizeof(Weights) / sizeof(Chunk);
-
-  Chunk chunks[4][CHUNKS][32];
+struct Relay : WeightRelay<Weights> {
   struct {
     Gains gains;
     float final_gains[2];
     bool empty[2];
   } quads[4][8];  // for each four lanes, which share their rows
 
-  // Two named barriers join the warpgroups: one side arrives at each, and the other waits.
-  DEVICE static void signal_full() { named_arrive<256>(1); }
-  DEVICE static void await_full() { named_sync<256>(1); }
-  DEVICE static void signal_free() { named_arrive<256>(2); }
-  DEVICE static void await_free() { named_sync<256>(2); }
-
   DEVICE void write(int warp, const Weights& weights, const Gains& gains) {
-    UNROLL
-    for (int i = 0; i < CHUNKS; i++) {
-      const u32* const pairs = &weights.pair[4 * i];
-      store_shared(&chunks[warp][i][lane_index()], Chunk{{pairs[0], pairs[1], pairs[2], pairs[3]}});
-    }
+    WeightRelay::write(warp, weights);
     if (lane_index() % 4 == 0) quads[warp][lane_index() / 4].gains = gains;
   }
 
   DEVICE void read(int warp, Weights& weights, Gains& gains) const {
-    UNROLL
-    for (int i = 0; i < CHUNKS; i++) {
-      const Chunk chunk = load_shared(&chunks[warp][i][lane_index()]);
-      UNROLL
-      for (int j = 0; j < 4; j++) weights.pair[4 * i + j] = chunk.word[j];
-    }
+    WeightRelay::read(warp, weights);
     gains = quads[warp][lane_index() / 4].gains;
   }
 

@@ -17,10 +17,24 @@ struct MmaM16N8K8 {
   }
 };
 
-// With HOLDS_QUERIES, Q's fragments stay in registers for the whole tile; otherwise each block loads them again. With
-// IS_TIGHT each block also computes the addresses of K and V again, which the compiler would otherwise keep, and spill.
+// A fragment's address follows from the lane's index. The compiler keeps such addresses in registers from block to
+// block, and spills them where registers are short. Each block computes them again if it gets the index from
+// OpaqueLane. That binds only the first half of the compiler; ShuffledLane binds ptxas too, at the price of a shuffle's
+// latency.
+struct PlainLane {
+  DEVICE static int index() { return lane_index(); }
+};
+struct OpaqueLane {
+  DEVICE static int index() { return static_cast<int>(opaque(lane_index())); }
+};
+struct ShuffledLane {
+  DEVICE static int index() { return shuffle(lane_index(), lane_index()) & 31; }
+};
+
+// With HOLDS_QUERIES, Q's fragments stay in registers for the whole tile; otherwise each block loads them again.
+// Q K' finishes the scores of RUN_KEYS keys before it begins the next ones, so that their exponentials can start.
 template <int WARP_ROWS, int TILE_KV, int HEAD_DIM, int V_HEAD_DIM, class Mma, bool HOLDS_QUERIES,
-          class Weight = Element, bool IS_TIGHT = false>
+          class Weight = Element, class Lane = PlainLane, int RUN_KEYS = TILE_KV>
 class M16N8Atom {
   static constexpr int SLABS = WARP_ROWS / 16;
   static constexpr int STEPS = (HEAD_DIM + 15) / 16;
@@ -33,7 +47,7 @@ class M16N8Atom {
   template <class Q>
   DEVICE void begin_tile(Q& q, int first_row) {
     UNROLL
-    for (int step = 0; step < (HOLDS_QUERIES ? STEPS : 0); step++) load_queries(q, first_row, step);
+    for (int step = 0; step < (HOLDS_QUERIES ? STEPS : 0); step++) load_queries(q, first_row, step, lane_index());
   }
 
   template <class Q, class K>
@@ -45,20 +59,23 @@ class M16N8Atom {
   // Computes S = Q K', and calls add(d, a, b, step, slab, key) to issue each MMA.
   template <class Q, class K, class Add>
   DEVICE void multiply_by(Scores& scores, Q& q, int first_row, K& k, Add add) {
-    const int lane = own_lane();
+    const int lane = Lane::index();
     UNROLL
     for (float& score : scores.value) score = 0.f;
     UNROLL
-    for (int step = 0; step < STEPS; step++) {
-      if (!HOLDS_QUERIES) load_queries(q, first_row, step);
+    for (int run = 0; run < TILE_KV; run += RUN_KEYS) {
       UNROLL
-      for (int key = 0; key < TILE_KV; key += 16) {
-        u32 b[4];
-        load_matrices(b, k.chunk(lane % 8 + lane / 16 * 8, lane / 8 % 2, key, 2 * step));
+      for (int step = 0; step < STEPS; step++) {
+        if (!HOLDS_QUERIES) load_queries(q, first_row, step, lane);
         UNROLL
-        for (int slab = 0; slab < SLABS; slab++) {
-          add(scores.columns(slab, key), queries[step][slab], b, step, slab, key);
-          add(scores.columns(slab, key + 8), queries[step][slab], b + 2, step, slab, key + 8);
+        for (int key = run; key < min(run + RUN_KEYS, TILE_KV); key += 16) {
+          u32 b[4];
+          load_matrices(b, k.chunk(lane % 8 + lane / 16 * 8, lane / 8 % 2, key, 2 * step));
+          UNROLL
+          for (int slab = 0; slab < SLABS; slab++) {
+            add(scores.columns(slab, key), queries[step][slab], b, step, slab, key);
+            add(scores.columns(slab, key + 8), queries[step][slab], b + 2, step, slab, key + 8);
+          }
         }
       }
     }
@@ -66,7 +83,7 @@ class M16N8Atom {
 
   template <class V>
   DEVICE static void add_outputs(Outputs& outputs, const Weights& weights, V& v) {
-    const int lane = own_lane();
+    const int lane = Lane::index();
     UNROLL
     for (int key = 0; key < TILE_KV; key += 16) {
       UNROLL
@@ -86,14 +103,11 @@ class M16N8Atom {
  private:
   u32 queries[STEPS][SLABS][4];
 
-  DEVICE static int own_lane() { return IS_TIGHT ? static_cast<int>(opaque(lane_index())) : lane_index(); }
-
   template <class Q>
-  DEVICE void load_queries(Q& q, int first_row, int step) {
+  DEVICE void load_queries(Q& q, int first_row, int step, int lane) {
     UNROLL
     for (int slab = 0; slab < SLABS; slab++) {
-      load_matrices(queries[step][slab],
-                    q.chunk(first_row + lane_index() % 16, lane_index() / 16, 16 * slab, 2 * step));
+      load_matrices(queries[step][slab], q.chunk(first_row + lane % 16, lane / 16, 16 * slab, 2 * step));
     }
   }
 };

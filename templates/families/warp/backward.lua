@@ -22,7 +22,7 @@ local TILINGS = {
   { 16, 16, 1 },
 }
 
-local FUSED_TILINGS = { { 32, 128, 4 }, { 64, 128, 8 }, { 32, 64, 4 }, { 32, 128, 8 } }
+local FUSED_TILINGS = { { 32, 128, 4 }, { 64, 128, 8 }, { 32, 64, 4 }, { 32, 128, 8 }, { 64, 64, 8 }, { 32, 64, 8 } }
 
 local function shared_bytes(v, sweep, warp_rows)
   local rows = warp_rows * v.warps
@@ -82,7 +82,30 @@ return function(forward)
     return choices[1]
   end
 
+  -- Returns the sweep of a fused variant whose warps work in pairs (walker_paired.cu.in), or nothing if they cannot.
+  local function paired_sweep(v)
+    local rows, is_even = 2 * v.tile_kv // v.warps, v.tile_kv % 64 == 0 and v.tile_q <= 128
+    local suits = v.dq == "fused" and v.loader == "cp_async" and v.warps == 8 and is_even
+    local sweep = suits and util.contains(forward.atom(v).warp_rows, rows) and sweeps.paired(v)
+    if not sweep then
+      return nil
+    end
+    local function qk_and_vo(count)
+      return tile_bytes(count, v.head_dim) + tile_bytes(count, v.v_head_dim)
+    end
+    local fragments = math.ceil(rows * (math.max(v.head_dim, v.v_head_dim) + v.tile_q) / 32)
+    sweep.registers = fragments + v.feature_registers + BOOKKEEPING_REGISTERS
+    local stage_bytes = qk_and_vo(v.tile_q) + tile_bytes(v.tile_kv, v.tile_q) + 12 * v.tile_q
+    sweep.shared_bytes = qk_and_vo(v.tile_kv) + 2 * stage_bytes
+    sweep.tile, sweep.resident = v.tile_kv, 1
+    sweep.block_cycles = forward.block_cycles(v, rows, v.tile_q, sweep.depth) // 2
+    return sweep.shared_bytes <= v.target.shared_bytes and sweep.registers <= 255 and sweep or nil
+  end
+
   local function sweeps_of(v)
+    if paired_sweep(v) then
+      return { paired_sweep(v) }
+    end
     local least_rows = row_choices(v)[1]
     local list = sweeps.list(v, function(sweep)
       local is_even = sweep.block % forward.atom(v).kv_step == 0 and sweep.block <= 32 * v.warps
@@ -103,7 +126,7 @@ return function(forward)
   local function check_fused(v)
     if not forward.atom(v).mma then
       return "dq 'fused' needs the tensor cores of Turing or later"
-    elseif not util.contains(forward.atom(v).warp_rows, v.tile_kv / v.warps) then
+    elseif not paired_sweep(v) and not util.contains(forward.atom(v).warp_rows, v.tile_kv / v.warps) then
       return ("tile.kv is %d; with dq 'fused', each of %d warps must get 16 or 32 keys"):format(v.tile_kv, v.warps)
     end
     return sweeps.check_fused(v)
@@ -167,7 +190,7 @@ return function(forward)
         for tile_kv = 32, 96, 32 do
           tilings[#tilings + 1] = { tile_q = tile_q, tile_kv = tile_kv, warps = warps }
         end
-        for tile_kv = 16 * warps, 32 * warps, 16 * warps do
+        for _, tile_kv in ipairs { 16 * warps, 32 * warps, warps == 8 and 64 or nil } do
           tilings[#tilings + 1] = { tile_q = tile_q, tile_kv = tile_kv, warps = warps, dq = "fused" }
         end
       end
@@ -188,14 +211,19 @@ return function(forward)
     for _, sweep in ipairs(list) do
       most_bytes = math.max(most_bytes, sweep.shared_bytes)
     end
+    local is_crowded = v.loader == "registers" and not is_eager(v) and v.head_dim > 64
+    local atom_type = atom.type("WARP_ROWS, BLOCK, CHANNELS, CHANNELS", { lane = is_crowded and "ShuffledLane" })
     return util.merge(sweeps.sum_layout(v), {
-      atom = { header = atom.header, mma = atom.mma, type = atom.type "WARP_ROWS, BLOCK, CHANNELS, CHANNELS" },
+      atom = { header = atom.header, mma = atom.mma, type = atom_type },
+      is_crowded = is_crowded,
       element_type = atom.element.type,
       costs = costs,
       gathers = v.gathers or v.walks_lists, -- a short block's rows are found one by one
       adding_warps = v.warps,
       deals_in_runs = false,
       is_eager = is_eager(v),
+      prepares_beside = false,
+      has_pairs = list[1].is_paired or false,
       is_tight = forward.loads_arguments(v),
       threads = 32 * v.warps,
       sweeps = list,

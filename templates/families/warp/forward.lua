@@ -28,6 +28,18 @@ local function is_tight(v, other_registers)
   return other_registers > TIGHT_REGISTERS or is_crowded
 end
 
+-- Returns the options of a forward's atom. A blind block is scored in runs of keys, so its scores are never all live.
+local function forward_options(v, other_registers, tries_blind)
+  local spare = tries_blind and not family.loads_arguments(v) and 24 or 0
+  local holds_queries = other_registers + query_registers(v) <= 240 + spare
+  return {
+    forward = v,
+    holds_queries = holds_queries,
+    lane = is_tight(v, other_registers) and "OpaqueLane",
+    run_keys = tries_blind and (holds_queries and v.tile_kv > 32 and 16 or 32),
+  }
+end
+
 local function narrow_mma(v, a, b)
   return ("%s<%s, %s>"):format(has(v, "block_scale") and "UnitScaledMma" or "MmaM16N8K32", a, b)
 end
@@ -64,14 +76,19 @@ local function m16n8(mma, needs)
     registers = function(v)
       return fragment_registers(v, v.slice_dim)
     end,
-    type = function(sizes, v, other_registers)
-      local holds_queries = v and other_registers + query_registers(v) <= 240 or false
-      local tightness = v and is_tight(v, other_registers) and ", Element, /*IS_TIGHT=*/true" or ""
-      local function plain(instruction)
-        return ("M16N8Atom<%s, %s, /*HOLDS_QUERIES=*/%s%s>"):format(sizes, instruction, holds_queries, tightness)
+    type = function(sizes, options)
+      options = options or {}
+      local arguments = ("/*HOLDS_QUERIES=*/%s"):format(options.holds_queries or false)
+      if options.lane or options.run_keys then
+        arguments = arguments .. ", Element, " .. (options.lane or "PlainLane")
       end
-      return v and with_narrow_products(v, plain, mma) or plain(mma)
+      arguments = arguments .. (options.run_keys and ", /*RUN_KEYS=*/" .. options.run_keys or "")
+      local function plain(instruction)
+        return ("M16N8Atom<%s, %s, %s>"):format(sizes, instruction, arguments)
+      end
+      return options.forward and with_narrow_products(options.forward, plain, mma) or plain(mma)
     end,
+    options = forward_options,
   }
 end
 

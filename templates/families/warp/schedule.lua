@@ -59,9 +59,9 @@ return function(family)
 
   -- Returns how many CTAs fit in an SM's shared memory. GPUs whose limit for a CTA is 1 KiB short of the SM's reserve
   -- that much for each CTA.
-  local function ctas_by_memory(v)
+  local function ctas_by_memory(v, bytes)
     local reserved = v.target.sm_shared_bytes - v.target.shared_bytes == 1024 and 1024 or 0
-    return v.target.sm_shared_bytes // (shared_bytes(v) + reserved)
+    return v.target.sm_shared_bytes // ((bytes or shared_bytes(v)) + reserved)
   end
 
   local function registers(v)
@@ -237,23 +237,32 @@ return function(family)
     return not (is_largest and util.contains(v.target.features, "overlap"))
   end
 
+  -- Returns whether full blocks are weighed blind (step_blind.cu.in). That takes a second buffer for K, which must cost
+  -- the SM no CTA. A CTA that has its SM to itself is quicker with its exponentials among the MMAs of P V.
+  local function may_try_blind(v, resident_ctas, bytes)
+    local is_plain = family.atom(v).mma and v.loader == "cp_async" and not v.is_narrow and v.softmax ~= "classic"
+    return is_plain and resident_ctas > 1 and ctas_by_memory(v, bytes) >= resident_ctas or false
+  end
+
   function family.derive(v)
     local atom, threads = family.atom(v), 32 * v.warps
     local roomy_registers = registers(v) + 2 * COMFORT_REGISTERS + v.feature_registers
     local by_registers = ctas_by_registers(v, roomy_registers)
+    local resident_ctas = math.max(1, math.min(by_registers, ctas_by_memory(v), 512 // threads))
+    local blind_bytes = shared_bytes(v) + tile_bytes(v.tile_kv, v.head_dim)
+    local tries_blind = may_try_blind(v, resident_ctas, blind_bytes)
+    local options = atom.options and atom.options(v, roomy_registers, tries_blind)
     return util.merge(division.derive(v, v.slice_dim), {
       packs_heads = division.is_possible(v) and v.loader ~= "tma", -- which loads Q as the queries of one head
-      atom = {
-        header = atom.header,
-        type = atom.type("WARP_ROWS, TILE_KV, QK_COLUMNS, V_HEAD_DIM", v, roomy_registers),
-      },
+      atom = { header = atom.header, type = atom.type("WARP_ROWS, TILE_KV, QK_COLUMNS, V_HEAD_DIM", options) },
       element = atom.element,
       gathers = v.gathers or v.walks_lists and not v.quantises, -- a short block's rows are found one by one
-      headroom_log2 = v.half.precision_bits, -- this softmax checks every maximum, so more gains nothing
-      peels_mixed = peels_mixed(v),
+      headroom_log2 = v.half.precision_bits, -- with no more, this softmax has no peaks to account for
+      tries_blind = tries_blind,
+      peels_mixed = not tries_blind and peels_mixed(v),
       threads = threads,
-      shared_bytes = shared_bytes(v),
-      resident_ctas = math.max(1, math.min(by_registers, ctas_by_memory(v), 512 // threads)),
+      shared_bytes = tries_blind and blind_bytes or shared_bytes(v),
+      resident_ctas = resident_ctas,
       block_cycles = family.block_cycles(v, v.tile_q // v.warps, v.tile_kv, v.head_dim + v.slice_dim),
       costs = costs.forward,
       tests_signs = false,

@@ -33,7 +33,8 @@ end
 local function registers(v, sweep)
   local holds_both = sweep.gives_qk and (not sweep.gives_v or not v.scores_are_additive or v.drops_weights)
   local quarters = holds_both and 5 or 3
-  return sweep.channels // 2 + sweep.block * quarters // 4 + BOOKKEEPING_REGISTERS
+  local channels = sweep.is_paired and math.max(v.head_dim, v.v_head_dim) or sweep.channels
+  return channels // 2 + sweep.block * quarters // 4 + BOOKKEEPING_REGISTERS
 end
 
 -- Returns whether the MMAs themselves subtract the LSE and delta, which needs scores that are only scaled. folded.cuh
@@ -57,24 +58,32 @@ end
 -- Returns how many k16 steps of S take the CTA's own rows from registers.
 local function held_steps(v, sweep)
   local spare = register_limit(v) - registers(v, sweep) - 4 - 2 * v.feature_registers
-  return holds(v) and math.max(0, math.min(v.head_dim // 16, spare // 4)) or 0
+  local depth = sweep.is_paired and math.min(v.head_dim, v.v_head_dim) or v.head_dim -- a follower holds V
+  return holds(v) and math.max(0, math.min(depth // 16, spare // 4)) or 0
+end
+
+local function tile_rows(v, sweep)
+  return sweep.is_paired and 64 or 16 * v.warps
 end
 
 local function shared_bytes(v, sweep, stages, own_stages)
-  local own_vo_rows = sweep.gives_qk and 16 * v.warps or v.warps // 4
-  local own = tile_bytes(16 * v.warps, v.head_dim) + tile_bytes(own_vo_rows, v.v_head_dim)
+  local rows = tile_rows(v, sweep)
+  local own = tile_bytes(rows, v.head_dim) + tile_bytes(sweep.gives_qk and rows or rows // 64, v.v_head_dim)
   local walked = tile_bytes(sweep.block, v.head_dim) + tile_bytes(sweep.block, v.v_head_dim)
   walked = walked + (folds(v) and 36 or 12) * sweep.block
   local relayed = sweep.adds_q and 2 * tile_bytes(v.tile_kv, sweep.block) + 32 or 0
+  relayed = relayed + (sweep.is_paired and 128 * sweep.block + 16 or 0)
   return own_stages * own + stages * walked + relayed + shape.barrier_bytes(v)
 end
 
+-- Returns the variant's sweeps. Lists are made for tiles of 16 rows a warp, so a sweep that walks them is not paired.
 local function sweeps_of(v)
+  local may_pair = v.warps == 8 and v.dq ~= "fused" and not v.walks_lists
   return sweeps.list(v, function(sweep)
     return registers(v, sweep) <= register_limit(v)
   end, function(sweep)
     return shared_bytes(v, sweep, math.max(v.stages, 3), 1)
-  end)
+  end, may_pair and sweeps.paired(v) or nil)
 end
 
 -- Returns whether two CTAs that walk lists share an SM, so that one's products run beside the other's softmax.
@@ -202,12 +211,12 @@ function family.derive(v)
   local consumers, list, widths = v.warps // 4, sweeps_of(v), { [v.head_dim] = true, [v.v_head_dim] = true }
   local most_bytes, sums = 0, sweeps.sum_layout(v)
   for _, sweep in ipairs(list) do
-    sweep.tile, widths[sweep.block] = 64 * consumers, true
+    sweep.tile, widths[sweep.block] = tile_rows(v, sweep), true
     sweep.resident = pairs_lists(v) and 2 or 1
     sweep.held_steps = held_steps(v, sweep)
     set_buffers(v, sweep)
     most_bytes = math.max(most_bytes, sweep.shared_bytes)
-    local products = math.max(sweep.block, sweep.block // 2 + 32) * sweep.depth // 32
+    local products = math.max(sweep.block, sweep.block // 2 + 32) * sweep.depth // (sweep.is_paired and 64 or 32)
     local relay = sweep.adds_q and costs.relay_halves_per_row * sweep.block // 2 or 0
     local alone = products + costs.gradient_per_row * sweep.block + costs.gradient_per_block
     sweep.block_cycles = math.max(consumers * products * costs.tensor_core_eighths // 8, alone // sweep.resident)
@@ -228,6 +237,9 @@ function family.derive(v)
     adding_warps = 4, -- the warps that add to a fused dQ, each of which counts a tile as finished
     deals_in_runs = true, -- GQA tiles are ordered to share L2, as step.cuh describes
     folds = folds(v),
+    band_queries = 32, -- the queries that a warp of prepare_heads takes at a time
+    prepares_beside = not (v.skips_blocks or v.walks_lists), -- only the device knows how long those sweeps take
+    has_pairs = list[1].is_paired or false,
     holds = holds(v),
     takes_turns = takes_turns(v),
     trims_blocks = shape.trims_blocks(v),

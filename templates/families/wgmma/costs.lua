@@ -30,6 +30,7 @@ return {
     join_bytes_per_cycle = 16, -- of FP32 partials, which one SM stores and later sums when all do
     split_eighths = 9, -- the time of split tiles, against their even share
     split_divisor = 12, -- a sweep is split only if that gains its even share divided by this
+    preparing_bytes_per_cycle = 36, -- that one SM reads or writes when only a few do
     fused_launches = 6000, -- for the launches that clear and store a fused dQ's accumulators
     accumulator_tenths = { in_l2 = 4, in_dram = 11 }, -- and for each of their elements
     gqa_divisor = 7, -- tiles that are dealt in runs end less evenly, by the longest tile divided by this

@@ -335,7 +335,7 @@ end
 -- and gains only where the softmax bounds the speed.
 local function peels_mixed(v)
   local is_narrow = v.v_format.is_narrow and not product_waits(v)
-  return shape.is_lean(v) and (is_narrow or v.head_dim + v.v_head_dim <= 160)
+  return shape.is_lean(v) and (is_narrow or v.head_dim + v.v_head_dim <= 160 and v.mask ~= "none")
 end
 
 -- Returns the step of a long block's softmax after which P V starts. If it started sooner, ptxas would spill.
