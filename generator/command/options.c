@@ -40,7 +40,7 @@ static const flag flags[] = {
   {"--jobs", "-j", "N", "compile N variants at once (default: one on each core)", FK_FLAGS_COMPILER, COUNT, AT(jobs)},
   {"--nvcc", NULL, NULL, "compile with nvcc instead of NVRTC", FK_FLAGS_COMPILER, SWITCH, AT(nvcc)},
   {"--line-info", NULL, NULL, "keep line numbers, for Nsight", FK_FLAGS_COMPILER, SWITCH, AT(line_info)},
-  {"--strict", NULL, NULL, "fail if a variant is serialised, or spills over 64 bytes", FK_FLAGS_BUILD, SWITCH,
+  {"--strict", NULL, NULL, "fail if a variant is serialised, or spills many registers", FK_FLAGS_BUILD, SWITCH,
    AT(strict)},
   {"--device", NULL, "N", "the GPU's ordinal (default: 0)", FK_FLAGS_DEVICE, COUNT, AT(problem.device)},
   {"--variant", NULL, "NAME", "only this variant", FK_FLAGS_CHECK | FK_FLAGS_BENCH, TEXT, AT(problem.variant)},

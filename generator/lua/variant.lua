@@ -109,7 +109,10 @@ local function variants_of(family, complete, asked)
     local v = util.merge({ softmax = "lazy" }, default, tuning, base)
     family.complete(v)
     local refusal = check_variant(v)
-    if refusal then
+    if refusal and v.is_wide and not next(tuning) then -- the user chose no tile, so a refusal must not name one
+      local message = "head size %d fits no tiling in the shared memory and registers of %s"
+      return nil, message:format(v.head_dim, v.target.name)
+    elseif refusal then
       return nil, refusal
     end
     v.name, v.problem_name = full_name(v), problem.name(v)

@@ -268,6 +268,7 @@ def test_bad_arguments_are_named(given, error, message):
         ("head_dim = 512, scaled_rows = true", "scaled_rows needs k_dtype 'e4m3'"),
         ('head_dim = 64, indices = true, mask = "causal"', "indices is not supported with a mask"),
         ('head_dim = 512, precision = "e4m3"', "in low precision it is at most 256"),
+        ('head_dim = 512, target = "sm_61"', "head size 512 fits no tiling"),
         ('head_dim = 512, family = "wgmma", tile = { q = 128 }', "it must be 64x64"),
     ],
 )
