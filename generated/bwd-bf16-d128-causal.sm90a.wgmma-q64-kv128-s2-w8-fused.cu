@@ -51,8 +51,8 @@ struct Arguments {
   int upper;
   float scale;
   u32* counter;
-  u32* band_counts;
-  u32 full_band_count;
+  u32* stripe_counts;
+  u32 full_stripe_count;
   TensorMap own_qk;
   TensorMap own_vo;
   TensorMap walked_qk;
@@ -88,7 +88,7 @@ struct PrepareArguments {
   i64 head_sums;
   u8* zeros;
   i64 zero_chunks;
-  u32* band_counts;
+  u32* stripe_counts;
   int* q_starts;
   int* kv_starts;
   u32 rows;
@@ -125,8 +125,8 @@ struct StoreArguments {
   Strided<u16> d_q;
   u32 full_count;
   u32 group;
-  u32 bands;
-  u32 head_bands;
+  u32 stripes;
+  u32 head_stripes;
   u32 heads;
   int q_len;
   float scale;
@@ -229,7 +229,7 @@ constexpr int HELD_STEPS<KeySweep> = 0;
 #include "families/wgmma/step.cuh"
 #include "families/wgmma/relay.cuh"
 
-constexpr u32 BAND_QUERIES = 32;
+constexpr u32 STRIPE_QUERIES = 32;
 DEVICE void clear_sums(const PrepareArguments& args, int batch, int head, int first_query) {
   QuerySums(args, {batch, 0, args.q_len}, head).clear(first_query);
 }
@@ -395,8 +395,8 @@ DEVICE void load_blocks(const Arguments& args, Shared<Sweep>& shared) {
 template <class Sweep>
 DEVICE void load_statistics(const Arguments& args, Shared<Sweep>& shared) {
   const auto await_deltas = [&](const Work& work) {
-    if (!Sweep::IS_FIRST || !args.band_counts) return;
-    await_count(&args.band_counts[work.sequence.queries(args).batch * args.heads + work.kv_head], args.full_band_count);
+    if (!Sweep::IS_FIRST || !args.stripe_counts) return;
+    await_count(&args.stripe_counts[work.sequence.queries(args).batch * args.heads + work.kv_head], args.full_stripe_count);
   };
   fill_stages(args, shared, await_deltas, [&](u32 stage, const Work& work, int head, int row, bool /*nears_end*/) {
     constexpr int SHARE = (Sweep::BLOCK + 31) / 32;
@@ -647,7 +647,7 @@ DEVICE void run_sweep(const Arguments& args) {
     // The launch before the first sweep has waited for earlier kernels. So only warp 2, which loads the deltas, need wait for
     // it, and the consumers wait for warp 2. Beside prepare_heads, warp 2 waits for one head at a time; the idle warp 3 then
     // waits for the whole launch, which keeps later launches from starting before it ends.
-    if (Sweep::IS_FIRST && warp == (args.band_counts ? 3 : 2)) join_stream();
+    if (Sweep::IS_FIRST && warp == (args.stripe_counts ? 3 : 2)) join_stream();
     if (warp == 0 && SURVEYS) return deal_tiles(args, shared);
     if (warp == 1 && GATHERS<Sweep>) return load_blocks(args, shared);
     if (warp == 2 && Sweep::OF_KEYS) return load_statistics(args, shared);

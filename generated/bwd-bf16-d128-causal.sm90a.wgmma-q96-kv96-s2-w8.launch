@@ -95,7 +95,7 @@ region delta scratch = 4 * planned_rows
 let prepared_bytes = 512  # for each query
 let may_prepare_beside = planned_rows * prepared_bytes >= device.l2_bytes / 2 and workspace_limit == 0
 # `prepare` zeroes the sums of a fused dQ and the counters after them: of each KV head's finished tiles, of its prepared
-# bands, and of the tiles that each sweep has drawn.
+# stripes, and of the tiles that each sweep has drawn.
 let head_sums = ceil_div(batch_entries * args.q_len, 8) * 0
 let count_bytes = 16 * ceil_div(batch * kv_heads, 4)
 let all_count_bytes = 0 + may_prepare_beside * (count_bytes + 16)
@@ -185,7 +185,7 @@ let least_preparers = max(ceil_div(ctas, 6), ceil_div(2 * rows * prepared_bytes,
 let first_heads = max(dk_dv_section, ceil_div(ctas, max(1, dk_dv_head_tiles)))
 let suits_beside = 3 * least_preparers <= ctas + 2 and 2 * first_heads <= dk_dv_batch_heads and rows * prepared_bytes >= device.l2_bytes / 2
 let preparers = (may_prepare_beside and attends and joins == 0 and suits_beside) * least_preparers
-let band_counts = (preparers > 0) * (counts)
+let stripe_counts = (preparers > 0) * (counts)
 let clears = accumulate == 0 and attends == 0
 
 step prepare
@@ -227,7 +227,7 @@ step prepare
   i64 head_sums = head_sums
   u8* zeros = select(preparers, counts, sums)
   i64 zero_chunks = (preparers == 0) * heads * head_sums / 4 + all_count_bytes / 16
-  u32* band_counts = band_counts
+  u32* stripe_counts = stripe_counts
   int* q_starts = args.q_starts
   int* kv_starts = args.kv_starts
   u32 rows = (preparers == 0) * rows
@@ -279,7 +279,7 @@ step prepare_heads
   i64 head_sums = head_sums
   u8* zeros = select(preparers, counts, sums)
   i64 zero_chunks = (preparers == 0) * heads * head_sums / 4 + all_count_bytes / 16
-  u32* band_counts = band_counts
+  u32* stripe_counts = stripe_counts
   int* q_starts = args.q_starts
   int* kv_starts = args.kv_starts
   u32 rows = (preparers == 0) * rows
@@ -310,8 +310,8 @@ step split_tiles
   int upper = upper
   float scale = args.scale
   u32* counter = select(dk_dv_tiles > ctas, dk_dv_counter, 0)
-  u32* band_counts = band_counts
-  u32 full_band_count = group * ceil_div(args.q_len, 32)
+  u32* stripe_counts = stripe_counts
+  u32 full_stripe_count = group * ceil_div(args.q_len, 32)
   TensorMap own_qk = args.k.data, 2, 128
     axis 128, 2, 64
     axis args.kv_len, 2 * args.k.token_stride, 64
@@ -377,8 +377,8 @@ step split_tiles
   int upper = upper
   float scale = args.scale
   u32* counter = select(dq_tiles > ctas, dq_counter, 0)
-  u32* band_counts = band_counts
-  u32 full_band_count = group * ceil_div(args.q_len, 32)
+  u32* stripe_counts = stripe_counts
+  u32 full_stripe_count = group * ceil_div(args.q_len, 32)
   TensorMap own_qk = args.q.data, 2, 128
     axis 128, 2, 64
     axis args.q_len, 2 * args.q.token_stride, 64
@@ -445,8 +445,8 @@ step bwd_bf16_d128_causal_sm90a_wgmma_q96_kv96_s2_w8_dk_dv
   int upper = upper
   float scale = args.scale
   u32* counter = select(dk_dv_tiles > ctas, dk_dv_counter, 0)
-  u32* band_counts = band_counts
-  u32 full_band_count = group * ceil_div(args.q_len, 32)
+  u32* stripe_counts = stripe_counts
+  u32 full_stripe_count = group * ceil_div(args.q_len, 32)
   TensorMap own_qk = args.k.data, 2, 128
     axis 128, 2, 64
     axis args.kv_len, 2 * args.k.token_stride, 64
@@ -513,8 +513,8 @@ step bwd_bf16_d128_causal_sm90a_wgmma_q96_kv96_s2_w8_dq
   int upper = upper
   float scale = args.scale
   u32* counter = select(dq_tiles > ctas, dq_counter, 0)
-  u32* band_counts = band_counts
-  u32 full_band_count = group * ceil_div(args.q_len, 32)
+  u32* stripe_counts = stripe_counts
+  u32 full_stripe_count = group * ceil_div(args.q_len, 32)
   TensorMap own_qk = args.q.data, 2, 128
     axis 128, 2, 64
     axis args.q_len, 2 * args.q.token_stride, 64

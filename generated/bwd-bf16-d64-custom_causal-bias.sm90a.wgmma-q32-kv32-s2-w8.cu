@@ -60,8 +60,8 @@ struct Arguments {
   int bias_has_pairs;
   Strided<float> d_bias;
   u32* counter;
-  u32* band_counts;
-  u32 full_band_count;
+  u32* stripe_counts;
+  u32 full_stripe_count;
   TensorMap own_qk;
   TensorMap own_vo;
   TensorMap walked_qk;
@@ -98,7 +98,7 @@ struct PrepareArguments {
   i64 head_sums;
   u8* zeros;
   i64 zero_chunks;
-  u32* band_counts;
+  u32* stripe_counts;
   int* q_starts;
   int* kv_starts;
   u32 rows;
@@ -231,7 +231,7 @@ constexpr int HELD_STEPS<QuerySweep> = 0;
 #include "tma/pipe.cuh"
 #include "families/wgmma/step.cuh"
 
-constexpr u32 BAND_QUERIES = 32;
+constexpr u32 STRIPE_QUERIES = 32;
 DEVICE void clear_sums(const PrepareArguments& /*args*/, int /*batch*/, int /*head*/, int /*first_query*/) {}
 #include "backward/prepare_heads.cuh"
 
@@ -391,8 +391,8 @@ DEVICE void load_blocks(const Arguments& args, Shared<Sweep>& shared) {
 template <class Sweep>
 DEVICE void load_statistics(const Arguments& args, Shared<Sweep>& shared) {
   const auto await_deltas = [&](const Work& work) {
-    if (!Sweep::IS_FIRST || !args.band_counts) return;
-    await_count(&args.band_counts[work.sequence.queries(args).batch * args.heads + work.kv_head], args.full_band_count);
+    if (!Sweep::IS_FIRST || !args.stripe_counts) return;
+    await_count(&args.stripe_counts[work.sequence.queries(args).batch * args.heads + work.kv_head], args.full_stripe_count);
   };
   fill_stages(args, shared, await_deltas, [&](u32 stage, const Work& work, int head, int row, bool /*nears_end*/) {
     constexpr int SHARE = (Sweep::BLOCK + 31) / 32;
@@ -599,7 +599,7 @@ DEVICE void run_sweep(const Arguments& args) {
     // The launch before the first sweep has waited for earlier kernels. So only warp 2, which loads the deltas, need wait for
     // it, and the consumers wait for warp 2. Beside prepare_heads, warp 2 waits for one head at a time; the idle warp 3 then
     // waits for the whole launch, which keeps later launches from starting before it ends.
-    if (Sweep::IS_FIRST && warp == (args.band_counts ? 3 : 2)) join_stream();
+    if (Sweep::IS_FIRST && warp == (args.stripe_counts ? 3 : 2)) join_stream();
     if (warp == 0 && SURVEYS) return deal_tiles(args, shared);
     if (warp == 1 && GATHERS<Sweep>) return load_blocks(args, shared);
     if (warp == 2 && Sweep::OF_KEYS) return load_statistics(args, shared);

@@ -92,7 +92,7 @@ let rows = batch_entries * args.q_len * heads
 require planned_rows, planned_rows < 2147483648, "the count of queries times heads must be below 2^31"
 region delta scratch = 4 * planned_rows
 # `prepare` zeroes the sums of a fused dQ and the counters after them: of each KV head's finished tiles, of its prepared
-# bands, and of the tiles that each sweep has drawn.
+# stripes, and of the tiles that each sweep has drawn.
 let head_sums = ceil_div(batch_entries * args.q_len, 8) * 0
 let count_bytes = 16 * ceil_div(batch * kv_heads, 4)
 let all_count_bytes = 0
@@ -175,7 +175,7 @@ let joins = dk_dv_splits != 0 or dq_splits != 0
 
 let counts = sums + 4 * heads * head_sums
 let preparers = 0
-let band_counts = (preparers > 0) * (counts)
+let stripe_counts = (preparers > 0) * (counts)
 let clears = accumulate == 0 and attends == 0
 
 step prepare
@@ -217,7 +217,7 @@ step prepare
   i64 head_sums = head_sums
   u8* zeros = select(preparers, counts, sums)
   i64 zero_chunks = (preparers == 0) * heads * head_sums / 4 + all_count_bytes / 16
-  u32* band_counts = band_counts
+  u32* stripe_counts = stripe_counts
   int* q_starts = args.q_starts
   int* kv_starts = args.kv_starts
   u32 rows = (preparers == 0) * rows

@@ -78,7 +78,7 @@ struct PrepareArguments {
   i64 head_sums;
   u8* zeros;
   i64 zero_chunks;
-  u32* band_counts;
+  u32* stripe_counts;
   int* q_starts;
   int* kv_starts;
   u32 rows;
@@ -115,8 +115,8 @@ struct StoreArguments {
   Strided<u16> d_q;
   u32 full_count;
   u32 group;
-  u32 bands;
-  u32 head_bands;
+  u32 stripes;
+  u32 head_stripes;
   u32 heads;
   int q_len;
   float scale;

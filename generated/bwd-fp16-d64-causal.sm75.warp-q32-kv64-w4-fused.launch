@@ -92,7 +92,7 @@ let rows = batch_entries * args.q_len * heads
 require planned_rows, planned_rows < 2147483648, "the count of queries times heads must be below 2^31"
 region delta scratch = 4 * planned_rows
 # `prepare` zeroes the sums of a fused dQ and the counters after them: of each KV head's finished tiles, of its prepared
-# bands, and of the tiles that each sweep has drawn.
+# stripes, and of the tiles that each sweep has drawn.
 let head_sums = ceil_div(batch_entries * args.q_len, 8) * 512
 let count_bytes = 16 * ceil_div(batch * kv_heads, 4)
 let all_count_bytes = count_bytes
@@ -146,7 +146,7 @@ let joins = dk_dv_splits != 0
 
 let counts = sums + 4 * heads * head_sums
 let preparers = 0
-let band_counts = (preparers > 0) * (counts + count_bytes)
+let stripe_counts = (preparers > 0) * (counts + count_bytes)
 let clears = accumulate == 0 and attends == 0
 
 step prepare
@@ -188,7 +188,7 @@ step prepare
   i64 head_sums = head_sums
   u8* zeros = select(preparers, counts, sums)
   i64 zero_chunks = (preparers == 0) * heads * head_sums / 4 + all_count_bytes / 16
-  u32* band_counts = band_counts
+  u32* stripe_counts = stripe_counts
   int* q_starts = args.q_starts
   int* kv_starts = args.kv_starts
   u32 rows = (preparers == 0) * rows
@@ -356,9 +356,9 @@ step join_gradients
   int accumulates = accumulate
 
 step store_query_sums
-  let bands = batch_entries * heads * ceil_div(args.q_len, 16)
+  let stripes = batch_entries * heads * ceil_div(args.q_len, 16)
   when attends
-  grid ceil_div(bands, 8)
+  grid ceil_div(stripes, 8)
   threads 256
   float* sums = sums
   i64 head_sums = head_sums
@@ -369,8 +369,8 @@ step store_query_sums
   i64 d_q_head_stride = args.d_q.head_stride
   u32 full_count = (joins == 0) * 4 * dk_dv_head_tiles
   u32 group = group
-  u32 bands = bands
-  u32 head_bands = ceil_div(args.q_len, 16)
+  u32 stripes = stripes
+  u32 head_stripes = ceil_div(args.q_len, 16)
   u32 heads = heads
   int q_len = args.q_len
   float scale = args.scale

@@ -72,7 +72,7 @@ struct PrepareArguments {
   i64 head_sums;
   u8* zeros;
   i64 zero_chunks;
-  u32* band_counts;
+  u32* stripe_counts;
   int* q_starts;
   int* kv_starts;
   u32 rows;

@@ -94,7 +94,7 @@ region delta scratch = 4 * planned_rows
 let prepared_bytes = 256  # for each query
 let may_prepare_beside = planned_rows * prepared_bytes >= device.l2_bytes / 2 and workspace_limit == 0
 # `prepare` zeroes the sums of a fused dQ and the counters after them: of each KV head's finished tiles, of its prepared
-# bands, and of the tiles that each sweep has drawn.
+# stripes, and of the tiles that each sweep has drawn.
 let head_sums = ceil_div(batch_entries * args.q_len, 8) * 0
 let count_bytes = 16 * ceil_div(batch * kv_heads, 4)
 let all_count_bytes = 0 + may_prepare_beside * (count_bytes + 16)
@@ -184,7 +184,7 @@ let least_preparers = max(ceil_div(ctas, 6), ceil_div(2 * rows * prepared_bytes,
 let first_heads = max(dk_dv_section, ceil_div(ctas, max(1, dk_dv_head_tiles)))
 let suits_beside = 3 * least_preparers <= ctas + 2 and 2 * first_heads <= dk_dv_batch_heads and rows * prepared_bytes >= device.l2_bytes / 2
 let preparers = (may_prepare_beside and attends and joins == 0 and suits_beside) * least_preparers
-let band_counts = (preparers > 0) * (counts)
+let stripe_counts = (preparers > 0) * (counts)
 let clears = accumulate == 0
 
 step prepare
@@ -226,7 +226,7 @@ step prepare
   i64 head_sums = head_sums
   u8* zeros = select(preparers, counts, sums)
   i64 zero_chunks = (preparers == 0) * heads * head_sums / 4 + all_count_bytes / 16
-  u32* band_counts = band_counts
+  u32* stripe_counts = stripe_counts
   int* q_starts = args.q_starts
   int* kv_starts = args.kv_starts
   u32 rows = (preparers == 0) * rows
@@ -278,7 +278,7 @@ step prepare_heads
   i64 head_sums = head_sums
   u8* zeros = select(preparers, counts, sums)
   i64 zero_chunks = (preparers == 0) * heads * head_sums / 4 + all_count_bytes / 16
-  u32* band_counts = band_counts
+  u32* stripe_counts = stripe_counts
   int* q_starts = args.q_starts
   int* kv_starts = args.kv_starts
   u32 rows = (preparers == 0) * rows
@@ -320,8 +320,8 @@ step split_tiles
   u64* dropout_seed = args.dropout_seed
   u32 dropout = args.dropout
   u32* counter = select(dk_dv_tiles > ctas, dk_dv_counter, 0)
-  u32* band_counts = band_counts
-  u32 full_band_count = group * ceil_div(args.q_len, 32)
+  u32* stripe_counts = stripe_counts
+  u32 full_stripe_count = group * ceil_div(args.q_len, 32)
   TensorMap own_qk = args.k.data, 2, 128
     axis 64, 2, 64
     axis 1073741824, 2 * args.k.token_stride, 64
@@ -402,8 +402,8 @@ step split_tiles
   u64* dropout_seed = args.dropout_seed
   u32 dropout = args.dropout
   u32* counter = select(dq_tiles > ctas, dq_counter, 0)
-  u32* band_counts = band_counts
-  u32 full_band_count = group * ceil_div(args.q_len, 32)
+  u32* stripe_counts = stripe_counts
+  u32 full_stripe_count = group * ceil_div(args.q_len, 32)
   TensorMap own_qk = args.q.data, 2, 128
     axis 64, 2, 64
     axis 1073741824, 2 * args.q.token_stride, 64
@@ -485,8 +485,8 @@ step bwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q64_kv9
   u64* dropout_seed = args.dropout_seed
   u32 dropout = args.dropout
   u32* counter = select(dk_dv_tiles > ctas, dk_dv_counter, 0)
-  u32* band_counts = band_counts
-  u32 full_band_count = group * ceil_div(args.q_len, 32)
+  u32* stripe_counts = stripe_counts
+  u32 full_stripe_count = group * ceil_div(args.q_len, 32)
   TensorMap own_qk = args.k.data, 2, 128
     axis 64, 2, 64
     axis 1073741824, 2 * args.k.token_stride, 64
@@ -568,8 +568,8 @@ step bwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm90a_wgmma_q64_kv9
   u64* dropout_seed = args.dropout_seed
   u32 dropout = args.dropout
   u32* counter = select(dq_tiles > ctas, dq_counter, 0)
-  u32* band_counts = band_counts
-  u32 full_band_count = group * ceil_div(args.q_len, 32)
+  u32* stripe_counts = stripe_counts
+  u32 full_stripe_count = group * ceil_div(args.q_len, 32)
   TensorMap own_qk = args.q.data, 2, 128
     axis 64, 2, 64
     axis 1073741824, 2 * args.q.token_stride, 64

@@ -104,10 +104,10 @@ extern "C" __global__ void __launch_bounds__(ROW_KERNEL_THREADS, 1) store_query_
   constexpr u32 WARPS = ROW_KERNEL_THREADS / 32;
   COUNTS_TILES ? begin_beside_earlier() : join_stream();
   NO_UNROLL
-  for (u32 index = cta_index() * WARPS + thread_index() / 32; index < args.bands; index += cta_count() * WARPS) {
-    const u32 batch_head = index / args.head_bands, head = batch_head % args.heads;
+  for (u32 index = cta_index() * WARPS + thread_index() / 32; index < args.stripes; index += cta_count() * WARPS) {
+    const u32 batch_head = index / args.head_stripes, head = batch_head % args.heads;
     const Span queries = {static_cast<int>(batch_head / args.heads), 0, args.q_len};
-    const int first_query = index % args.head_bands * 16;
+    const int first_query = index % args.head_stripes * 16;
     if (COUNTS_TILES && args.full_count) await_count(&args.tile_counts[batch_head / args.group], args.full_count);
     Fragment<SUM_DIM> sums = {};
     QuerySums(args, queries, head).read(sums, first_query);

@@ -237,7 +237,7 @@ function family.derive(v)
     adding_warps = 4, -- the warps that add to a fused dQ, each of which counts a tile as finished
     deals_in_runs = true, -- GQA tiles are ordered to share L2, as step.cuh describes
     folds = folds(v),
-    band_queries = 32, -- the queries that a warp of prepare_heads takes at a time
+    stripe_queries = 32, -- the queries that a warp of prepare_heads takes at a time
     prepares_beside = not (v.skips_blocks or v.walks_lists), -- only the device knows how long those sweeps take
     has_pairs = list[1].is_paired or false,
     holds = holds(v),
