@@ -123,7 +123,7 @@ def test_a_fused_backward_fails_without(target, file, statement, tmp_path):
     ("target", "tiling", "statement"),
     [
         ("sm_80", 'head_dim = 32, dq = "fused", tile = { q = 32, kv = 64 }', "this block is loaded"),
-        ("sm_80", 'head_dim = 32, dq = "fused", tile = { q = 32, kv = 64 }', "sync_pair();"),
+        ("sm_80", 'head_dim = 32, dq = "fused", tile = { q = 32, kv = 64 }', "// P "),
         ("sm_90a", "head_dim = 192", "relay_cursor.wait_full("),
     ],
 )

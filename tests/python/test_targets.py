@@ -101,6 +101,8 @@ def test_awkward_head_sizes_and_tilings(target, tmp_path):
     "target", [row[0] for row in TARGETS if row[0].startswith("sm_")] if FULL else INSTRUCTION_SETS
 )
 def test_the_main_loop_has_the_targets_instruction_and_no_bank_conflict(target):
+    if target in ("sm_60", "sm_61", "sm_70") and DEVICE == "cuda" and not (BUILD / "deps" / "nvrtc").exists():
+        pytest.skip("needs NVRTC 12, which build.sh installs")
     row = run(sys.executable, ROOT / "benchmarks" / "kernel_report.py", target, "--head-dim", 64).splitlines()[-1]
     assert f"| {PRODUCTS.get(target, 'HMMA.16816')}" in row
     assert target == "sm_90a" or re.search(r"\| 0 in [1-9]", row)
@@ -138,7 +140,9 @@ def test_an_unknown_later_gpu_gets_a_portable_kernel_and_a_notice():
 @pytest.mark.gpu
 def test_the_driver_compiles_the_portable_kernel(tmp_path):
     spec = write(tmp_path, 'attention { target = "compute_80", dtype = "bf16", head_dim = 128, mask = "causal" }')
-    assert "1 passed" in command("check", spec)
+    output = command("check", spec)
+    assert re.search(r"ok +fwd-\S+\.compute80\.", output)
+    assert " 0 failed, 0 skipped" in output
 
 
 def test_one_bundle_serves_many_gpus(tmp_path):
