@@ -301,7 +301,8 @@ class Walker {
 
   // Computes S, and from it P and dS. If the sweep gives dV, it also adds P dO to that accumulator.
   DEVICE void differentiate(const Walk<Sweep>& walk, const Rows& rows, int block, const Scores& d_weights, DScores& d_scores) {
-    const Place<Scores, Sweep::OF_KEYS> place(walk.work.row + first_row, walk.path.column(block), walk.member_at(block));
+    const int warp_row = walk.work.row + first_row;
+    const Place<Scores, Sweep::OF_KEYS> place(warp_row, walk.path.column(block), walk.member_at(block));
     Gradient<Sweep, Scores> gradient(args, walk.work, place, rows.statistics, shared.statistics);
     Scores scores;
     typename VoAtom::Weights weights;

@@ -57,6 +57,7 @@ def test_the_fullest_kernels_do_not_spill(tmp_path):
         ("sm_80", "forward", 128),
         ("sm_87", "forward", 64),
         ("sm_100", "forward", 128),
+        ("sm_110", "backward", 128),
         ("sm_120", "forward", 64),
     ],
 )

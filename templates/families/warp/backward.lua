@@ -212,7 +212,10 @@ return function(forward)
       most_bytes = math.max(most_bytes, sweep.shared_bytes)
     end
     local is_crowded = v.loader == "registers" and not is_eager(v) and v.head_dim > 64
-    local atom_type = atom.type("WARP_ROWS, BLOCK, CHANNELS, CHANNELS", { lane = is_crowded and "ShuffledLane" })
+    local atom_type = atom.type("WARP_ROWS, BLOCK, CHANNELS, CHANNELS", {
+      lane = is_crowded and "ShuffledLane",
+      run_keys = list[1].is_paired and forward.loads_arguments(v) and 32, -- whose leader would otherwise spill
+    })
     return util.merge(sweeps.sum_layout(v), {
       atom = { header = atom.header, mma = atom.mma, type = atom_type },
       is_crowded = is_crowded,
