@@ -43,7 +43,7 @@ local OPERATORS = {
   log = { float = "logf($1)", fast = "fast_log2($1) * (1.f / LOG2_E)",
           slopes = { "chained(fast_reciprocal($1), $d)" } },
   tanh = { float = "tanhf($1)", fast = "fast_tanh($1)", slopes = { "fmaf(-$x, $x, 1.f) * $d" } },
-  sqrt = { float = "sqrtf($1)", slopes = { "chained(0.5f * fast_reciprocal($x), $d)" } },
+  sqrt = { float = "sqrtf($1)", fast = "fast_sqrt($1)", slopes = { "chained(0.5f * fast_reciprocal($x), $d)" } },
   to_bool = { bool = "$1", int = "$1 != 0", float = "$1 != 0.f", bounds = "negated(is_equal($1, 0))" },
   to_int = { int = "$1", float = "truncated($1)", bounds = true },
   to_float = { float = "$1", slopes = { "$d" } },

@@ -20,12 +20,14 @@ DEVICE int shift_left(int a, int b) {
 }
 DEVICE int shift_right(int a, int b) { return a >> min(static_cast<u32>(b), 31u); }
 
-// With a < 0 < b, the quotient rounded down is ~(~a / b). XOR with the sign applies those complements without a branch.
+// The divisor's sign moves to the dividend. With a < 0 < b, the quotient rounded down is then ~(~a / b), and XOR with
+// the sign applies those complements. A branch here would be copied for every score, which can take minutes to compile.
 DEVICE int floor_div(int a, int b) {
-  if (b > 0) return static_cast<int>(static_cast<u32>(a ^ a >> 31) / static_cast<u32>(b)) ^ a >> 31;
-  return b == 0 ? 0 : b == -1 ? sub(0, a) : a / b - (a > 0 && a % b != 0);
+  const u32 dividend = b < 0 ? sub(0, a) : a, divisor = max(static_cast<u32>(magnitude(b)), 1u);
+  const u32 sign = (b < 0 ? a > 0 : a < 0) ? ~0u : 0u;
+  return static_cast<int>(((dividend ^ sign) / divisor ^ sign) & (b == 0 ? 0u : ~0u));
 }
-DEVICE int mod(int a, int b) { return b == 0 ? 0 : sub(a, mul(floor_div(a, b), b)); }
+DEVICE int mod(int a, int b) { return sub(b == 0 ? 0 : a, mul(floor_div(a, b), b)); }
 
 DEVICE bool is_less(int a, int b) { return a < b; }
 DEVICE bool is_at_most(int a, int b) { return a <= b; }

@@ -127,6 +127,7 @@ inline float float_from_integer(float bits) { return static_cast<float>(same_bit
 inline float float_from_integer_if(float bits, bool is_integer) { return is_integer ? float_from_integer(bits) : bits; }
 inline float fast_exp2(float x) { return flush_subnormal(__builtin_exp2f(x)); }
 inline float fast_log2(float x) { return __builtin_log2f(flush_subnormal(x)); }
+inline float fast_sqrt(float x) { return __builtin_sqrtf(flush_subnormal(x)); }
 inline float fast_reciprocal(float x) { return flush_subnormal(1.f / flush_subnormal(x)); }
 
 template <emulator::Dtype KIND>
