@@ -111,9 +111,8 @@ let dk_dv_tiles = dk_dv_batch_heads * dk_dv_head_tiles
 require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
 let dk_dv_groups = dk_dv_batch_heads
 let dk_dv_section = min(dk_dv_groups, max(1, device.l2_bytes / 6 / (args.q_len * group * 512)))
-# The last section has two waves of tiles if its walked tensors then fit in half of L2, and at least one wave.
-let dk_dv_wave = ceil_div(ctas, dk_dv_head_tiles)
-let dk_dv_last_section = max(max(dk_dv_section, dk_dv_wave), min(ceil_div(2 * ctas, dk_dv_head_tiles), 3 * dk_dv_section))
+let dk_dv_two_waves = ceil_div(2 * ctas, dk_dv_head_tiles)
+let dk_dv_last_section = max(dk_dv_section, dk_dv_two_waves)
 region dk_dv_counter zeroed = 4
 
 # Tiles are ordered in sections of whole GQA groups whose walked tensors fit in a sixth of L2. The share is that small
@@ -125,9 +124,8 @@ let dq_tiles = dq_batch_heads * dq_head_tiles
 require dq_planned_tiles, dq_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
 let dq_groups = dq_batch_heads / group
 let dq_section = min(dq_groups, max(1, device.l2_bytes / 6 / (keys * 512)))
-# The last section has two waves of tiles if its walked tensors then fit in half of L2, and at least one wave.
-let dq_wave = ceil_div(ctas, group * dq_head_tiles)
-let dq_last_section = max(max(dq_section, dq_wave), min(ceil_div(2 * ctas, group * dq_head_tiles), 3 * dq_section))
+let dq_two_waves = ceil_div(2 * ctas, group * dq_head_tiles)
+let dq_last_section = max(dq_section, dq_two_waves)
 region dq_counter zeroed = 4
 
 # Tiles are split where that fills the GPU. A sweep needs two slots of partials for each CTA that runs at once (its
@@ -180,10 +178,12 @@ let joins = dk_dv_splits != 0 or dq_splits != 0
 
 let counts = sums + 4 * heads * head_sums
 # The deltas are found beside the first sweep if a third of the SMs can stay well ahead of it, and its first wave of tiles
-# needs at most half of the heads.
+# needs at most half of the heads. The sweep must have enough waves to make up for the CTAs that begin late, and rows that
+# are long enough for the tensor cores to bound it.
 let least_preparers = max(ceil_div(ctas, 6), ceil_div(2 * rows * prepared_bytes, 36 * max(1, dk_dv_even)))
 let first_heads = max(dk_dv_section, ceil_div(ctas, max(1, dk_dv_head_tiles)))
-let suits_beside = 3 * least_preparers <= ctas + 2 and 2 * first_heads <= dk_dv_batch_heads and rows * prepared_bytes >= device.l2_bytes / 2
+let is_long = dk_dv_tiles >= 8 * ctas and mean_keys >= 384 and rows * prepared_bytes >= device.l2_bytes / 2
+let suits_beside = is_long and 3 * least_preparers <= ctas + 2 and 2 * first_heads <= dk_dv_batch_heads
 let preparers = (may_prepare_beside and attends and joins == 0 and suits_beside) * least_preparers
 let stripe_counts = (preparers > 0) * (counts)
 let clears = accumulate == 0 and attends == 0

@@ -118,8 +118,8 @@ require dq_planned_tiles, dq_planned_tiles < 2147483648, "batch * heads * tiles 
 # fewer slots, and so larger parts.
 let dk_dv_resident = 1
 let dk_dv_takers = min(ctas * dk_dv_resident, 512)
-let dk_dv_step_cycles = dk_dv_resident * 2016
-let dk_dv_overhead = dk_dv_resident * 18400 + 6000
+let dk_dv_step_cycles = dk_dv_resident * 2668
+let dk_dv_overhead = dk_dv_resident * 19052 + 6000
 let dk_dv_most_steps = group * ceil_div(q_len, 48)
 let dk_dv_most_slots = (dk_dv_most_steps * dk_dv_step_cycles > dk_dv_overhead) * min(2 * dk_dv_takers, dk_dv_planned_tiles * dk_dv_most_steps / 2)
 let dq_resident = 1
@@ -163,10 +163,12 @@ let joins = dk_dv_splits != 0 or dq_splits != 0
 
 let counts = sums + 4 * heads * head_sums
 # The deltas are found beside the first sweep if a third of the SMs can stay well ahead of it, and its first wave of tiles
-# needs at most half of the heads.
+# needs at most half of the heads. The sweep must have enough waves to make up for the CTAs that begin late, and rows that
+# are long enough for the tensor cores to bound it.
 let least_preparers = max(ceil_div(ctas, 6), ceil_div(2 * rows * prepared_bytes, 36 * max(1, dk_dv_even)))
 let first_heads = max(1, ceil_div(ctas, max(1, dk_dv_head_tiles)))
-let suits_beside = 3 * least_preparers <= ctas + 2 and 2 * first_heads <= dk_dv_batch_heads and rows * prepared_bytes >= device.l2_bytes / 2
+let is_long = dk_dv_tiles >= 8 * ctas and mean_keys >= 384 and rows * prepared_bytes >= device.l2_bytes / 2
+let suits_beside = is_long and 3 * least_preparers <= ctas + 2 and 2 * first_heads <= dk_dv_batch_heads
 let preparers = (may_prepare_beside and attends and joins == 0 and suits_beside) * least_preparers
 let stripe_counts = (preparers > 0) * (counts)
 let clears = accumulate == 0 and attends == 0
@@ -339,7 +341,7 @@ step split_tiles
   int sweep = 0
   int slots = slots
   u32 takers = dk_dv_takers
-  u32 slot_sixteenths = 65
+  u32 slot_sixteenths = 49
 
 step split_tiles
   when attends and dq_splits != 0
@@ -474,7 +476,7 @@ step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dk_dv
   int sweep = 0
   int slots = slots
   u32 takers = dk_dv_takers
-  u32 slot_sixteenths = 65
+  u32 slot_sixteenths = 49
 
 step bwd_bf16_d256_none_fp32_sm90a_wgmma_q32_kv32_s2_w8_dq
   when attends
@@ -573,10 +575,10 @@ step join_gradients
   int accumulates = accumulate
 
 # Estimated cycles of the busiest SM. A tile costs a few blocks more than it walks.
-let dk_dv_whole = (group * ceil_div(mean_keys * planned_queries / planned_length, 48) + 2) * 2016 * ceil_div(dk_dv_planned_tiles, ctas)
-let dk_dv_split = (group * ceil_div(mean_keys * planned_queries / planned_length, 48) + 2) * 2016 * dk_dv_planned_tiles * 9 / (8 * min(ctas, dk_dv_room)) + dk_dv_overhead
-let dk_dv_is_split = dk_dv_room > 1 and dk_dv_split < max(dk_dv_whole, (group * ceil_div(planned_keys * planned_queries / planned_length, 48) + 2) * 2016)
-let dk_dv_longest = select(dk_dv_is_split, 0, (group * ceil_div(planned_keys * planned_queries / planned_length, 48) + 2) * 2016)
+let dk_dv_whole = (group * ceil_div(mean_keys * planned_queries / planned_length, 48) + 2) * 2668 * ceil_div(dk_dv_planned_tiles, ctas)
+let dk_dv_split = (group * ceil_div(mean_keys * planned_queries / planned_length, 48) + 2) * 2668 * dk_dv_planned_tiles * 9 / (8 * min(ctas, dk_dv_room)) + dk_dv_overhead
+let dk_dv_is_split = dk_dv_room > 1 and dk_dv_split < max(dk_dv_whole, (group * ceil_div(planned_keys * planned_queries / planned_length, 48) + 2) * 2668)
+let dk_dv_longest = select(dk_dv_is_split, 0, (group * ceil_div(planned_keys * planned_queries / planned_length, 48) + 2) * 2668)
 let dk_dv_share = select(dk_dv_is_split, dk_dv_split, dk_dv_whole)
 let dq_whole = (ceil_div(mean_keys, 32) + 2) * 2592 * ceil_div(dq_planned_tiles, ctas)
 let dq_split = (ceil_div(mean_keys, 32) + 2) * 2592 * dq_planned_tiles * 9 / (8 * min(ctas, dq_room)) + dq_overhead

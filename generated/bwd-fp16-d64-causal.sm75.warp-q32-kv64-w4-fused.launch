@@ -108,9 +108,8 @@ let dk_dv_tiles = dk_dv_batch_heads * dk_dv_head_tiles
 require dk_dv_planned_tiles, dk_dv_planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
 let dk_dv_groups = dk_dv_batch_heads
 let dk_dv_section = min(dk_dv_groups, max(1, device.l2_bytes / 6 / (args.q_len * group * 256)))
-# The last section has two waves of tiles if its walked tensors then fit in half of L2, and at least one wave.
-let dk_dv_wave = ceil_div(ctas, dk_dv_head_tiles)
-let dk_dv_last_section = max(max(dk_dv_section, dk_dv_wave), min(ceil_div(2 * ctas, dk_dv_head_tiles), 3 * dk_dv_section))
+let dk_dv_two_waves = ceil_div(2 * ctas, dk_dv_head_tiles)
+let dk_dv_last_section = max(dk_dv_section, dk_dv_two_waves)
 
 # Tiles are split where that fills the GPU. A sweep needs two slots of partials for each CTA that runs at once (its
 # "takers"), or fewer if the plan's tiles are short. A sweep of queries has no room of its own. A workspace_limit leaves

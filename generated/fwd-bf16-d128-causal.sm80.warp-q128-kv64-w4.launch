@@ -112,9 +112,9 @@ step fwd_bf16_d128_causal_sm80_warp_q128_kv64_w4
   require planned_tiles, planned_tiles < 2147483648, "batch * heads * tiles must be below 2^31"
   let groups = batch_heads * row_heads / group
   let section = min(groups, max(1, device.l2_bytes / 6 / (keys * 512)))
-  # The last section has two waves of tiles if its walked tensors then fit in half of L2, and at least one wave.
-  let wave = ceil_div(ctas, group / row_heads * head_tiles)
-  let last_section = max(max(section, wave), min(ceil_div(2 * ctas, group / row_heads * head_tiles), 3 * section))
+  let two_waves = ceil_div(2 * ctas, group / row_heads * head_tiles)
+  # The last section has two waves of tiles if its keys and values then fit in half of L2, and at least one wave.
+  let last_section = max(max(section, ceil_div(two_waves, 2)), min(two_waves, 3 * section))
   u32 section_heads = group / row_heads * section
   u32 last_section = group / row_heads * max(0, groups - last_section)
   u32 tile_run = 1

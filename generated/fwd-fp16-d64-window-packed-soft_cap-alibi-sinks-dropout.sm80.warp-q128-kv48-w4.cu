@@ -5,7 +5,7 @@
 // query of one of the heads that share a KV head. It walks the tile's keys, or one part of them, from first to last in
 // blocks of TILE_KV. Each warp owns WARP_ROWS of the rows.
 //
-// Shared memory holds Q, two blocks of K and one of V. Each step computes S = Q K', the softmax and O += P V for one
+// Shared memory holds Q, one block of K and one of V. Each step computes S = Q K', the softmax and O += P V for one
 // block, while later ones load. Several CTAs share an SM, and hide each other's waits.
 //
 // The Atom defines the fragments and issues the MMAs; each Loader fills one buffer from global memory.
@@ -132,17 +132,17 @@ DEVICE void join_slots(const FinishArguments& /*args*/) {}
 #include "families/warp/atom_m16n8.cuh"
 #include "families/warp/loader_cp_async.cuh"
 
-using Atom = M16N8Atom<WARP_ROWS, TILE_KV, QK_COLUMNS, V_HEAD_DIM, MmaM16N8K16<Element>, /*HOLDS_QUERIES=*/false, Element, OpaqueLane, /*RUN_KEYS=*/32>;
+using Atom = M16N8Atom<WARP_ROWS, TILE_KV, QK_COLUMNS, V_HEAD_DIM, MmaM16N8K16<Element>, /*HOLDS_QUERIES=*/false, Element, OpaqueLane>;
 using QueryTile = Tile<TILE_Q, 64>;  // the epilogue reuses it for O
 using KeyBlock = Tile<TILE_KV, QK_COLUMNS>;
 using ValueBlock = Tile<TILE_KV, V_HEAD_DIM>;
 
 struct Shared {
   QueryTile q;
-  KeyBlock k[2];
+  KeyBlock k[1];
   ValueBlock v;
 };
-static_assert(sizeof(Shared) <= 34816, "the launch descriptor must grant more shared memory");
+static_assert(sizeof(Shared) <= 28672, "the launch descriptor must grant more shared memory");
 
 class Walker {
  public:
@@ -175,7 +175,9 @@ class Walker {
     NO_UNROLL
     for (; Mask::HAS_LOWER && block < own.begin; block++) skip_block(keys, block);
     NO_UNROLL
-    for (; block < own.end; block++) step(work, keys, block, !own.is_full(block));
+    for (; block < Mask::untested_end(own); block++) step(work, keys, block, false);
+    NO_UNROLL
+    for (; block < own.end; block++) step(work, keys, block, Mask::tests_as_mixed(own, block));
     NO_UNROLL
     for (; block < work.blocks; block++) skip_block(keys, block);
     write_results(work);
@@ -221,41 +223,32 @@ class Walker {
     return {args, work, packing_of(args).unpack(Place<Atom::Scores>(work.row + first_row, keys.path.column(block)))};
   }
 
-  // A block of K stays until its weights are final, so the next one loads into a second buffer meanwhile. The barriers are
-  // named ones, because warps reach them from different loops.
+  // V loads while Q K' runs, and the next K while the softmax and P V run. Each barrier says that one buffer is full, and
+  // the other free. The barriers are named ones, because warps reach them from different loops.
   DEVICE void await_keys(const Keys& keys, int block) {
+    v_loader.prepare_reuse();
     k_loader.finish();
-    named_sync<THREADS>(1);  // K is full, and V and the other K are free
+    named_sync<THREADS>(1);  // K is full, and V is free
     v_loader.fetch(keys.v, keys.path.column(block));
-    end_copy_group();
-    Loader<KeyBlock, QK_COLUMNS>(shared.k[~block & 1]).fetch(keys.k, keys.path.column(block + 1), block + 1 < keys.blocks);
-    end_copy_group();
   }
 
-  DEVICE static void await_values(const Keys& /*keys*/, int /*block*/) {
-    wait_earlier_copies();
-    named_sync<THREADS>(1);  // V is full
+  DEVICE void await_values(const Keys& keys, int block) {
+    k_loader.prepare_reuse();
+    v_loader.finish();
+    named_sync<THREADS>(1);  // V is full, and K is free
+    k_loader.fetch(keys.k, keys.path.column(block + 1), block + 1 < keys.blocks);
   }
 
-  // A full block is first weighed blind, so its exponentials run among the MMAs of Q K'. There are no registers to keep
-  // its scores in, so they are computed again in the rare case that the softmax must look at their maxima after all.
+  // The softmax looks for each row's maximum first. Its exponentials then run among the MMAs of P V.
   DEVICE void step(const Work& work, const Keys& keys, int block, bool is_mixed) {
     const auto scoring = scoring_of(work, keys, block);
     Atom::Scores scores;
     Atom::Weights weights;
     await_keys(keys, block);
-    bool looks = is_mixed || softmax.is_wary();
-    if (__builtin_expect(!looks, 1)) {
-      atom.multiply_scores(scores, shared.q, first_row, shared.k[block & 1]);
-      scoring.adjust(scores, false);
-      looks = !softmax.try_blind(scores, weights);
-    }
-    if (__builtin_expect(looks, 0)) {
-      atom.multiply_scores(scores, shared.q, first_row, shared.k[block & 1]);
-      scoring.adjust(scores, is_mixed);
-      softmax.next_block(scores, weights, outputs);
-    }
+    atom.multiply_scores(scores, shared.q, first_row, shared.k[0]);
     await_values(keys, block);
+    scoring.adjust(scores, is_mixed);
+    softmax.next_block(scores, weights, outputs);
     scoring.thin(weights);
     atom.add_outputs(outputs, weights, shared.v);
   }

@@ -30,7 +30,7 @@ match sinks = 1
 match dropout = 1
 accept deterministic
 accept batch_invariant
-require device.shared_bytes, device.shared_bytes >= 34816, "it must be at least 34816"
+require device.shared_bytes, device.shared_bytes >= 28672, "it must be at least 28672"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -178,7 +178,7 @@ step fwd_fp16_d64_window_packed_soft_cap_alibi_sinks_dropout_sm80_warp_q128_kv48
   # There is one CTA for each tile or part. To leave SMs free there are fewer CTAs, and each takes several.
   grid select(spare_sms, min(tiles + slots, ctas), tiles + slots)
   threads 128
-  shared 34816
+  shared 28672
   int takes_several = spare_sms != 0
   u32* dealer = dealer
   u16* q = args.q.data

@@ -55,6 +55,11 @@ DEVICE float fast_log2(float x) {
   return x;
 }
 
+DEVICE float fast_sqrt(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DEVICE float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import DEVICE, EMULATOR, ROOT, build_test_kernel, command, write_spec
+from support import DEVICE, EMULATOR, ROOT, build_test_kernel, command, edit, write_spec
 
 import flashkiln
 
@@ -133,8 +133,13 @@ def test_a_paired_backward_fails_without(target, tiling, statement, tmp_path):
 
 
 def test_a_sweep_waits_for_the_heads_that_are_prepared_beside_it(tmp_path):
-    spec = write_spec(tmp_path, 'pass = "backward", dtype = "fp16", head_dim = 64, dq = "fused"')
-    assert_fails_without("count_up_to(", spec, "sm_90a", tmp_path, "backward/prepare_heads.cuh")
+    spec = write_spec(tmp_path, 'pass = "backward", dtype = "fp16", head_dim = 32, dq = "fused"')
+    command("generate", spec, "-o", tmp_path / "mutant")
+    edit(tmp_path / "mutant" / "backward" / "prepare_heads.cuh", "count_up_to(&", "(void)(&")
+    sizes = ("--pass", "backward", "--dtype", "fp16", "--head-dim", 32, "--batch", 1, "--heads", 8, "--q-len", 400)
+    assert "is awaited" in command(
+        "bench", tmp_path / "mutant", *sizes, status=1, env={"FLASHKILN_EMULATE": "sm_90a:3"}
+    )
 
 
 @pytest.mark.parametrize(

@@ -238,9 +238,10 @@ return function(family)
   end
 
   -- Returns whether full blocks are weighed blind (step_blind.cu.in). That takes a second buffer for K, which must cost
-  -- the SM no CTA. A CTA that has its SM to itself is quicker with its exponentials among the MMAs of P V.
+  -- the SM no CTA. The looking step is quicker in a CTA that has its SM to itself, and where rows are found one by one.
   local function may_try_blind(v, resident_ctas, bytes)
-    local is_plain = family.atom(v).mma and v.loader == "cp_async" and not v.is_narrow and v.softmax ~= "classic"
+    local is_lean = v.feature_registers == 0 and not (v.is_narrow or v.gathers or v.walks_lists)
+    local is_plain = is_lean and family.atom(v).mma and v.loader == "cp_async" and v.softmax ~= "classic"
     return is_plain and resident_ctas > 1 and ctas_by_memory(v, bytes) >= resident_ctas or false
   end
 

@@ -218,7 +218,8 @@ function family.derive(v)
     most_bytes = math.max(most_bytes, sweep.shared_bytes)
     local products = math.max(sweep.block, sweep.block // 2 + 32) * sweep.depth // (sweep.is_paired and 64 or 32)
     local relay = sweep.adds_q and costs.relay_halves_per_row * sweep.block // 2 or 0
-    local alone = products + costs.gradient_per_row * sweep.block + costs.gradient_per_block
+    local in_turn = sweep.is_paired and 2 * products or products -- a follower waits for its leader
+    local alone = in_turn + costs.gradient_per_row * sweep.block + costs.gradient_per_block
     sweep.block_cycles = math.max(consumers * products * costs.tensor_core_eighths // 8, alone // sweep.resident)
       + relay
   end
