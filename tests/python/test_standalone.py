@@ -131,7 +131,7 @@ def test_random_calls_make_the_runtimes_launches(mixed):
         ("fwd-bf16-*kv64-s3.launch", "axis kv_heads,", "axis kv_heads + 1,", "the launches differ"),
         ("fwd-bf16-*tcgen05*.launch", "\nunproven ", "\nadvice ", "differ"),  # which lets only the runtime rank it
         ("fwd-fp16-*tcgen05*.launch", "\nunproven ", "\nadvice ", "but its family has never run on a GPU"),
-        ("tuning.tsv", "q128-kv64-s2", "q64-kv64-s2", "differ"),
+        ("tuning.tsv", "q128-kv80-s2", "q64-kv64-s2", "differ"),
     ],
 )
 def test_the_comparison_sees_a_planted_difference(mixed, file, old, new, message, tmp_path):
