@@ -63,14 +63,15 @@ WARP_WAITS = ("K is full", "V is full", "every warp has finished", "k_loader.fin
 
 
 @pytest.mark.parametrize(
-    ("target", "statement"),
+    ("target", "softmax", "statement"),
     [
-        *(("sm_70", line) for line in (*WARP_WAITS, "v_loader.finish()")),
-        *(("sm_80", line) for line in (*WARP_WAITS, "wait_earlier_copies();")),
+        *(("sm_70", "lazy", line) for line in (*WARP_WAITS, "v_loader.finish()")),
+        *(("sm_80", "lazy", line) for line in (*WARP_WAITS, "wait_earlier_copies();")),
+        *(("sm_80", "classic", line) for line in (*WARP_WAITS, "v_loader.finish()")),  # which is never blind
     ],
 )
-def test_a_warp_kernel_fails_without(statement, target, tmp_path):
-    spec = write_spec(tmp_path, 'dtype = "fp16", head_dim = 32, tile = { q = 64, kv = 32 }')
+def test_a_warp_kernel_fails_without(statement, target, softmax, tmp_path):
+    spec = write_spec(tmp_path, f'dtype = "fp16", head_dim = 32, tile = {{ q = 64, kv = 32 }}, softmax = "{softmax}"')
     assert_fails_without(statement, spec, target, tmp_path)
 
 

@@ -62,8 +62,9 @@ def test_the_fullest_kernels_do_not_spill(tmp_path):
     ],
 )
 def test_the_warp_familys_defaults_do_not_spill_at_all(target, direction, head_dim, tmp_path):
-    kind = f'target = "{target}", pass = "{direction}", head_dim = {head_dim}, dtype = "fp16", mask = "causal"'
-    kind += ', family = "warp"'
+    dtype = "fp16" if target == "sm_75" else "bf16"  # Turing's tensor cores have no BF16
+    kind = f'target = "{target}", family = "warp", pass = "{direction}", dtype = "{dtype}", head_dim = {head_dim}'
+    kind += ', mask = "causal"'
     (tmp_path / "a.lua").write_text(f"attention {{ {kind} }}")
     output = command("build", tmp_path / "a.lua", "-o", tmp_path / "a.fkb", env=NO_EMULATOR)
     assert set(re.findall(r"(\d+) +NVRTC", output)) == {"0"}

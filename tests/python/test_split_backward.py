@@ -181,7 +181,7 @@ def test_the_workspace_of_parts_is_bounded_and_never_shrinks(limit):
 @pytest.mark.parametrize("way", ["wgmma-fused", "wgmma-swept"])
 @pytest.mark.parametrize("kind", ["causal", "packed", "unmasked"] if FULL else ["packed"])
 def test_heads_that_are_prepared_beside_the_sweep_give_the_same_gradients(way, kind, limit_workspace):
-    """Any workspace_limit rules that out. The sizes are beyond half of L2, and the length is no multiple of 8."""
+    """A plan with a workspace_limit prepares all heads first. The sizes exceed half of L2, and the length is odd."""
     torch.manual_seed(0)
     batch, length = (23, 2011) if DEVICE == "cuda" else (2, 787)
     q, k, v = random_qkv(length, length, batch, heads=8, kv_heads=4, dim=24, v_dim=40)
