@@ -94,8 +94,8 @@ require planned_rows, planned_rows < 2147483648, "the count of queries times hea
 region delta scratch = 4 * planned_rows
 let prepared_bytes = 1024  # for each query
 let may_prepare_beside = planned_rows * prepared_bytes >= device.l2_bytes / 2 and workspace_limit == 0
-# `prepare` zeroes the sums of a fused dQ and the counters after them: of each KV head's finished tiles, of its prepared
-# stripes, and of the tiles that each sweep has drawn.
+# Three kinds of counter follow the sums of a fused dQ. Each KV head has one for its finished tiles, and one for its prepared
+# stripes of queries. Each sweep has one for the tiles that its CTAs have drawn. `prepare` zeroes them all.
 let head_sums = ceil_div(batch_entries * args.q_len, 8) * 1024
 let count_bytes = 16 * ceil_div(batch * kv_heads, 4)
 let all_count_bytes = count_bytes + may_prepare_beside * (count_bytes + 16)

@@ -174,7 +174,7 @@ constexpr int WARPGROUPS = 2;
 constexpr int THREADS = 128 * (1 + WARPGROUPS + FUSES_DQ);
 constexpr bool SURVEYS = false;  // whether finding a tile takes a whole warp
 
-// Each 64 of a tile's own rows have a buffer, which one consumer reads, or a pair of them.
+// A tile's own rows lie in buffers of 64. One consumer reads each buffer, or two do in a paired sweep.
 template <class Sweep>
 constexpr int OWN_BUFFERS = Sweep::TILE / 64;
 template <class Sweep>

@@ -38,7 +38,7 @@ class Relay {
   // Reads what write() left for these rows. Paired warps pass P this way, before it becomes dS.
   template <class Weights>
   DEVICE void read(int first_row, Weights& weights) {
-    const int lane = opaque(lane_index());
+    const int lane = OpaqueLane::index();
     UNROLL
     for (int i = 0; i < int{sizeof(Weights)} / 16; i++) {
       u32 pairs[4];

@@ -18,9 +18,8 @@ struct MmaM16N8K8 {
 };
 
 // A fragment's address follows from the lane's index. The compiler keeps such addresses in registers from block to
-// block, and spills them where registers are short. Each block computes them again if it gets the index from
-// OpaqueLane. That binds only the first half of the compiler; ShuffledLane binds ptxas too, at the price of a shuffle's
-// latency.
+// block, and spills them where registers are short. OpaqueLane hides the index from NVVM, so that each block computes
+// the addresses again. ptxas may still move them out of the loop; ShuffledLane prevents that too, but costs a shuffle.
 struct PlainLane {
   DEVICE static int index() { return lane_index(); }
 };

@@ -258,7 +258,7 @@ return function(family)
       atom = { header = atom.header, type = atom.type("WARP_ROWS, TILE_KV, QK_COLUMNS, V_HEAD_DIM", options) },
       element = atom.element,
       gathers = v.gathers or v.walks_lists and not v.quantises, -- a short block's rows are found one by one
-      headroom_log2 = v.half.precision_bits, -- with no more, this softmax has no peaks to account for
+      headroom_log2 = v.half.precision_bits, -- more would need the softmax's correction for peaks
       tries_blind = tries_blind,
       peels_mixed = not tries_blind and peels_mixed(v),
       threads = threads,
