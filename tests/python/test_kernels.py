@@ -55,6 +55,7 @@ def test_the_fullest_kernels_do_not_spill(tmp_path):
         ("sm_75", "backward", 128),
         ("sm_80", "backward", 128),
         ("sm_80", "forward", 128),
+        ("sm_80", "forward", 160),
         ("sm_87", "forward", 64),
         ("sm_100", "forward", 128),
         ("sm_110", "backward", 128),

@@ -24,7 +24,7 @@ end
 -- Returns whether the compiler would spill the addresses of the fragments, were it to keep them from block to block. It
 -- is the more likely to where heads have many channels, or blocks wait in registers.
 local function is_tight(v, other_registers)
-  local is_crowded = v.head_dim > 256 or v.loader == "registers" and v.head_dim > 64
+  local is_crowded = v.head_dim > 128 or v.loader == "registers" and v.head_dim > 64
   return other_registers > TIGHT_REGISTERS or is_crowded
 end
 
@@ -128,7 +128,11 @@ function family.tilings(v)
   elseif widest <= 128 then
     return { { 128, 64, 4 }, { 128, 32, 4 }, { 128, 64, 8 }, { 64, 32, 4 } }
   end
-  return { { 64, 64, 4 }, { 128, 64, 8 }, { 128, 32, 8 }, { 64, 32, 4 }, { 64, 16, 4 }, { 32, 16, 2 } }
+  local tilings = { { 64, 64, 4 }, { 128, 64, 8 }, { 128, 32, 8 }, { 64, 32, 4 }, { 64, 16, 4 }, { 32, 16, 2 } }
+  if family.is_lean(v) and (v.loader or family.default_loader(v)) == "cp_async" then
+    table.insert(tilings, 2, { 128, 96, 8 }) -- each block reads Q again, so long blocks pay
+  end
+  return tilings
 end
 
 function family.short_tilings(v)
@@ -138,7 +142,7 @@ function family.short_tilings(v)
   elseif widest <= 64 and v.feature_registers == 0 then
     return { { 128, 64, 4 }, { 64, 32, 2 }, { 32, 32, 2 } }
   end
-  return widest <= 128 and { { 64, 64, 4 } } or {}
+  return { widest <= 128 and { 64, 64, 4 } or { 128, 64, 8 } }
 end
 
 return require "templates/families/warp/schedule"(family)

@@ -31,6 +31,11 @@ local function loads_arguments(v)
   return v.target.capability >= 100
 end
 
+-- Returns whether a variant reads contiguous 16-bit keys, and has no feature that needs registers.
+local function is_lean(v)
+  return v.feature_registers == 0 and not (v.is_narrow or v.gathers or v.walks_lists)
+end
+
 -- Returns how many CTAs fit in an SM's registers if a thread takes about `wanted`. Each of the SM's four schedulers has
 -- a quarter of the registers, so a thread gets fewer than that unless the count of warps is a multiple of four. Only
 -- kernels that load their arguments then spill, so only their count is rounded down.
@@ -41,7 +46,7 @@ end
 
 return function(family)
   family.template, family.tags = "families/warp/forward", { "tile_q", "tile_kv", "warps" }
-  family.default_loader, family.loads_arguments = default_loader, loads_arguments
+  family.default_loader, family.loads_arguments, family.is_lean = default_loader, loads_arguments, is_lean
 
   local function narrow_products(v)
     if family.has_narrow_products then
@@ -240,8 +245,7 @@ return function(family)
   -- Returns whether full blocks are weighed blind (step_blind.cu.in). That takes a second buffer for K, which must cost
   -- the SM no CTA. The looking step is quicker in a CTA that has its SM to itself, and where rows are found one by one.
   local function may_try_blind(v, resident_ctas, bytes)
-    local is_lean = v.feature_registers == 0 and not (v.is_narrow or v.gathers or v.walks_lists)
-    local is_plain = is_lean and family.atom(v).mma and v.loader == "cp_async" and v.softmax ~= "classic"
+    local is_plain = is_lean(v) and family.atom(v).mma and v.loader == "cp_async" and v.softmax ~= "classic"
     return is_plain and resident_ctas > 1 and ctas_by_memory(v, bytes) >= resident_ctas or false
   end
 
