@@ -121,22 +121,22 @@ def test_a_fused_backward_fails_without(target, file, statement, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("target", "tiling", "statement"),
+    ("target", "tiling", "file", "statement"),
     [
-        ("sm_80", 'head_dim = 32, dq = "fused", tile = { q = 32, kv = 64 }', "this block is loaded"),
-        ("sm_80", 'head_dim = 32, dq = "fused", tile = { q = 32, kv = 64 }', "// P "),
-        ("sm_90a", "head_dim = 192", "relay_cursor.wait_full("),
+        ("sm_80", 'head_dim = 32, dq = "fused", tile = { q = 32, kv = 64 }', "*.cu", "this block is loaded"),
+        ("sm_80", 'head_dim = 32, dq = "fused", tile = { q = 32, kv = 64 }', "*.cu", "// P "),
+        ("sm_90a", "head_dim = 192", "families/wgmma/weight_relay.cuh", "cursor.wait_full("),
     ],
 )
-def test_a_paired_backward_fails_without(target, tiling, statement, tmp_path):
+def test_a_paired_backward_fails_without(target, tiling, file, statement, tmp_path):
     spec = write_spec(tmp_path, f'pass = "backward", dtype = "fp16", warps = 8, {tiling}')
-    assert_fails_without(statement, spec, target, tmp_path)
+    assert_fails_without(statement, spec, target, tmp_path, file)
 
 
 def test_a_sweep_waits_for_the_heads_that_are_prepared_beside_it(tmp_path):
     spec = write_spec(tmp_path, 'pass = "backward", dtype = "fp16", head_dim = 32, dq = "fused"')
     command("generate", spec, "-o", tmp_path / "mutant")
-    edit(tmp_path / "mutant" / "backward" / "prepare_heads.cuh", "count_up_to(&", "(void)(&")
+    edit(tmp_path / "mutant" / "backward" / "prepare_heads.cuh", "count_warp(&", "(void)(&")
     sizes = ("--pass", "backward", "--dtype", "fp16", "--head-dim", 32, "--batch", 1, "--heads", 8, "--q-len", 400)
     assert "is awaited" in command(
         "bench", tmp_path / "mutant", *sizes, status=1, env={"FLASHKILN_EMULATE": "sm_90a:3"}
