@@ -82,10 +82,6 @@ def classify_on_host(folder, masks):
     """Compile each mask's generated code. Returns its bit for each score, and 0, 1 or 2 for each tile's class."""
     blocks = (f'name = "m{i}", head_dim = 128, mask = function(b, h, q, k) return {x} end' for i, x in enumerate(masks))
     command("generate", spec_of(folder, *blocks), "-o", folder / "out", env=NO_EMULATOR)
-    for header in (folder / "out" / "ptx").iterdir():
-        header.write_text('#include "ptx.h"\n')
-    for name in ("summary", "bounds", "operators"):
-        shutil.copy(ROOT / f"templates/features/functions/{name}.cuh", folder / "out/features/functions")
     source, calls = HARNESS % ", ".join(map(str, STEPS)), [""] * len(masks)
     for path in (folder / "out").glob("*.launch"):
         text, i = re.search(r'functions "(.*name m(\d+))"', path.read_text()).groups()
@@ -101,17 +97,18 @@ def classify_on_host(folder, masks):
         source += f"namespace functions::m{i} {{ struct Arguments {{ {fields} }};\n{code} }}\n"
         calls[int(i)] = f"print<functions::m{i}::Mask>(functions::m{i}::Arguments());"
     (folder / "main.cpp").write_text(f"{source}int main() {{ summarise(); {''.join(calls)} }}\n")
+    return output_on_host(folder)
+
+
+def output_on_host(folder):
+    """Compile main.cpp with the generated folder `out`, and return the words of each line that it prints."""
+    for header in (folder / "out" / "ptx").iterdir():
+        header.write_text('#include "ptx.h"\n')
+    for name in ("summary", "bounds", "operators"):
+        shutil.copy(ROOT / f"templates/features/functions/{name}.cuh", folder / "out/features/functions")
     includes = "-I", folder / "out", "-I", ROOT / "tests/emulator/include"
-    run(
-        "c++",
-        "-std=c++17",
-        "-fsanitize=undefined",
-        "-fno-sanitize-recover",
-        *includes,
-        folder / "main.cpp",
-        "-o",
-        folder / "main",
-    )
+    checks = "-fsanitize=undefined", "-fno-sanitize-recover"
+    run("c++", "-std=c++17", *checks, *includes, folder / "main.cpp", "-o", folder / "main")
     return [line.split() for line in run(folder / "main").splitlines()]
 
 
@@ -119,6 +116,21 @@ def true_classes(bits):
     rows = [bits[64 * row : 64 * row + 64] for row in range(64)]
     found = ({bit for row in rows[q + 16 : q + 16 + size] for bit in row[k : k + size]} for q, k, size in TILES)
     return "".join(str(int(min(seen)) + int(max(seen))) for seen in found)
+
+
+def test_integer_division_rounds_down_at_the_extremes(tmp_path):
+    numbers = [-(2**31), -(2**31) + 1, -(2**30), -7, -2, -1, 0, 1, 2, 7, 2**30, 2**31 - 2, 2**31 - 1]
+    command("generate", spec_of(tmp_path, f"head_dim = 128, {WINDOW}"), "-o", tmp_path / "out", env=NO_EMULATOR)
+    (tmp_path / "main.cpp").write_text(
+        f"""#include <cstdio>
+        #include "features/functions/operators.cuh"
+        int main() {{
+          const int numbers[] = {{{", ".join(map(str, numbers))}}};
+          for (int a : numbers) for (int b : numbers) printf("%d %d\\n", functions::floor_div(a, b), functions::mod(a, b));
+        }}"""
+    )
+    exact = (divmod(a, b) if b else (0, 0) for a in numbers for b in numbers)
+    assert output_on_host(tmp_path) == [[str((x + 2**31) % 2**32 - 2**31) for x in pair] for pair in exact]
 
 
 def test_random_masks_and_their_tiles_agree_with_brute_force(tmp_path):
