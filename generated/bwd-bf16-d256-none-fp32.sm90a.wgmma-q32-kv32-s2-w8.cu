@@ -502,17 +502,15 @@ class Consumer {
   }
 
   DEVICE void lead(const Weights& weights) {
-    relay_cursor.wait_free(shared.weight_relay.gates), relay_cursor.advance();
-    shared.weight_relay.write(warp, weights);
-    shared.weight_relay.gates[0].full.arrive();
+    shared.weight_relay.write(relay_cursor, warp, weights);
+    shared.weight_relay.send();
   }
 
   DEVICE void follow(const BlockGradient& gradient, const Scores& d_weights, Weights& d_scores) {
     Weights weights;
     Scores weighed;
-    relay_cursor.wait_full(shared.weight_relay.gates), relay_cursor.advance();
-    shared.weight_relay.read(warp, weights);
-    shared.weight_relay.gates[0].free.arrive();
+    shared.weight_relay.read(relay_cursor, warp, weights);
+    shared.weight_relay.release();
     gradient.unpack(weights, weighed);
     gradient.differentiate(weighed, d_weights, d_scores);
   }

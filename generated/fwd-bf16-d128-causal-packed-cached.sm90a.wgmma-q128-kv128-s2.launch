@@ -100,8 +100,9 @@ let reading_cycles = ((3 * batch * tile_heads + mean_tiles) * most_blocks * 1240
 let chunk_tiles = (q_len % batch != 0) * tile_heads * ((q_len - min(q_len, batch)) * row_heads / 128)
 let longest_tile = most_blocks * select(planned_rows < 128, short_cycles, 2278) + 2100
 let whole_cycles = max(even_cycles + least_blocks * 2278 / 2, longest_tile)
+let joining_cycles = 9120
 let least_part = ceil_div(max(3 * min(planned_rows, 128), 128), 128)  # in blocks, as work/cut.cuh has it
-let split_cycles = max(parted_cycles * 9 / 8, least_part * 2278) + 9120
+let split_cycles = max(parted_cycles * 9 / 8, least_part * 2278) + joining_cycles
 let gains = batch_invariant == 0 and most_blocks >= 2 * least_part and split_cycles < whole_cycles * 24 / 25
 # Only the device knows whether a sequence of a ragged batch is long enough to hold up the rest. Finding that out takes
 # about 3 us, so it is left out where no tile can have many keys.

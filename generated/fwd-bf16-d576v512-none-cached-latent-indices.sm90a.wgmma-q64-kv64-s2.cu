@@ -321,13 +321,11 @@ class Leader {
   Weights weights;
   Softmax<Scores> softmax;
 
-  // Writes the latest weights to the relay, without signalling it, and starts this warpgroup's own product with them.
+  // Writes the latest weights to the relay, without sending them, and starts this warpgroup's own product with them.
   DEVICE void issue_outputs(bool adds) {
     Gains gains;
     softmax.catch_up(gains);
-    relay_cursor.wait_free(shared.relay.gates);
-    relay_cursor.advance();
-    shared.relay.write(warp, weights, gains);
+    shared.relay.write(relay_cursor, warp, weights, gains);
     front.issue(weights, gains, adds);
   }
 
@@ -357,7 +355,7 @@ class Leader {
     issue_scores<KFront, true>([&] { FOLLOWS_OUTPUTS ? front.release() : void(); });
     issue_scores<VFront, false>([&] { release_slice(shared.gates[KFront::RING][cursor.stage]); });
     issue_scores<VBack, false>([] {});
-    if (FOLLOWS_OUTPUTS) shared.relay.gates[0].full.arrive();
+    if (FOLLOWS_OUTPUTS) shared.relay.send();
     wgmma_wait<0>();
     pin(scores.value);
     if (FOLLOWS_OUTPUTS) front.settle(weights);
@@ -371,7 +369,7 @@ class Leader {
     if (work.slot == Work::WHOLE) finish_rows<Dropout, Sink, Scores>(args, work, first_row, result);
     issue_outputs(adds);
     shared.relay.write_result(warp, result);
-    shared.relay.gates[0].full.arrive();
+    shared.relay.send();
     front.await(weights);
     front.store(args, work, first_row, result);
     if (work.slot == Work::WHOLE) store_lse<Scores>(args, work, first_row, result);
@@ -389,16 +387,14 @@ DEVICE void follow(const Arguments& args, Shared& shared, int warp) {
     for (int block = 0; block < blocks; block++) {
       Weights weights;
       Gains gains;
-      relay_cursor.wait_full(shared.relay.gates);
-      relay_cursor.advance();
-      shared.relay.read(warp, weights, gains);
+      shared.relay.read(relay_cursor, warp, weights, gains);
       back.issue(weights, gains, block > 0);
-      shared.relay.gates[0].free.arrive(block < blocks - 1);
+      shared.relay.release(block < blocks - 1);
       back.await(weights);
     }
     RowResults<2> result;
     shared.relay.read_result(warp, result);
-    shared.relay.gates[0].free.arrive();
+    shared.relay.release();
     const Work& work = shared.queue.peek(n);
     back.store(args, work, first_row_of(args, work.row, 0) + 16 * warp, result);
   }

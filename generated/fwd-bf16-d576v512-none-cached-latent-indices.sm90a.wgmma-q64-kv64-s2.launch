@@ -102,8 +102,9 @@ let reading_cycles = ((3 * batch * tile_heads + mean_tiles) * most_blocks * 1316
 let chunk_tiles = 0
 let tall_waves = ceil_div(tall_tiles, takers)
 let whole_cycles = max(tall_waves * mean_tile + (mean_tiles > tall_waves * takers) * short_tile, max(even_cycles, ceil_div(mean_tiles, takers) * short_tile))
+let joining_cycles = 14240
 let least_part = ceil_div(max(3 * min(planned_rows, 64), 128), 64)  # in blocks, as work/cut.cuh has it
-let split_cycles = max(parted_cycles * 9 / 8, least_part * 2463) + 14240
+let split_cycles = max(parted_cycles * 9 / 8, least_part * 2463) + joining_cycles
 let gains = batch_invariant == 0 and most_blocks >= 2 * least_part and split_cycles < whole_cycles * 24 / 25
 # Only the device knows whether a sequence of a ragged batch is long enough to hold up the rest. Finding that out takes
 # about 3 us, so it is left out where no tile can have many keys.

@@ -90,6 +90,7 @@ let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / t
 let parted_cycles = select(tall_tiles, mean_tiles * mean_tile / takers, even_cycles)  # parts have equally many blocks
 let longest_tile = most_blocks * select(planned_rows < 128, short_cycles, 1736) + 2100
 let whole_cycles = max(even_cycles + least_blocks * 1736 / 2, longest_tile)
+let joining_cycles = 9120
 let splits = 0
 let slots = 0
 let cycles = whole_cycles

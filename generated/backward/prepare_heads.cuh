@@ -7,6 +7,7 @@
 #pragma once
 
 #include "prepare.cuh"
+#include "sweep.cuh"
 
 extern "C" __global__ void __launch_bounds__(1024, 1) prepare_heads(const PrepareArguments args) {
   constexpr u32 WARPS = 32, QUERIES_AT_ONCE = V_HEAD_DIM <= 64 ? 16 : V_HEAD_DIM <= 128 ? 8 : 4;
@@ -27,9 +28,6 @@ extern "C" __global__ void __launch_bounds__(1024, 1) prepare_heads(const Prepar
       UNROLL
       for (u32 i = 0; i < QUERIES_AT_ONCE / 4; i++) store_delta(args, batch, token(i), head, shares[i]);
     }
-    sync_warp();
-    if (lane_index() != 0) continue;
-    fence_device();
-    count_up_to(&args.stripe_counts[batch_head / (args.heads / args.kv_heads)], ~0u);
+    count_warp(&args.stripe_counts[batch_head / (args.heads / args.kv_heads)]);
   }
 }

@@ -95,3 +95,11 @@ DEVICE void finish_part(const Arguments& args, const Work& work, int slot, int f
     if (Sweep::GIVES_V) store_partial<Sweep, V_HEAD_DIM>(args, work, args.v_partials, slot, first_row, d_v);
   }
 }
+
+// Adds 1 to a counter that another launch awaits, once all of this warp's writes are visible to it.
+DEVICE void count_warp(u32* counter) {
+  sync_warp();
+  if (lane_index() != 0) return;
+  fence_device();
+  count_up_to(counter, ~0u);
+}

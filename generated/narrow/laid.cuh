@@ -22,10 +22,9 @@ struct LaidBlock {
     return reinterpret_cast<u32*>(byte + CODE_BYTES) + word * V_HEAD_DIM + channel;
   }
 
-  // This matches Tile::chunk, for Loaders. It needs no swizzle, since eight channels of a strip are adjacent already.
-  DEVICE char* chunk(int lane_row, int lane_chunk, int row_step, int /*step*/) {
-    return byte + (lane_row + row_step) * 128 + lane_chunk * 16;
-  }
+  // These two match Tile's, for Loaders. They need no swizzle, since eight channels of a strip are adjacent already.
+  DEVICE static u32 offset_of(int lane_row, int lane_chunk) { return lane_row * 128 + lane_chunk * 16; }
+  DEVICE char* at(u32 lane_offset, int row_step, int /*step*/) { return byte + lane_offset + row_step * 128; }
 };
 
 // Returns the block that holds a key. The token axis of `laid` counts blocks, and each sequence has at least one.

@@ -165,6 +165,20 @@ def test_explain_marks_as_chosen_what_will_run(target, flags, passes):
     assert re.findall(r"^  (\w+)-\S+ +chosen", command("explain", "--target", target, *problem), re.MULTILINE) == passes
 
 
+@pytest.mark.parametrize(
+    ("dim", "batch", "heads", "kv_heads", "tokens", "tiling"),
+    [
+        (64, 108, 64, 8, 189, "q192-kv64-s4"),  # blocks of 128 would pad these rows
+        (256, 1, 16, 2, 1210, "q64-kv64-s2"),  # taller tiles would all be split, and wide parts are slow to join
+    ],
+)
+def test_short_causal_problems_get_the_tiling_measured_fastest(dim, batch, heads, kv_heads, tokens, tiling):
+    sizes = "--head-dim", dim, "--batch", batch, "--heads", heads, "--kv-heads", kv_heads
+    sizes += "--q-len", tokens, "--kv-len", tokens
+    output = command("explain", "--target", "h100", "--dtype", "bf16", "--mask", "causal", *sizes, env=NO_EMULATOR)
+    assert re.search(r"wgmma-(\S+) +chosen", output)[1] == tiling
+
+
 def test_explain_says_why_not_the_others(tmp_path):
     spec = write_spec(tmp_path, 'dtype = { "fp16", "bf16" }, head_dim = 128, tile = { q = { 64, 192 }, kv = 64 }')
     problem = "explain", spec, "--target", "sm_90a", "--dtype", "bf16", "--head-dim", 128

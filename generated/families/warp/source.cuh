@@ -34,8 +34,11 @@ struct Share {
            lies_before(i, (CHANNELS + 15) / 16 * 16);
   }
 
+  // The compiler keeps each chunk's address in a register from block to block. Wide heads need those registers to load
+  // fragments ahead of their MMAs, so a thread with many chunks hides its offset, and the addresses share one register.
   DEVICE static char* place(int i, Buffer& buffer) {
-    return buffer.chunk(own_row(), own_chunk(), i / PANELS * ROWS_AT_ONCE, i % PANELS * 8);
+    const u32 offset = buffer.offset_of(own_row(), own_chunk());
+    return buffer.at(PANELS > 2 && COUNT > 8 ? opaque(offset) : offset, i / PANELS * ROWS_AT_ONCE, i % PANELS * 8);
   }
 
   // Calls visit(i, chunk i's address, whether to read it) for each chunk.

@@ -14,7 +14,9 @@ struct WeightRelay {
   // Every thread arrives, and not one for its warp, since each writes or reads the chunks itself.
   DEVICE void init() { gates[0].init(128, 128); }
 
-  DEVICE void write(int warp, const Weights& weights) {
+  // The Leader writes a block's weights once the relay is free, and then sends them. Each side has a cursor of its own.
+  DEVICE void write(Cursor<1>& cursor, int warp, const Weights& weights) {
+    cursor.wait_free(gates), cursor.advance();
     UNROLL
     for (int i = 0; i < CHUNKS; i++) {
       const u32* const pairs = &weights.pair[4 * i];
@@ -22,7 +24,11 @@ struct WeightRelay {
     }
   }
 
-  DEVICE void read(int warp, Weights& weights) const {
+  DEVICE void send() { gates[0].full.arrive(); }
+
+  // The Follower reads them once they are sent, and then releases the relay.
+  DEVICE void read(Cursor<1>& cursor, int warp, Weights& weights) {
+    cursor.wait_full(gates), cursor.advance();
     UNROLL
     for (int i = 0; i < CHUNKS; i++) {
       const Chunk chunk = load_shared(&chunks[warp][i][lane_index()]);
@@ -30,4 +36,6 @@ struct WeightRelay {
       for (int j = 0; j < 4; j++) weights.pair[4 * i + j] = chunk.word[j];
     }
   }
+
+  DEVICE void release(bool when = true) { gates[0].free.arrive(when); }
 };

@@ -22,13 +22,13 @@ struct Relay : WeightRelay<Weights> {
     bool empty[2];
   } quads[4][8];  // for each four lanes, which share their rows
 
-  DEVICE void write(int warp, const Weights& weights, const Gains& gains) {
-    WeightRelay::write(warp, weights);
+  DEVICE void write(Cursor<1>& cursor, int warp, const Weights& weights, const Gains& gains) {
+    WeightRelay::write(cursor, warp, weights);
     if (lane_index() % 4 == 0) quads[warp][lane_index() / 4].gains = gains;
   }
 
-  DEVICE void read(int warp, Weights& weights, Gains& gains) const {
-    WeightRelay::read(warp, weights);
+  DEVICE void read(Cursor<1>& cursor, int warp, Weights& weights, Gains& gains) {
+    WeightRelay::read(cursor, warp, weights);
     gains = quads[warp][lane_index() / 4].gains;
   }
 

@@ -8,7 +8,7 @@ return {
     bytes_per_cycle = 14, -- that one SM reads from DRAM when all do
     reading_percent_per_consumer = 3, -- taller tiles have room for fewer parts, and so end less evenly
     join = 4000, -- for the launch that joins the parts of split tiles
-    join_per_row = 40, -- and for storing and joining each row of a part
+    join_per_row = 40, -- and for storing and joining each row of a part, with 64 channels
     lookup_per_block = 30, -- where keys are looked up one by one
     paired_lookup_per_block = 200, -- and more where two CTAs on an SM do that
     unpacking_per_channel = 11, -- of a block of a wide FP8 cache

@@ -255,8 +255,8 @@ local function band_tilings(v)
   local defaults = is_lean and lean_tilings(v, widest) or { roomy_tiling(v, widest) }
   if v.feature_registers == 0 and not v.is_narrow then -- for problems that leave SMs idle
     defaults[#defaults + 1] = widest <= 64 and tiling(128, 128, 3) or tiling(64, 64, 2)
-    if widest <= 64 and v.mask == "none" then -- for short rows that blocks of 128 would pad too much
-      defaults[#defaults + 1] = tiling(192, 80, 3)
+    if widest <= 64 then -- for short rows that blocks of 128 would pad too much
+      defaults[#defaults + 1] = v.mask == "none" and tiling(192, 80, 3) or tiling(192, 64, 4)
     end
   end
   if v.is_ragged and v.gathers and widest <= 64 and v.feature_registers < 30 then
@@ -381,6 +381,7 @@ function family.derive(given)
     masking_cycles = v.has_lower and costs.window_per_key * v.tile_kv or 0,
     reading_cycles = resident * reading_cycles(given),
     join_cycles = costs.join + costs.join_per_row * v.tile_q,
+    further_join_cycles = costs.join_per_row * math.max(v.v_head_dim - 64, 0) // 64, -- for a row's other channels
     tests_signs = not family.weighs_integers(v),
   })
 end
