@@ -24,7 +24,7 @@ constexpr bool COUNTS_TILES = OVERLAPS && !PACKED;
 
 // Reports that a warp has added its part of a tile. Every warp that adds to the sums calls this at the tile's end.
 DEVICE void count_tile(const Arguments& args, const Work& work) {
-  if (COUNTS_TILES) count_warp(&args.tile_counts[work.sequence.batch * args.heads + work.kv_head]);
+  COUNTS_TILES ? count_warp(&args.tile_counts[work.sequence.batch * args.heads + work.kv_head]) : sync_warp();
 }
 
 // The dQ sums of one head of one sequence.

@@ -126,7 +126,8 @@ def test_integer_division_rounds_down_at_the_extremes(tmp_path):
         #include "features/functions/operators.cuh"
         int main() {{
           const int numbers[] = {{{", ".join(map(str, numbers))}}};
-          for (int a : numbers) for (int b : numbers) printf("%d %d\\n", functions::floor_div(a, b), functions::mod(a, b));
+          for (int a : numbers)
+            for (int b : numbers) printf("%d %d\\n", functions::floor_div(a, b), functions::mod(a, b));
         }}"""
     )
     exact = (divmod(a, b) if b else (0, 0) for a in numbers for b in numbers)

@@ -68,9 +68,9 @@ except NotImplementedError as error: print(error)
     record = tmp_path / "what ran é"
     env = {"FLASHKILN_LOG": "1", "FLASHKILN_CACHE_DIR": str(tmp_path / "cache"), "FLASHKILN_TUNING": "0"}
     before, after = python(ahead + calls + late, env=env | {"FLASHKILN_RECORD": str(record)}).split("warm\n")
-    # The first problem has three forward and two decode kernels.
-    assert (before.count("compiled "), after.count("compiled ")) == (6, 0)
-    assert "30 queries, 70 keys, heads 1/1: it is the best ranked of the 3 variants that fit" in after
+    # The first problem has four forward and two decode kernels.
+    assert (before.count("compiled "), after.count("compiled ")) == (7, 0)
+    assert "30 queries, 70 keys, heads 1/1: it is the best ranked of the 4 variants that fit" in after
     assert re.search(r"planned fwd-fp16-d24-none\S+-q64-kv32-\S+ for .*: it was forced", after)
     assert "is not loaded, and the program forbids compiling" in after
     assert record.read_text().count("\t30\t70\t") == 1
