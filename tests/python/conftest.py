@@ -32,5 +32,9 @@ def pytest_runtest_setup(item):
     torch.manual_seed(0)
 
 
+def pytest_runtest_teardown():
+    torch.cuda.empty_cache()  # the workers share one GPU, and would fill it if each kept the most that it ever used
+
+
 def pytest_unconfigure():
     _cache.cleanup()
