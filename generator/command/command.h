@@ -9,7 +9,7 @@
 typedef struct fk_options {
   const char* input;  // the one positional argument, or NULL
   const char *output, *target, *overrides, *only_case, *tuning, *problems, *name;
-  int64_t jobs, budget, timeout;
+  int64_t jobs, budget, timeout, least_gain;
   bool nvcc, line_info, force, strict, candidates, exhaustive, fresh, quick, json, standalone;
   fk_problem problem;
   uint64_t given_facts;  // the bit set of the problem's facts that a flag set

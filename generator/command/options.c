@@ -36,6 +36,8 @@ static const flag flags[] = {
   {"--timeout", NULL, "SECONDS", "after which a candidate counts as hung (default: 20)", FK_FLAGS_TUNE, COUNT,
    AT(timeout)},
   {"--exhaustive", NULL, NULL, "time every candidate in every round", FK_FLAGS_TUNE, SWITCH, AT(exhaustive)},
+  {"--least-gain", NULL, "PERCENT", "keep the default unless a candidate is this much faster", FK_FLAGS_TUNE,
+   COUNT, AT(least_gain)},
   {"--fresh", NULL, NULL, "time again what earlier searches timed", FK_FLAGS_TUNE, SWITCH, AT(fresh)},
   {"--jobs", "-j", "N", "compile N variants at once (default: one on each core)", FK_FLAGS_COMPILER, COUNT, AT(jobs)},
   {"--nvcc", NULL, NULL, "compile with nvcc instead of NVRTC", FK_FLAGS_COMPILER, SWITCH, AT(nvcc)},

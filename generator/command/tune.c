@@ -114,6 +114,7 @@ static fk_status open_searcher(tuner* t, double budget) {
                               worker,
                               .deadline = t->start + budget,
                               .exhaustive = options->exhaustive,
+                              .least_gain = 1 + (double)options->least_gain / 100,
                               .on_turn = show_turn,
                               .on_failure = report_failure,
                               .user = t};

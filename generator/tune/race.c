@@ -67,5 +67,5 @@ fk_entrant* fk_race_judge(fk_race* race) {
   }
   if (!winner || !usual) return winner;
   const double noise = winner->rounds >= SOUND_ROUNDS ? 1.005 : 1.03;
-  return usual->median <= noise * winner->median ? usual : winner;
+  return usual->median <= fmax(noise, race->least_gain) * winner->median ? usual : winner;
 }

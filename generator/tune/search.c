@@ -94,7 +94,8 @@ static fk_status enter_candidates(const fk_catalog* candidates, const fk_facts* 
 
 fk_status fk_search(fk_searcher* searcher, const fk_facts* problem, fk_outcome* outcome) {
   search s = {searcher, problem, &outcome->race, FK_OK};
-  *outcome = (fk_outcome){.race = {.exhaustive = searcher->exhaustive, .time = take_turn}};
+  *outcome =
+      (fk_outcome){.race = {.exhaustive = searcher->exhaustive, .least_gain = searcher->least_gain, .time = take_turn}};
   FK_TRY(enter_candidates(searcher->candidates, problem, &outcome->race));
   outcome->race.user = &s;
   while (!s.status) {

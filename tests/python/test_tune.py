@@ -164,6 +164,19 @@ def test_what_is_not_a_table_is_not_overwritten(spec):
     assert "its dtype is not the one" in command("tune", spec, "--dtype", "fp16", "-o", spec.parent / "t", status=2)
 
 
+def test_a_gain_below_the_least_leaves_the_default(spec, tmp_path):
+    command("tune", spec, *SIZES, "-o", tmp_path / "t.tsv", "--least-gain", 100000)
+    (row,) = rows(tmp_path / "t.tsv")
+    assert row["microseconds"] == row["default_microseconds"]
+
+
+def test_the_shipped_tables_overrule_a_default_only_by_a_clear_gain():
+    shipped = [row for table in (ROOT / "specs" / "tuning").glob("*.tsv") for row in rows(table)]
+    gains = [float(row["default_microseconds"]) / float(row["microseconds"]) for row in shipped]
+    assert gains
+    assert [gain for gain in gains if 1 < gain < 1.03] == [], "tune them with --least-gain 3"
+
+
 def test_the_shipped_tables_hold_no_shape_that_stands_for_untuned_models():
     def shapes(table):
         return {tuple(row[name] for name in ("batch", "q_len", "kv_len", "heads", "kv_heads")) for row in table}

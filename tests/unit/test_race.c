@@ -31,7 +31,7 @@ static fk_race line_up(track* t, uint64_t seed) {
     t->truth[i] = i == ENTRANTS - 1 ? 1 : 1 + 0.6 * uniform(t);
     t->entrants[i] = (fk_entrant){(const struct fk_variant*)&t->truth[i], .is_default = i == 0};
   }
-  return (fk_race){t->entrants, ENTRANTS, false, take_turn, t};
+  return (fk_race){t->entrants, ENTRANTS, .time = take_turn, .user = t};
 }
 
 TEST(dropping_losers_saves_most_turns_and_loses_under_two_percent) {
@@ -62,6 +62,19 @@ TEST(the_default_wins_a_tie) {
   }
 }
 
+TEST(the_default_loses_only_to_more_than_the_least_gain) {
+  for (uint64_t seed = 0; seed < 50; seed++) {
+    track t;
+    fk_race race = line_up(&t, seed);
+    t.truth[0] = 1.05;
+    fk_race_run(&race);
+    race.least_gain = 1.03;
+    assert_false(fk_race_judge(&race)->is_default);
+    race.least_gain = 1.07;
+    assert_true(fk_race_judge(&race)->is_default);
+  }
+}
+
 TEST(a_race_goes_on_after_a_stop_and_after_its_winner_fails) {
   track t;
   fk_race race = line_up(&t, 2);
@@ -81,6 +94,7 @@ int main(void) {
       cmocka_unit_test(dropping_losers_saves_most_turns_and_loses_under_two_percent),
       cmocka_unit_test(an_exhaustive_race_drops_nobody),
       cmocka_unit_test(the_default_wins_a_tie),
+      cmocka_unit_test(the_default_loses_only_to_more_than_the_least_gain),
       cmocka_unit_test(a_race_goes_on_after_a_stop_and_after_its_winner_fails),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
