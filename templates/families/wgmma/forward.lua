@@ -200,10 +200,12 @@ end
 
 -- Returns the default tilings for a variant whose features need few registers.
 local function lean_tilings(v, widest)
-  if widest <= 64 then
-    return { tiling(192, v.is_ragged and 112 or 128, 3) } -- a ragged batch's dealer needs more of the registers
+  if v.k_format.is_integer and widest <= 96 then
+    return { tiling(192, 64, 4) } -- restoring the scores takes the registers that longer blocks would need
+  elseif widest <= 64 then -- a ragged batch's dealer takes some of the consumers' registers, and a window takes more
+    return { tiling(192, v.is_ragged and (v.has_lower and 96 or 112) or 128, 3) }
   elseif widest <= 96 then
-    return { tiling(192, 96, 2) }
+    return { tiling(192, v.is_ragged and widest > 80 and 80 or 96, 2) }
   elseif widest <= 128 then
     return { tiling(128, 128, 2), tiling(192, 64, 3) }
   elseif widest <= 192 and v.v_head_dim <= 128 then
@@ -234,7 +236,7 @@ local function roomy_tiling(v, widest)
   elseif widest <= 128 and brings_bias(util.merge(v, tiling(128, 64, 3))) then
     return tiling(128, widest <= 64 and 128 or 64, 3)
   end
-  local is_tight = registers >= 30
+  local is_tight = registers >= (v.k_format.is_integer and 14 or 30) -- integer scores need registers to be restored
   local tile_kv = widest <= 96 and 128 or widest <= 128 and (is_tight and 96 or 128) or is_tight and 48 or 64
   return tiling(128, cells.fit(v, tile_kv), v.gathers and widest <= 64 and 3 or 2)
 end
