@@ -141,28 +141,48 @@ let dq_most_slots = (dq_most_steps * dq_step_cycles > dq_overhead) * min(2 * dq_
 let partial_bytes = (batch_invariant == 0) * min(dk_dv_most_slots * 32768 + dq_most_slots * 16384, 2 * dk_dv_takers * 32768)
 let spare_bytes = select(workspace_limit, max(0, workspace_limit / 256 - ceil_div(planned_rows, 64) - ceil_div(sum_bytes, 256) - 0) * 256, partial_bytes + 115200)
 let split_bytes = (partial_bytes > 0) * min(partial_bytes + 115200, spare_bytes)
-region split_space scratch = split_bytes
 let slot_bytes = max(0, split_bytes - 115200)
 
 # Where all tiles are about as long, the whole waves are left as they are. A sweep is split if that shortens it by a
 # fair share. The list is made on the device, which splits only what the true lengths call for.
 let mean_keys = (planned_keys + planned_first_keys) / 2
 let are_alike = 8 * mean_keys >= 7 * planned_keys
+let dk_dv_room = (dk_dv_most_slots > 0) * slot_bytes / 32768
 let dq_room = (dq_most_slots > 0) * slot_bytes / 16384
+let reached_keys = max(0, min(kv_len, q_len + planned_shift))  # `keys`, at the plan's sizes
+
+# At the plan's sizes:
+let dq_planned_leading = are_alike * (dq_planned_tiles - dq_planned_tiles % dq_takers)
+let dq_planned_listed = dq_planned_tiles - dq_planned_leading
+let dq_planned_mean = (ceil_div(reached_keys * mean_keys / planned_keys, 64) + 2) * dq_step_cycles
+let dq_planned_even = dq_planned_mean * dq_planned_tiles / dq_takers
+let dq_planned_gain = (ceil_div(reached_keys, 64) + 2) * dq_step_cycles - dq_planned_mean * dq_planned_listed * 9 / (8 * dq_takers) - dq_overhead
+let dq_planned_pays = dq_room > 1 and within(dq_planned_listed, 1, 1024) and 12 * dq_planned_gain > dq_planned_even
+let dk_dv_planned_leading = are_alike * (dk_dv_planned_tiles - dk_dv_planned_tiles % dk_dv_takers)
+let dk_dv_planned_listed = dk_dv_planned_tiles - dk_dv_planned_leading
+let dk_dv_planned_mean = (group * ceil_div(q_len * mean_keys / planned_keys, 64) + 2) * dk_dv_step_cycles
+let dk_dv_planned_even = dk_dv_planned_mean * dk_dv_planned_tiles / dk_dv_takers
+let dk_dv_planned_gain = (group * ceil_div(q_len, 64) + 2) * dk_dv_step_cycles - dk_dv_planned_mean * dk_dv_planned_listed * 9 / (8 * dk_dv_takers) - dk_dv_overhead
+let dk_dv_planned_pays = dk_dv_room > 1 and within(dk_dv_planned_listed, 1, 1024) and 12 * dk_dv_planned_gain > dk_dv_planned_even
+
+# At the run's sizes:
 let dq_leading = are_alike * (dq_tiles - dq_tiles % dq_takers)
 let dq_listed = dq_tiles - dq_leading
 let dq_mean = (ceil_div(keys * mean_keys / planned_keys, 64) + 2) * dq_step_cycles
 let dq_even = dq_mean * dq_tiles / dq_takers
 let dq_gain = (ceil_div(keys, 64) + 2) * dq_step_cycles - dq_mean * dq_listed * 9 / (8 * dq_takers) - dq_overhead
 let dq_pays = dq_room > 1 and within(dq_listed, 1, 1024) and 12 * dq_gain > dq_even
-let dk_dv_room = (dk_dv_most_slots > 0) * slot_bytes / 32768
 let dk_dv_leading = are_alike * (dk_dv_tiles - dk_dv_tiles % dk_dv_takers)
 let dk_dv_listed = dk_dv_tiles - dk_dv_leading
 let dk_dv_mean = (group * ceil_div(args.q_len * mean_keys / planned_keys, 64) + 2) * dk_dv_step_cycles
 let dk_dv_even = dk_dv_mean * dk_dv_tiles / dk_dv_takers
 let dk_dv_gain = (group * ceil_div(args.q_len, 64) + 2) * dk_dv_step_cycles - dk_dv_mean * dk_dv_listed * 9 / (8 * dk_dv_takers) - dk_dv_overhead
 let dk_dv_pays = dk_dv_room > 1 and within(dk_dv_listed, 1, 1024) and 12 * dk_dv_gain > dk_dv_even
-let slots = min(1024, slot_bytes / (dk_dv_pays * 32768 + dq_pays * 16384))
+
+# A plan that is not split at its own sizes needs the slots only for smaller runs.
+let has_slots = exact_sizes == 0 or dk_dv_planned_pays or dq_planned_pays
+region split_space scratch = has_slots * split_bytes
+let slots = has_slots * min(1024, slot_bytes / (dk_dv_pays * 32768 + dq_pays * 16384))
 let dk_dv_splits = (dk_dv_pays and slots > 1) * (split_space + 0)
 let dk_dv_qk_partials = split_space + 115200
 let dk_dv_v_partials = dk_dv_qk_partials + dk_dv_pays * slots * 16384

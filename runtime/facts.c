@@ -30,6 +30,7 @@ static const struct {
   FK_DEVICE_FACTS(X)
 #undef X
   {.name = "few_queries"},
+  {.name = "exact_sizes"},
 #define X(field) {.name = "args." #field},
   FK_RUN_FACTS(X)
 #undef X
@@ -119,6 +120,7 @@ fk_facts fk_facts_of(const fk_problem* problem, const fk_device* device) {
 #define X(field) known.value[FK_FACT_device_##field] = device->field;
   FK_DEVICE_FACTS(X)
 #undef X
+  known.value[FK_FACT_exact_sizes] = problem->exact_sizes != 0;
   for (int fact = 0; fact < FK_PLAN_FACT_COUNT; fact++) {
     if (facts[fact].kind != SIZE && known.value[fact]) known.options |= UINT64_C(1) << fact;
   }

@@ -36,6 +36,7 @@ fk_status fk_workspace_bound(fk_runtime* runtime, const fk_problem* problem, siz
   fk_facts facts;
   fk_layout most = {0};
   FK_TRY(read_facts(runtime, problem, &facts));
+  facts.value[FK_FACT_exact_sizes] = 0;  // the bound covers smaller problems too
   const fk_route route = fk_route_of(&facts, NULL);
   const bool decodes = fk_may_decode(&facts) && !survey(runtime, &route.decode, &most);
   const fk_status status = survey(runtime, &facts, &most);

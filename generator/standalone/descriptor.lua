@@ -6,8 +6,8 @@ local expression = require "generator/standalone/expression"
 
 -- A descriptor may give its values names that C++ or the generated code already uses. Those get an underscore.
 local WORDS = [[
-  add_launches args ceil_div check device estimate few_queries fields fields_of kernels launches max min problem
-  require select set step values within auto bool break case catch char class compl const continue default delete do
+  add_launches args ceil_div check device estimate exact_sizes few_queries fields fields_of kernels launches max min
+  problem require select set step values within auto bool break case catch char class compl const continue default delete do
   double else enum errno explicit export extern false float for friend goto if inline int linux long mutable namespace
   new not operator private protected public register requires return short signed sizeof static struct switch template
   this throw true try typedef typename union unix unsigned using virtual void volatile while xor]]
@@ -46,7 +46,7 @@ function Reader:value(statement)
       return CONSTANTS[name], true
     elseif name:find "^args%." then
       statement.at_run = true
-    elseif not name:find "^device%." and name ~= "few_queries" then
+    elseif not name:find "^device%." and name ~= "few_queries" and name ~= "exact_sizes" then
       self.named_facts[fact_constant(name)] = true
       return "problem." .. name
     end

@@ -20,7 +20,8 @@ _PROBLEM_NUMBERS = """device pass_ dtype out_dtype head_dim v_head_dim heads kv_
     mask diagonal causal_offset deterministic batch_invariant spare_sms workspace_limit
     window_left window_right packed soft_cap alibi sinks dropout accumulate
     cached holes positions tree bias fp32_bias mask_block k_dtype v_dtype precision v_precision
-    latent indices scaled_rows functions block_sparse block_queries block_keys layout_heads list_length"""
+    latent indices scaled_rows functions block_sparse block_queries block_keys layout_heads list_length
+    exact_sizes"""
 
 
 class Problem(ctypes.Structure):

@@ -1,5 +1,6 @@
 """The backward's split tiles, on problems that have fewer tiles than the GPU has SMs."""
 
+import ctypes
 import itertools
 import math
 import random
@@ -176,6 +177,23 @@ def test_the_workspace_of_parts_is_bounded_and_never_shrinks(limit):
     for small, large in itertools.product(needs, repeat=2):
         assert needs[small] <= needs[large] or any(a > b for a, b in zip(small, large, strict=True))
     assert max(needs.values()) <= (limit or 4 * 7 * 4000 * 8 + SM_COUNT * 2 * 128 * 64 * 4 + 130_000)
+
+
+def test_a_plan_of_exact_sizes_has_slots_only_if_it_splits():
+    def workspaces(heads, kv_heads, kv_len):
+        kind = {"pass_": c.BACKWARD, "dtype": c.BF16, "head_dim": 24, "v_head_dim": 40, "mask": c.MASK_CAUSAL}
+        sizes = {"batch": 1, "q_len": 2048, "kv_len": kv_len, "heads": heads, "kv_heads": kv_heads}
+        problem = c.Problem(device=ORDINAL, variant=b"wgmma-swept-w8", **kind, **sizes)
+        usual, problem.exact_sizes, bound = c.Plan(problem).workspace_bytes, 1, ctypes.c_size_t()
+        exact = c.Plan(problem).workspace_bytes
+        assert c.library.fk_workspace_bound(c.runtime, ctypes.byref(problem), ctypes.byref(bound)) == 0
+        assert bound.value >= usual
+        return usual, exact
+
+    usual, exact = workspaces(8 * SM_COUNT, 8 * SM_COUNT, 2048)
+    assert exact <= 4 * 2048 * 8 * SM_COUNT + 64 * SM_COUNT + 1024 < usual  # delta and the counters
+    usual, exact = workspaces(16, 1, 128)
+    assert exact == usual
 
 
 @pytest.mark.parametrize("way", ["wgmma-fused", "wgmma-swept"])
