@@ -48,6 +48,24 @@ def test_the_fullest_kernels_do_not_spill(tmp_path):
     assert "spills" not in output
 
 
+@pytest.mark.skipif(not FULL or DEVICE == "cuda", reason="needs FLASHKILN_TEST_FULL=1, and no real driver")
+def test_the_tightest_varlen_and_narrow_defaults_draw_no_warning(tmp_path):
+    kinds = [
+        ("sm_90a", 'dtype = "bf16", head_dim = { 64, 96 }, mask = "window", packed = true'),
+        ("sm_90a", 'dtype = "e4m3", head_dim = 128, mask = "causal", packed = true'),
+        ("sm_90a", 'dtype = "bf16", precision = "int8", head_dim = 64'),
+        ("sm_90a", 'dtype = "bf16", precision = "int8", head_dim = 128, mask = "window", packed = true'),
+        ("sm_70", 'dtype = "fp16", k_dtype = "e4m3", head_dim = 64, cached = true, pass = "decode", tile = { q = 16 }'),
+        ("sm_75", 'dtype = "fp16", precision = "e4m3", head_dim = 64, packed = true'),
+        ("sm_80", 'dtype = "bf16", k_dtype = "e4m3", head_dim = 64, mask = "window", cached = true'),
+        ("sm_80", 'dtype = "e4m3", head_dim = 128, mask = "causal", packed = true'),
+        ("sm_89", 'dtype = "bf16", precision = "e4m3", head_dim = 64, mask = "causal"'),
+    ]
+    (tmp_path / "a.lua").write_text("\n".join(f'attention {{ target = "{gpu}", {kind} }}' for gpu, kind in kinds))
+    output = command("build", tmp_path / "a.lua", "-o", tmp_path / "a.fkb", "--strict", env=NO_EMULATOR)
+    assert len(re.findall(r"^(fwd|dec)-", output, re.MULTILINE)) >= len(kinds)
+
+
 @needs_full
 @pytest.mark.parametrize(
     ("target", "direction", "head_dim"),

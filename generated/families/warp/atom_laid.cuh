@@ -4,6 +4,7 @@
 
 #include "../../narrow/laid.cuh"
 #include "../../ptx/matrix.cuh"
+#include "atom_m16n8.cuh"
 #include "source.cuh"
 
 struct LaidSource {
@@ -29,10 +30,10 @@ struct LaidAtom {
   using Outputs = Fragment<V_HEAD_DIM, SLABS>;
 
   DEVICE static void add_outputs(Outputs& outputs, const Weights& weights, LaidBlock& v) {
-    const int lane = lane_index();
+    const int lane = OpaqueLane::index();
     UNROLL
     for (int channel = 0; channel < V_HEAD_DIM; channel += 16) {
-      if (V_HEAD_DIM > 128 && channel % 32 == 0) sync_warp();  // or ptxas loads more of V than the registers hold
+      if (channel % 32 == 0) sync_warp();  // or ptxas loads more of V than the registers hold
       Fragment<16, SLABS> product = {};
       UNROLL
       for (int step = 0; step < STEPS; step++) {

@@ -121,8 +121,11 @@ end
 
 function family.tilings(v)
   local widest = math.max(v.head_dim, v.slice_dim)
-  if widest > 128 and select(2, operands.narrow_products(v)) then
+  local of_scores, of_values = operands.narrow_products(v)
+  if widest > 128 and of_values then
     return { { 64, 32, 4 }, { 64, 64, 4 } }
+  elseif widest <= 64 and v.k_format.is_narrow and not of_scores then -- unpacking takes registers, most without cp.async
+    return { { 128, has(v, "cp_async") and 64 or 32, 4 }, { 128, 32, 4 }, { 128, 64, 8 } }
   elseif widest <= 64 then
     return { { 128, v.drops_weights and 48 or 80, 4 }, { 128, 64, 4 }, { 128, 32, 4 }, { 128, 64, 8 } }
   elseif widest <= 128 then

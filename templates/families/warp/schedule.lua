@@ -75,9 +75,9 @@ return function(family)
     local waiting = tile_bytes(v.tile_kv, math.max(v.head_dim, v.slice_dim)) // (128 * v.warps)
     -- A tile that waits in registers counts double: its loads need addresses while the MMAs use the most registers.
     local loads = (v.loader == "registers" or unpacks) and 2 * waiting or 0
-    -- Plain FP8 codes take half as many, and have no scales.
-    local has_scales = v.k_format.block or v.v_format.block
-    local is_plain = v.k_format.is_narrow and v.v_format.is_narrow and not (of_scores or of_values or has_scales)
+    -- Plain FP8 codes beside a 16-bit Q take half as many, and have no scales.
+    local needs_more = of_scores or of_values or v.k_format.block or v.v_format.block or v.q_format.is_narrow
+    local is_plain = v.k_format.is_narrow and v.v_format.is_narrow and not needs_more
     loads = is_plain and waiting or loads + (v.is_narrow and NARROW_REGISTERS or 0)
     return family.atom(v).registers(v) + loads + BOOKKEEPING_REGISTERS
   end
