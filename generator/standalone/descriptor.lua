@@ -7,10 +7,10 @@ local expression = require "generator/standalone/expression"
 -- A descriptor may give its values names that C++ or the generated code already uses. Those get an underscore.
 local WORDS = [[
   add_launches args ceil_div check device estimate exact_sizes few_queries fields fields_of kernels launches max min
-  problem require select set step values within auto bool break case catch char class compl const continue default delete do
-  double else enum errno explicit export extern false float for friend goto if inline int linux long mutable namespace
-  new not operator private protected public register requires return short signed sizeof static struct switch template
-  this throw true try typedef typename union unix unsigned using virtual void volatile while xor]]
+  problem require select set step values within auto bool break case catch char class compl const continue default
+  delete do double else enum errno explicit export extern false float for friend goto if inline int linux long mutable
+  namespace new not operator private protected public register requires return short signed sizeof static struct
+  switch template this throw true try typedef typename union unix unsigned using virtual void volatile while xor]]
 local RESERVED = {}
 for word in WORDS:gmatch "%S+" do
   RESERVED[word] = true

@@ -137,7 +137,8 @@ typedef struct fk_problem {
   int64_t block_keys;    /* a block's keys: a multiple of 64; 0 means 128 */
   int64_t layout_heads;  /* the layout's count of heads, which must divide heads; 0 means heads */
   int64_t list_length;   /* the entries in each of the layout's lists; 0 means that it has a flag for every block */
-  /* If nonzero, runs keep batch, q_len and kv_len, so the plan leaves out workspace that only speeds up smaller ones. */
+  /* If nonzero, the plan expects runs of exactly its own batch, q_len and kv_len. It then leaves out the workspace that
+   * would only speed up smaller runs. */
   int64_t exact_sizes;
 } fk_problem;
 

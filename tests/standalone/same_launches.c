@@ -136,6 +136,7 @@ static fk_problem random_problem(const fk_descriptor* descriptor) {
   if (p.mask == FK_MASK_WINDOW) p.window_left = one_in(8) ? INT64_MAX : random_size(12), p.window_right = below(3);
   p.deterministic = one_in(4), p.batch_invariant = one_in(10);
   p.spare_sms = one_in(6) ? below(20) : 0, p.workspace_limit = one_in(6) ? random_size(27) : 0;
+  p.exact_sizes = one_in(3);
   p.accumulate = p.pass == FK_PASS_BACKWARD && p.out_dtype == FK_DTYPE_FP32 && one_in(2);
   return p;
 }

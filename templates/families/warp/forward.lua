@@ -124,7 +124,8 @@ function family.tilings(v)
   local of_scores, of_values = operands.narrow_products(v)
   if widest > 128 and of_values then
     return { { 64, 32, 4 }, { 64, 64, 4 } }
-  elseif widest <= 64 and v.k_format.is_narrow and not of_scores then -- unpacking takes registers, most without cp.async
+  elseif widest <= 64 and v.k_format.is_narrow and not of_scores then
+    -- Unpacking K takes registers, and more of them where its codes wait in registers too.
     return { { 128, has(v, "cp_async") and 64 or 32, 4 }, { 128, 32, 4 }, { 128, 64, 8 } }
   elseif widest <= 64 then
     return { { 128, v.drops_weights and 48 or 80, 4 }, { 128, 64, 4 }, { 128, 32, 4 }, { 128, 64, 8 } }
