@@ -87,7 +87,7 @@ def test_a_sparse_step_agrees_with_its_check(option):
 
 def kind(problem):
     """The fields of an fk_problem that decide which kernels are compiled."""
-    others = {"size", "heads", "kv_heads", "batch", "q_len", "kv_len"}
+    others = {"size", "heads", "kv_heads", "batch", "q_len", "kv_len", "exact_sizes"}
     return {name: getattr(problem, name) for name, _ in c.Problem._fields_ if name not in others}
 
 
