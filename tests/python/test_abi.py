@@ -88,6 +88,7 @@ def test_pythons_packed_inputs_have_cs_layout():
 
 def test_descriptors_can_name_every_field():
     assert set(PROBLEM_FACTS) == declared("fk_problem").keys() - {"size", "variant", "device", "exact_sizes"}
+    assert "FK_FACT_exact_sizes," in FACTS  # a fact of its own, since it is no column of a table
     of_runs = re.findall(r"X\((\w+)\)", FACTS[FACTS.index("#define FK_RUN_FACTS") : FACTS.index("\nenum {")])
     own = {"size", "stream", "workspace", "workspace_bytes", "state", "state_bytes", "inputs", "input_count"}
     assert set(of_runs) - {"spare", "spare_bytes"} == declared("fk_args").keys() - own

@@ -67,7 +67,7 @@ WARP_WAITS = ("K is full", "V is full", "every warp has finished", "k_loader.fin
     [
         *(("sm_70", "lazy", line) for line in (*WARP_WAITS, "v_loader.finish()")),
         *(("sm_80", "lazy", line) for line in (*WARP_WAITS, "wait_earlier_copies();")),
-        *(("sm_80", "classic", line) for line in (*WARP_WAITS, "v_loader.finish()")),  # which is never blind
+        *(("sm_80", "classic", line) for line in (*WARP_WAITS, "v_loader.finish()")),  # it has the looking step
     ],
 )
 def test_a_warp_kernel_fails_without(statement, target, softmax, tmp_path):

@@ -164,12 +164,15 @@ def test_a_workspace_limit_leaves_fewer_parts(limit_workspace):
     assert len({gradients[1].float().cpu().numpy().tobytes() for gradients in results}) >= 3
 
 
+def causal_backward(**fields):
+    kind = {"pass_": c.BACKWARD, "dtype": c.BF16, "head_dim": 24, "v_head_dim": 40, "mask": c.MASK_CAUSAL}
+    return c.Problem(device=ORDINAL, variant=b"wgmma-swept-w8", **kind, **fields)
+
+
 @pytest.mark.parametrize("limit", [0, 1 << 20])
 def test_the_workspace_of_parts_is_bounded_and_never_shrinks(limit):
     def workspace(batch, q_len, kv_len):
-        kind = {"pass_": c.BACKWARD, "dtype": c.BF16, "head_dim": 24, "v_head_dim": 40, "mask": c.MASK_CAUSAL}
-        sizes = {"batch": batch, "q_len": q_len, "kv_len": kv_len, "heads": 8, "kv_heads": 1}
-        problem = c.Problem(device=ORDINAL, variant=b"wgmma-swept-w8", workspace_limit=limit, **kind, **sizes)
+        problem = causal_backward(batch=batch, q_len=q_len, kv_len=kv_len, heads=8, kv_heads=1, workspace_limit=limit)
         return c.Plan(problem).workspace_bytes
 
     axes = (1, 2, 7), (1, 100, 1000, 4000), (1, 100, 1000, 10**6)
@@ -181,11 +184,10 @@ def test_the_workspace_of_parts_is_bounded_and_never_shrinks(limit):
 
 def test_a_plan_of_exact_sizes_has_slots_only_if_it_splits():
     def workspaces(heads, kv_heads, kv_len):
-        kind = {"pass_": c.BACKWARD, "dtype": c.BF16, "head_dim": 24, "v_head_dim": 40, "mask": c.MASK_CAUSAL}
-        sizes = {"batch": 1, "q_len": 2048, "kv_len": kv_len, "heads": heads, "kv_heads": kv_heads}
-        problem = c.Problem(device=ORDINAL, variant=b"wgmma-swept-w8", **kind, **sizes)
-        usual, problem.exact_sizes, bound = c.Plan(problem).workspace_bytes, 1, ctypes.c_size_t()
-        exact = c.Plan(problem).workspace_bytes
+        problem = causal_backward(batch=1, q_len=2048, kv_len=kv_len, heads=heads, kv_heads=kv_heads)
+        usual = c.Plan(problem).workspace_bytes
+        problem.exact_sizes = 1
+        exact, bound = c.Plan(problem).workspace_bytes, ctypes.c_size_t()
         assert c.library.fk_workspace_bound(c.runtime, ctypes.byref(problem), ctypes.byref(bound)) == 0
         assert bound.value >= usual
         return usual, exact

@@ -52,26 +52,23 @@ TEST(an_exhaustive_race_drops_nobody) {
   assert_int_equal(t.turns, ENTRANTS * FK_RACE_ROUNDS);
 }
 
+// The fastest entrant takes a time of 1.
+static bool default_wins(uint64_t seed, double default_time, double least_gain) {
+  track t;
+  fk_race race = line_up(&t, seed);
+  t.truth[0] = default_time, race.least_gain = least_gain;
+  fk_race_run(&race);
+  return fk_race_judge(&race)->is_default;
+}
+
 TEST(the_default_wins_a_tie) {
-  for (uint64_t seed = 0; seed < 50; seed++) {
-    track t;
-    fk_race race = line_up(&t, seed);
-    t.truth[0] = 1.001;
-    fk_race_run(&race);
-    assert_true(fk_race_judge(&race)->is_default);
-  }
+  for (uint64_t seed = 0; seed < 50; seed++) assert_true(default_wins(seed, 1.001, 0));
 }
 
 TEST(the_default_loses_only_to_more_than_the_least_gain) {
   for (uint64_t seed = 0; seed < 50; seed++) {
-    track t;
-    fk_race race = line_up(&t, seed);
-    t.truth[0] = 1.05;
-    fk_race_run(&race);
-    race.least_gain = 1.03;
-    assert_false(fk_race_judge(&race)->is_default);
-    race.least_gain = 1.07;
-    assert_true(fk_race_judge(&race)->is_default);
+    assert_false(default_wins(seed, 1.05, 1.03));
+    assert_true(default_wins(seed, 1.05, 1.07));
   }
 }
 
