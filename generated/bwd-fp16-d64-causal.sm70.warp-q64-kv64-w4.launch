@@ -149,7 +149,9 @@ let mean_keys = (planned_keys + planned_first_keys) / 2
 let are_alike = 8 * mean_keys >= 7 * planned_keys
 let dk_dv_room = (dk_dv_most_slots > 0) * slot_bytes / 32768
 let dq_room = (dq_most_slots > 0) * slot_bytes / 16384
-let reached_keys = max(0, min(kv_len, q_len + planned_shift))  # `keys`, at the plan's sizes
+# The estimate is made twice. At the plan's sizes it decides whether to reserve slots, and at the run's whether to use them.
+# reached_keys counts the keys that some query sees at the plan's sizes, as `keys` does at the run's.
+let reached_keys = max(0, min(kv_len, q_len + planned_shift))
 
 # At the plan's sizes:
 let dq_planned_leading = are_alike * (dq_planned_tiles - dq_planned_tiles % dq_takers)

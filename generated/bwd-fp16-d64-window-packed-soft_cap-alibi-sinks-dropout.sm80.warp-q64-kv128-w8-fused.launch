@@ -129,7 +129,9 @@ let slot_bytes = max(0, split_bytes - 57600)
 let mean_keys = (planned_keys + planned_first_keys) / 2
 let are_alike = 0
 let dk_dv_room = (dk_dv_most_slots > 0) * slot_bytes / 65536
-let reached_keys = kv_len  # `keys`, at the plan's sizes
+# The estimate is made twice. At the plan's sizes it decides whether to reserve slots, and at the run's whether to use them.
+# reached_keys counts the keys that some query sees at the plan's sizes, as `keys` does at the run's.
+let reached_keys = kv_len
 
 # At the plan's sizes:
 let dk_dv_planned_leading = are_alike * (dk_dv_planned_tiles - dk_dv_planned_tiles % dk_dv_takers)

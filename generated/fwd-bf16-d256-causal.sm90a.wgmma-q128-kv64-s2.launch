@@ -97,7 +97,7 @@ let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / t
 let parted_cycles = select(tall_tiles, mean_tiles * mean_tile / takers, even_cycles)  # parts have equally many blocks
 let longest_tile = most_blocks * select(planned_rows < 128, short_cycles, 2128) + 2100
 let whole_cycles = max(even_cycles + least_blocks * 2128 / 2, longest_tile)
-# Where every tile would be split (see work/cut.cuh), the parts' results take time in proportion to their channels.
+# If every tile would be split (see work/cut.cuh), storing and joining the parts takes longer the more channels V has.
 let splits_all = mean_tiles < takers or 8 * most_blocks * takers / max(mean_tiles, 1) > 5 * (most_blocks + least_blocks)
 let joining_cycles = 9120 + splits_all * min(planned_rows, 128) * 120
 let least_part = ceil_div(max(3 * min(planned_rows, 128), 128), 64)  # in blocks, as work/cut.cuh has it

@@ -98,7 +98,7 @@ let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / t
 let parted_cycles = select(tall_tiles, mean_tiles * mean_tile / takers, even_cycles)  # parts have equally many blocks
 let longest_tile = most_blocks * select(planned_rows < 128, short_cycles, 998) + 2100
 let whole_cycles = max(even_cycles + least_blocks * 998 / 2, longest_tile)
-# Where every tile would be split (see work/cut.cuh), the parts' results take time in proportion to their channels.
+# If every tile would be split (see work/cut.cuh), storing and joining the parts takes longer the more channels V has.
 let splits_all = mean_tiles < takers or 8 * most_blocks * takers / max(mean_tiles, 1) > 5 * (most_blocks + least_blocks)
 let joining_cycles = 9120 + splits_all * min(planned_rows, 128) * 0
 let splits = 0

@@ -92,7 +92,7 @@ let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / t
 let parted_cycles = select(tall_tiles, mean_tiles * mean_tile / takers, even_cycles)  # parts have equally many blocks
 let tall_waves = ceil_div(tall_tiles, takers)
 let whole_cycles = max(tall_waves * mean_tile + (mean_tiles > tall_waves * takers) * short_tile, max(even_cycles, ceil_div(mean_tiles, takers) * short_tile))
-# Where every tile would be split (see work/cut.cuh), the parts' results take time in proportion to their channels.
+# If every tile would be split (see work/cut.cuh), storing and joining the parts takes longer the more channels V has.
 let splits_all = mean_tiles < takers or 8 * most_blocks * takers / max(mean_tiles, 1) > 5 * (most_blocks + least_blocks)
 let joining_cycles = 11680 + splits_all * min(planned_rows, 192) * 0
 let least_part = ceil_div(max(3 * min(planned_rows, 192), 128), 128)  # in blocks, as work/cut.cuh has it

@@ -97,7 +97,7 @@ let even_cycles = (tall_tiles * mean_tile + batch * tile_heads * short_tile) / t
 let parted_cycles = select(tall_tiles, mean_tiles * mean_tile / takers, even_cycles)  # parts have equally many blocks
 let longest_tile = most_blocks * select(planned_rows < 64, short_cycles, 1136) + 1500
 let whole_cycles = max(even_cycles + least_blocks * 1136 / 2, longest_tile)
-# Where every tile would be split (see work/cut.cuh), the parts' results take time in proportion to their channels.
+# If every tile would be split (see work/cut.cuh), storing and joining the parts takes longer the more channels V has.
 let splits_all = mean_tiles < takers or 8 * most_blocks * takers / max(mean_tiles, 1) > 5 * (most_blocks + least_blocks)
 let joining_cycles = 6560 + splits_all * min(planned_rows, 64) * 5
 let least_part = ceil_div(max(3 * min(planned_rows, 64), 128), 96)  # in blocks, as work/cut.cuh has it

@@ -76,7 +76,7 @@ enum {
   FK_DEVICE_FACTS(X)
 #undef X
   FK_FACT_few_queries,  // in a plan of a forward and a decode, the most queries of a sequence that decode takes; else 0
-  FK_FACT_exact_sizes,  // a field of the problem that changes only the workspace, and so is no column of a table
+  FK_FACT_exact_sizes,  // This field of fk_problem changes only the workspace, so tables have no column for it.
 #define X(field) FK_FACT_args_##field,
   FK_RUN_FACTS(X)
 #undef X

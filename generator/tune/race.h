@@ -20,7 +20,7 @@ typedef struct fk_race {
   fk_entrant* entrants;  // the most promising first
   size_t count;
   bool exhaustive;    // no entrant is dropped
-  double least_gain;  // a ratio of times, such as 1.03, that an entrant must exceed to beat the default
+  double least_gain;  // the speedup over the default, such as 1.03, that another entrant must exceed to win
 
   // This callback takes the entrant's next sample, or reports that the entrant failed or that the race must stop.
   fk_turn (*time)(void* user, const fk_entrant* entrant, double* seconds);

@@ -13,7 +13,7 @@ typedef struct fk_searcher {
   fk_journal journal;
   double deadline;  // on fk_now's clock
   bool exhaustive;
-  double least_gain;
+  double least_gain;          // as in fk_race
   size_t measured, recalled;  // how many samples were newly taken, and how many came from the journal
 
   void (*on_turn)(void* user, const fk_entrant* entrant, double progress);  // progress is from 0 to 1

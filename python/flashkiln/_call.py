@@ -200,7 +200,8 @@ class Call:
         self.sequences = sequences = batch if options.sequences is None else options.sequences
         sizes = {"head_dim": head_dim, "v_head_dim": v_head_dim, "batch": sequences, "q_len": q_len}
         sizes["kv_len"] = planned_keys(kv_len) if q_len == 1 and options.capacity is None else kv_len
-        sizes["exact_sizes"] = options.backward and sizes["kv_len"] == kv_len  # a forward's plan may serve later tokens
+        # Generation reuses a forward's plan at other lengths, so only a backward's sizes are exact.
+        sizes["exact_sizes"] = options.backward and sizes["kv_len"] == kv_len
         sizes |= {"heads": heads or 1, "kv_heads": kv_heads if heads else 1}
         try:
             self.plan = _plan(problem_for(dtypes, options, device=self.ordinal, **sizes), v_starts_k)

@@ -82,14 +82,14 @@ return function(forward)
   -- gaps.
   local function tiling_for(v, tile_q, given_kv)
     local team, width, step = team_warps(v, tile_q), row_words(v), forward.atom(v).kv_step
-    local is_crowded = team == 1 and v.is_narrow and (v.loader or forward.default_loader(v)) == "registers"
-    local most = is_crowded and 32 or 64 -- one warp then holds a whole block's codes, and unpacks them in its registers
-    local longest = math.min(most, math.max(step, 4096 * math.min(team, 4) // width // step * step))
+    -- Without cp.async, a team of one warp holds a narrow block's codes in registers, and so needs a short block.
+    local is_crowded = team == 1 and v.is_narrow and forward.loader_of(v) == "registers"
+    local longest = math.min(is_crowded and 32 or 64, math.max(step, 4096 * math.min(team, 4) // width // step * step))
     local choice
     for warps = team == 1 and not v.is_narrow and 8 or math.max(4, team), team, -team do
       for tile_kv = given_kv or longest, given_kv or 16, -16 do
         choice = { tile_q = tile_q, tile_kv = tile_kv, warps = warps, stages = 1 }
-        if not family.check(util.merge(v, choice, { loader = v.loader or forward.default_loader(v) })) then
+        if not family.check(util.merge(v, choice, { loader = forward.loader_of(v) })) then
           return choice, true
         end
       end

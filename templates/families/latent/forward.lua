@@ -56,7 +56,7 @@ return function(forward)
     for _, warps in ipairs { 8, 4, 2, 1 } do
       for tile_kv = 32, 16, -16 do
         local tiling = { tile_q = warps // slices(v) * warp_rows(v), tile_kv = tile_kv, warps = warps, stages = 1 }
-        local fits = not family.check(util.merge(v, tiling, { loader = v.loader or forward.default_loader(v) }))
+        local fits = not family.check(util.merge(v, tiling, { loader = forward.loader_of(v) }))
         tilings[#tilings + 1] = fits and tiling or nil
       end
     end

@@ -165,7 +165,7 @@ return function(forward)
     local best, least, choice = nil, math.huge, nil
     for _, tiling in ipairs(dq == "fused" and FUSED_TILINGS or TILINGS) do
       choice = { tile_q = tiling[1], tile_kv = tiling[2], warps = tiling[3], stages = 1, dq = dq }
-      local tried = util.merge(v, choice, { loader = v.loader or forward.default_loader(v) })
+      local tried = util.merge(v, choice, { loader = forward.loader_of(v) })
       local serves_all = dq == "fused" or units.are_least(v, forward.atom(v).warp_rows[1] * choice.warps)
       local penalty = serves_all and not family.check(tried) and 0
       for _, sweep in ipairs(penalty and sweeps_of(tried) or {}) do

@@ -125,7 +125,7 @@ function family.tilings(v)
   if widest > 128 and of_values then
     return { { 64, 32, 4 }, { 64, 64, 4 } }
   elseif widest <= 64 and v.k_format.is_narrow and not of_scores then
-    -- Unpacking K takes registers, and more of them where its codes wait in registers too.
+    -- Unpacking K to 16 bits takes registers, so blocks are shorter. Without cp.async, its codes wait in registers too.
     return { { 128, has(v, "cp_async") and 64 or 32, 4 }, { 128, 32, 4 }, { 128, 64, 8 } }
   elseif widest <= 64 then
     return { { 128, v.drops_weights and 48 or 80, 4 }, { 128, 64, 4 }, { 128, 32, 4 }, { 128, 64, 8 } }
@@ -133,8 +133,8 @@ function family.tilings(v)
     return { { 128, 64, 4 }, { 128, 32, 4 }, { 128, 64, 8 }, { 64, 32, 4 } }
   end
   local tilings = { { 64, 64, 4 }, { 128, 64, 8 }, { 128, 32, 8 }, { 64, 32, 4 }, { 64, 16, 4 }, { 32, 16, 2 } }
-  if family.is_lean(v) and (v.loader or family.default_loader(v)) == "cp_async" then
-    table.insert(tilings, 2, { 128, 96, 8 }) -- each block reads Q again, so long blocks pay
+  if family.is_lean(v) and family.loader_of(v) == "cp_async" then
+    table.insert(tilings, 2, { 128, 96, 8 }) -- a warp reads Q again for each block, so longer blocks read less
   end
   return tilings
 end

@@ -25,6 +25,11 @@ local function default_loader(v)
   return util.contains(v.target.features, "cp_async") and "cp_async" or "registers"
 end
 
+-- Returns the loader that a variant has or will get. Defaults are chosen before its `loader` field is filled in.
+local function loader_of(v)
+  return v.loader or default_loader(v)
+end
+
 -- Returns whether a kernel's arguments occupy registers. Before Blackwell, an instruction reads them straight from
 -- constant memory.
 local function loads_arguments(v)
@@ -46,7 +51,8 @@ end
 
 return function(family)
   family.template, family.tags = "families/warp/forward", { "tile_q", "tile_kv", "warps" }
-  family.default_loader, family.loads_arguments, family.is_lean = default_loader, loads_arguments, is_lean
+  family.default_loader, family.loader_of = default_loader, loader_of
+  family.loads_arguments, family.is_lean = loads_arguments, is_lean
 
   local function narrow_products(v)
     if family.has_narrow_products then
@@ -92,7 +98,7 @@ return function(family)
   end
 
   function family.needs(v)
-    local needs, loader = { table.unpack(family.atom(v).needs) }, v.loader or default_loader(v)
+    local needs, loader = { table.unpack(family.atom(v).needs) }, loader_of(v)
     needs[#needs + 1] = loader ~= "registers" and loader or nil
     return family.has_narrow_products and operands.add_needs(v, needs) or needs
   end
@@ -138,7 +144,7 @@ return function(family)
     local roomy, fitting, choice
     for _, tiling in ipairs(tilings) do
       choice = { tile_q = tiling[1], tile_kv = tiling[2], warps = tiling[3], stages = 1 }
-      local tried = util.merge(v, choice, { loader = v.loader or default_loader(v) })
+      local tried = util.merge(v, choice, { loader = loader_of(v) })
       fitting = not family.check(tried) and choice or fitting
       if fitting == choice and registers(tried) + margin + v.feature_registers <= 255 then
         if ctas_by_memory(tried) * choice.warps >= 8 then
@@ -169,7 +175,7 @@ return function(family)
     local has_short = family.short_tilings and v.feature_registers < 20 and not v.is_narrow
     for _, tiling in ipairs(has_short and family.short_tilings(v) or {}) do
       local choice = { tile_q = tiling[1], tile_kv = tiling[2], warps = tiling[3], stages = 1 }
-      local fits = not family.check(util.merge(v, choice, { loader = v.loader or default_loader(v) }))
+      local fits = not family.check(util.merge(v, choice, { loader = loader_of(v) }))
       local is_smaller = choice.tile_q < defaults[1].tile_q or choice.tile_kv < defaults[1].tile_kv
       defaults[#defaults + 1] = fits and is_smaller and choice or nil
     end
@@ -214,7 +220,7 @@ return function(family)
     v.tile_q = v.tile_q or v.warps * warp_rows
     v.tile_kv = v.tile_kv or default.tile_kv
     v.stages = v.stages or 1
-    v.loader = v.loader or default_loader(v)
+    v.loader = loader_of(v)
     v.usual_loader = default_loader(v)
   end
 

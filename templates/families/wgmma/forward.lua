@@ -198,11 +198,12 @@ local function has_pairing_registers(v)
   return v.tile_q == 64 and not v.is_narrow and wanted_registers(v) <= 128
 end
 
--- Returns the default tilings for a variant whose features need few registers.
+-- Returns the default tilings for a variant whose features need few registers. In a varlen batch the producer takes
+-- some of the consumers' registers, so blocks are shorter there. A window's lower bound shortens them again.
 local function lean_tilings(v, widest)
   if v.k_format.is_integer and widest <= 96 then
-    return { tiling(192, 64, 4) } -- restoring the scores takes the registers that longer blocks would need
-  elseif widest <= 64 then -- a ragged batch's dealer takes some of the consumers' registers, and a window takes more
+    return { tiling(192, 64, 4) } -- scaling INT8 scores back to floats takes the registers of a longer block
+  elseif widest <= 64 then
     return { tiling(192, v.is_ragged and (v.has_lower and 96 or 112) or 128, 3) }
   elseif widest <= 96 then
     return { tiling(192, v.is_ragged and widest > 80 and 80 or 96, 2) }

@@ -20,7 +20,8 @@ function shape.registers(v, consumers, wanted)
   local finds_much = v.gathers or v.is_ragged and wanted and wanted <= 224 or v.skips_blocks and v.pass == "backward"
   local looks_up_blocks = v.skips_blocks or v.walks_lists
   local spares_some = v.pass == "backward" or looks_up_blocks or wanted and wanted <= (v.is_ragged and 232 or 200)
-  local deals_narrow = v.is_ragged and v.v_format.is_narrow -- its dealer would spill with the least
+  -- A producer that deals out a varlen batch with an FP8 V would spill in 24 registers.
+  local deals_narrow = v.is_ragged and v.v_format.is_narrow
   local producer = surveys and 72 or finds_much and 56 or (spares_some or deals_narrow) and 40 or 24
   local two = { consumer = (504 - producer) // 2, producer = producer }
   local most_wanted = v.gathers and 156 or 152 -- some of the registers that lookups reserve are the producer's
