@@ -36,8 +36,9 @@ class RestoreInt8 {
   }
 
  private:
-  // A lane has just one scale for every 64 keys only if blocks begin at multiples of 64, as the groups of keys do.
-  static constexpr bool IS_ALIGNED = TILE_KV % 64 == 0 && (!Mask::HAS_LOWER || ALIGNS_BLOCKS);
+  // Groups of keys begin at multiples of 64. If a block has only whole groups, or lies within one, a lane needs just
+  // one scale for each.
+  static constexpr bool IS_ALIGNED = (TILE_KV % 64 == 0 || 64 % TILE_KV == 0) && (!Mask::HAS_LOWER || ALIGNS_BLOCKS);
 
   float q_scale[Scores::ROWS], k_scale[Scores::WIDTH / 2];
 

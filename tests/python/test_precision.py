@@ -62,6 +62,7 @@ KINDS = {
         'dtype = "nvfp4", v_dtype = "mxfp8", out_dtype = "fp16", pass = "decode", cached = true, tile = { q = 16 }'
     ],
     "sm_75": ['dtype = "fp16", precision = "int8", mask = "window"'],
+    "sm_80": ['dtype = "fp16", precision = "int8", mask = "causal", packed = true, tile = { q = 64, kv = 32 }'],
     "sm_89": ['dtype = "e5m2", v_dtype = "e4m3", mask = "window", packed = true'],
     "sm_90a": [
         'dtype = "bf16", precision = "int8", v_precision = "e5m2", mask = "window", packed = true, sinks = true',
@@ -95,6 +96,16 @@ def test_every_narrow_dtype_passes_check(target, tmp_path):
     on_gpu = DEVICE == "cuda" and target != "sm_120"
     place, cases = ({"FLASHKILN_TARGET": target}, ()) if on_gpu else ({"FLASHKILN_EMULATE": target}, ("--quick",))
     assert " 0 failed, 0 skipped" in command("check", spec, "--target", target, *cases, env=place)
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_89", "sm_90a", "sm_120"])
+def test_default_int8_blocks_do_not_cut_the_groups_that_share_a_scale(target, tmp_path):
+    fields = 'dtype = "fp16", precision = "int8", head_dim = { 64, 96, 128, 160, 256 }, mask = "causal"'
+    spec = write_spec(tmp_path, fields + ", packed = { true, false }, alibi = { true, false }")
+    command("generate", spec, "-o", tmp_path / "a", "--target", target)
+    blocks = [int(re.search(r"-kv(\d+)", path.name)[1]) for path in (tmp_path / "a").glob("fwd-*.cu")]
+    assert len(blocks) >= 20
+    assert set(blocks) <= {16, 32, 64, 128}
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,9 @@ function family.tilings(v)
     -- Unpacking K to 16 bits takes registers, so blocks are shorter. Without cp.async, its codes wait in registers too.
     return { { 128, has(v, "cp_async") and 64 or 32, 4 }, { 128, 32, 4 }, { 128, 64, 8 } }
   elseif widest <= 64 then
-    return { { 128, v.drops_weights and 48 or 80, 4 }, { 128, 64, 4 }, { 128, 32, 4 }, { 128, 64, 8 } }
+    -- Integer keys share scales in groups of 64, and a block that cuts those groups must load many more scales.
+    local longest = v.k_format.is_integer and 64 or v.drops_weights and 48 or 80
+    return { { 128, longest, 4 }, { 128, 64, 4 }, { 128, 32, 4 }, { 128, 64, 8 } }
   elseif widest <= 128 then
     return { { 128, 64, 4 }, { 128, 32, 4 }, { 128, 64, 8 }, { 64, 32, 4 } }
   end

@@ -198,13 +198,21 @@ local function has_pairing_registers(v)
   return v.tile_q == 64 and not v.is_narrow and wanted_registers(v) <= 128
 end
 
+-- Returns the keys of a default block, at most `tile_kv`. INT8 has scales for groups of 64 keys, and a kernel whose
+-- blocks cut those groups must load many more scales, and takes 20% to 45% longer.
+local function fit_block(v, tile_kv)
+  return v.k_format.is_integer and tile_kv > 64 and tile_kv // 64 * 64 or cells.fit(v, tile_kv)
+end
+
 -- Returns the default tilings for a variant whose features need few registers. In a varlen batch the producer takes
--- some of the consumers' registers, so blocks are shorter there. A window's lower bound shortens them again.
+-- some of the consumers' registers, so blocks are shorter there.
 local function lean_tilings(v, widest)
   if v.k_format.is_integer and widest <= 96 then
     return { tiling(192, 64, 4) } -- scaling INT8 scores back to floats takes the registers of a longer block
+  elseif widest <= 64 and v.is_ragged and v.has_lower then
+    return { tiling(192, 64, 4) } -- the window's lower bound takes registers, and would hide much of a longer block
   elseif widest <= 64 then
-    return { tiling(192, v.is_ragged and (v.has_lower and 96 or 112) or 128, 3) }
+    return { tiling(192, v.is_ragged and 112 or 128, 3) }
   elseif widest <= 96 then
     return { tiling(192, v.is_ragged and widest > 80 and 80 or 96, 2) }
   elseif widest <= 128 then
@@ -212,7 +220,7 @@ local function lean_tilings(v, widest)
   elseif widest <= 192 and v.v_head_dim <= 128 then
     return { tiling(128, 128, 2) }
   elseif widest <= 160 then
-    return { tiling(128, 96, 2) }
+    return { tiling(128, fit_block(v, 96), 2) }
   end
   return { tiling(128, 64, widest <= 192 and 3 or 2) }
 end
@@ -237,9 +245,10 @@ local function roomy_tiling(v, widest)
   elseif widest <= 128 and brings_bias(util.merge(v, tiling(128, 64, 3))) then
     return tiling(128, widest <= 64 and 128 or 64, 3)
   end
-  local is_tight = registers >= (v.k_format.is_integer and 14 or 30) -- integer scores need registers to be restored
+  -- A window's blocks begin anywhere in a group of INT8's keys, so a thread holds many more scales.
+  local is_tight = registers >= 30 or v.k_format.is_integer and v.has_lower and widest <= 128
   local tile_kv = widest <= 96 and 128 or widest <= 128 and (is_tight and 96 or 128) or is_tight and 48 or 64
-  return tiling(128, cells.fit(v, tile_kv), v.gathers and widest <= 64 and 3 or 2)
+  return tiling(128, fit_block(v, tile_kv), v.gathers and widest <= 64 and 3 or 2)
 end
 
 -- Returns the default tilings for walking a band, which between them serve every length well.
