@@ -198,8 +198,8 @@ local function has_pairing_registers(v)
   return v.tile_q == 64 and not v.is_narrow and wanted_registers(v) <= 128
 end
 
--- Returns the keys of a default block, at most `tile_kv`. INT8 has scales for groups of 64 keys, and a kernel whose
--- blocks cut those groups must load many more scales, and takes 20% to 45% longer.
+-- Returns the keys of a default block, at most `tile_kv`. INT8 has scales for groups of 64 keys. A kernel whose blocks
+-- cut those groups must load many more scales, and takes 20% to 45% longer.
 local function fit_block(v, tile_kv)
   return v.k_format.is_integer and tile_kv > 64 and tile_kv // 64 * 64 or cells.fit(v, tile_kv)
 end
