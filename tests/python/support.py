@@ -25,6 +25,9 @@ SEEDS = int(os.environ.get("FLASHKILN_TEST_SEEDS", "10"))  # of each sweep
 LONG = os.environ.get("FLASHKILN_TEST_LONG") == "1"  # also the tests that download models
 FULL = DEVICE == "cuda" or LONG or os.environ.get("FLASHKILN_TEST_FULL") == "1"  # as in .ci/run
 needs_full = pytest.mark.skipif(not FULL, reason="needs a Hopper GPU, or FLASHKILN_TEST_FULL=1")
+needs_full_without_driver = pytest.mark.skipif(
+    not FULL or DEVICE == "cuda", reason="needs FLASHKILN_TEST_FULL=1, and no real driver"
+)
 # For `check` on many variants. The emulator is too slow for all cases of all; it takes those at small head sizes.
 SWEEP_CASES = () if DEVICE == "cuda" else ("--quick",)
 RUNNING_MEANS = "gave 1 1.5 2 2.5 3 3.5 4 4.5\n"  # what the C examples print

@@ -14,6 +14,7 @@ from support import (
     assert_accurate,
     command,
     needs_full,
+    needs_full_without_driver,
     random_qkv,
     write_spec,
 )
@@ -48,7 +49,7 @@ def test_the_fullest_kernels_do_not_spill(tmp_path):
     assert "spills" not in output
 
 
-@pytest.mark.skipif(not FULL or DEVICE == "cuda", reason="needs FLASHKILN_TEST_FULL=1, and no real driver")
+@needs_full_without_driver
 def test_the_tightest_varlen_and_narrow_defaults_draw_no_warning(tmp_path):
     kinds = [
         ("sm_90a", 'dtype = "bf16", head_dim = { 64, 96 }, mask = "window", packed = true'),

@@ -5,7 +5,18 @@ import shutil
 import sys
 
 import pytest
-from support import BUILD, DEVICE, FULL, NO_EMULATOR, ROOT, RUNNING_MEANS, command, needs_full, run
+from support import (
+    BUILD,
+    DEVICE,
+    FULL,
+    NO_EMULATOR,
+    ROOT,
+    RUNNING_MEANS,
+    command,
+    needs_full,
+    needs_full_without_driver,
+    run,
+)
 
 TARGETS = [re.split(r"  +", line) for line in command("targets").splitlines()[1:]]
 USUAL = """attention { dtype = { "fp16", "bf16" }, head_dim = { 64, 128, 256 }, mask = { "none", "causal" } }
@@ -62,7 +73,7 @@ def test_every_shipped_variant_is_for_a_listed_target(shipped):
     assert set(map(target_of, shipped.glob("*.launch"))) <= {row[0].replace("_", "") for row in TARGETS}
 
 
-@pytest.mark.skipif(not FULL or DEVICE == "cuda", reason="needs FLASHKILN_TEST_FULL=1, and no real driver")
+@needs_full_without_driver
 @pytest.mark.parametrize("target", [row[0] for row in TARGETS])
 def test_no_usual_or_shipped_variant_is_serialised_or_spills_much(target, shipped, tmp_path):
     folder = tmp_path / "variants"

@@ -245,8 +245,10 @@ local function roomy_tiling(v, widest)
   elseif widest <= 128 and brings_bias(util.merge(v, tiling(128, 64, 3))) then
     return tiling(128, widest <= 64 and 128 or 64, 3)
   end
-  -- A window's blocks begin anywhere in a group of INT8's keys, so a thread holds many more scales.
-  local is_tight = registers >= 30 or v.k_format.is_integer and v.has_lower and widest <= 128
+  -- Under a window a block may begin at any key, and so cuts INT8's groups. A thread then holds a scale for each
+  -- of its keys, instead of one for each group.
+  local holds_many_scales = v.k_format.is_integer and v.has_lower
+  local is_tight = registers >= 30 or holds_many_scales and widest <= 128
   local tile_kv = widest <= 96 and 128 or widest <= 128 and (is_tight and 96 or 128) or is_tight and 48 or 64
   return tiling(128, fit_block(v, tile_kv), v.gathers and widest <= 64 and 3 or 2)
 end
