@@ -21,7 +21,7 @@ constexpr int THREADS = 128;
 constexpr int WARP_ROWS = 16;
 constexpr int COPIERS = 32 * SLICES * TILE_Q / WARP_ROWS;  // a team's threads
 constexpr int TEAMS = THREADS / COPIERS;
-constexpr int RESIDENT_CTAS = 1;
+constexpr int RESIDENT_CTAS = 2;
 constexpr int PRECISION_BITS = 8;
 constexpr int REFERENCE_LOG2 = 0;
 constexpr int HEADROOM_LOG2 = 8;
@@ -178,7 +178,7 @@ struct Shared {
   TeamMemory teams[TEAMS];
   u32 is_last;
 };
-static_assert(sizeof(Shared) <= 139392 && sizeof(Partial) == 4480,
+static_assert(sizeof(Shared) <= 106624 && sizeof(Partial) == 4480,
               "the launch descriptor must grant more memory");
 
 // A Teammate is one warp's work on one piece.

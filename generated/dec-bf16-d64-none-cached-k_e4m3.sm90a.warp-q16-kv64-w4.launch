@@ -32,7 +32,7 @@ match sinks = 0
 match dropout = 0
 accept deterministic
 accept batch_invariant
-require device.shared_bytes, device.shared_bytes >= 139392, "it must be at least 139392"
+require device.shared_bytes, device.shared_bytes >= 106624, "it must be at least 106624"
 
 # Tokens have 32-bit indices, and rows move in chunks of 16 bytes.
 let tokens = q_len + kv_len
@@ -79,7 +79,7 @@ require planned_rounds, planned_rounds < 2147418112, "tiles times their rounds o
 
 # Under split-KV, each CTA needs two partial results and a counter. If the workspace would hold those for too few CTAs,
 # tiles are not split.
-let resident = select(spare_sms, ctas, 1 * ctas)
+let resident = select(spare_sms, ctas, 2 * ctas)
 let room = (min(select(workspace_limit, workspace_limit, 33554432), 33554432) - 512) / 8964
 let splits = batch_invariant == 0 and room >= min(resident, 16)
 let sharers = select(splits, min(resident, room), 0)
@@ -96,7 +96,7 @@ step dec_bf16_d64_none_cached_k_e4m3_sm90a_warp_q16_kv64_w4
   when attends and (few_queries == 0 or args.q_len <= few_queries)
   grid min(most_rounds, ranked / abreast * abreast)
   threads 128
-  shared 139392
+  shared 106624
   float* partials = partials
   u32* counters = counters
   int splits = splits
@@ -192,4 +192,4 @@ step finish
 let decoded_queries = select(few_queries, select(planned_queries <= few_queries, planned_queries, few_queries), planned_queries)
 let planned_tiles = batch * kv_heads * ceil_div(decoded_queries * group, 16)
 let reading = planned_tiles * ceil_div(planned_keys, 64) * 633 / ctas + 633
-cost reading * 102 / 100 + planned_tiles / (resident + 1) * 4000
+cost reading * 104 / 100 + planned_tiles / (resident + 1) * 4000

@@ -115,7 +115,7 @@ let cycles = select(gains, split_cycles, whole_cycles)
 cost select(batch_invariant, 138752, max(cycles, reading_cycles) + chunk_tiles * mean_tile / takers)
 
 # The decode kernel needs no second launch, so it is quicker where each SM has about one sequence's head to read. It also
-# shares long sequences out more evenly.
+# shares long sequences out more evenly, and unpacks a narrow cache with all its warps.
 leaves select((batch * kv_heads <= ctas or planned_keys >= 2048) and planned_queries * group <= 16 and q_len <= batch, q_len, 0)
 
 let cluster = 1

@@ -45,6 +45,10 @@ struct CodedRows {
   Scales scales;
 };
 
+// A thread takes the codes of 16 channels at once, so four lanes cover a row of up to 64.
+template <class Buffer, int CHANNELS>
+using CodeShare = Share<Buffer, CHANNELS / 2, CHANNELS <= 64 ? 4 : 8>;
+
 template <class Format, bool IS_V, class Buffer, int CHANNELS, class Unpacked = Element>
 class Unpacker {
  public:
@@ -72,21 +76,21 @@ class Unpacker {
       UNROLL
       for (int c = 0; c < 8; c += 2) chunk.word[c / 2] = pair(i / 2, i % 2 * 8 + c);
       const int panel = first_channel(i / 2) / 64, first_row = i / 2 / Own::PANELS * Own::ROWS_AT_ONCE;
-      char* const to = buffer.chunk(own_row(), own_chunk() % 4 * 2, first_row, i % 2) + panel * sizeof(buffer.panel[0]);
-      if (Own::has(i / 2) && first_channel(i / 2) < CHANNELS) store_shared(to, chunk);
+      char* const to = buffer.chunk(Own::own_row(), Own::own_chunk() % 4 * 2, first_row, i % 2);
+      if (Own::has(i / 2) && first_channel(i / 2) < CHANNELS) store_shared(to + panel * sizeof(buffer.panel[0]), chunk);
     }
   }
 
   DEVICE static void prepare_reuse() {}
 
  protected:
-  using Own = Share<Buffer, CHANNELS / 2>;  // a thread takes 16 channels where it would take 8
+  using Own = CodeShare<Buffer, CHANNELS>;
   static constexpr int BLOCK = Format::BLOCK ? Format::BLOCK : 1, PER_WORD = 32 / Format::BITS;
 
   Buffer& buffer;
   Chunk codes[Own::COUNT], scales[Own::COUNT];  // in Q and K, a thread's 16 channels share one scale
 
-  DEVICE static int first_channel(int i) { return i % Own::PANELS * 128 + 16 * own_chunk(); }
+  DEVICE static int first_channel(int i) { return i % Own::PANELS * 128 + 16 * Own::own_chunk(); }
 
   // Loads BITS bits for each of 16 channels.
   template <int BITS>

@@ -154,6 +154,8 @@ def test_a_gpus_bundle_is_inspected_and_checked_without_a_gpu(spec, tmp_path):
     [
         ("sm_90a", "--q-len 1", ["fwd"]),
         ("sm_90a", "--q-len 1 --cached", ["dec"]),
+        ("sm_90a", "--q-len 1 --cached --batch 200 --kv-len 500", ["fwd"]),
+        ("sm_90a", "--q-len 1 --cached --batch 200 --kv-len 500 --k-dtype e4m3", ["dec"]),
         ("sm_90a", "--q-len 500 --cached --packed", ["fwd"]),
         ("sm_80", "--q-len 1", ["dec"]),
         ("sm_80", "--q-len 500 --cached --packed", ["fwd", "dec"]),

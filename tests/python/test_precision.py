@@ -283,6 +283,30 @@ def test_21_quantising_is_captured(precision):
 # ---- Caches
 
 
+@pytest.mark.parametrize(
+    ("target", "fields"),
+    [
+        ("sm_90a", 'k_dtype = "e4m3", head_dim = { 48, 64, 256 }'),
+        ("sm_89", 'k_dtype = "e4m3", head_dim = 80, v_head_dim = 64'),
+        ("sm_75", 'k_dtype = "nvfp4", head_dim = 64, v_head_dim = 128'),
+    ],
+)
+def test_decode_unpacks_rows_of_four_lanes_and_of_eight(target, fields, tmp_path):
+    spec = write_spec(tmp_path, f'dtype = "fp16", cached = true, pass = "decode", tile = {{ q = 16 }}, {fields}')
+    output = command("check", spec, "--target", target, "--quick", env={"FLASHKILN_EMULATE": target})
+    assert "\nok     dec-" in output
+    assert " 0 failed, 0 skipped" in output
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_two_ctas_of_a_default_fp8_decode_share_an_sm(target, tmp_path):
+    kind = 'dtype = "bf16", k_dtype = "e4m3", cached = true, pass = "decode", tile = { q = 16 }'
+    spec = write_spec(tmp_path, kind + ", head_dim = { 32, 64, 80, 96, 128, 192 }")
+    command("generate", spec, "-o", tmp_path / "a", "--target", target)
+    sources = [path.read_text() for path in (tmp_path / "a").glob("dec-*.cu")]
+    assert [re.search(r"RESIDENT_CTAS = (\d+)", source)[1] for source in sources] == ["2"] * 6
+
+
 @pytest.mark.parametrize("paged", [False, True], ids=["contiguous", "paged"])
 @pytest.mark.parametrize("scaled", [False, True], ids=["e4m3", "mxfp8"])
 def test_5_garbage_in_a_narrow_cache_is_not_read(scaled, paged):

@@ -5,9 +5,16 @@
 #include "../../core/span.cuh"
 #include "tile.cuh"
 
-// COPIERS threads copy a tile together, and eight lanes copy one 128-byte row of a panel.
-DEVICE int own_row() { return static_cast<u32>(COPIERS == THREADS ? thread_index() : thread_index() % COPIERS) / 8; }
-DEVICE int own_chunk() { return static_cast<u32>(thread_index()) % 8; }
+// COPIERS threads copy a tile together. LANES adjacent lanes copy one row of a panel: eight for its whole 128 bytes.
+template <int LANES = 8>
+DEVICE int own_row() {
+  return static_cast<u32>(COPIERS == THREADS ? thread_index() : thread_index() % COPIERS) / LANES;
+}
+
+template <int LANES = 8>
+DEVICE int own_chunk() {
+  return static_cast<u32>(thread_index()) % LANES;
+}
 
 struct Source {
   const u16* first;  // this thread's chunk of token 0
@@ -22,11 +29,15 @@ struct Source {
 
 // Share lists this thread's 16-byte chunks of a tile. Channels are padded with zeros to a multiple of 16. Rows outside
 // the sequence become zeros too, and their memory is never read.
-template <class Buffer, int CHANNELS>
+template <class Buffer, int CHANNELS, int LANES = 8>
 struct Share {
-  static constexpr int ROWS_AT_ONCE = COPIERS / 8;
+  static_assert(LANES == 8 || CHANNELS <= 8 * LANES, "the lanes must cover a row of a panel");
+  static constexpr int ROWS_AT_ONCE = COPIERS / LANES;
   static constexpr int PANELS = (CHANNELS + 63) / 64;
   static constexpr int COUNT = (Buffer::ROWS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE * PANELS;
+
+  DEVICE static int own_row() { return ::own_row<LANES>(); }
+  DEVICE static int own_chunk() { return ::own_chunk<LANES>(); }
 
   DEVICE static bool has(int i) {
     const int end = (i / PANELS + 1) * ROWS_AT_ONCE;
@@ -58,13 +69,15 @@ struct Share {
   // read the chunk).
   template <class Find, class Visit>
   DEVICE static void each_found(Find find, int first_token, Visit visit) {
-    const int lane = lane_index(), lane_token = first_token + own_row() / 4 * 4 + lane % 4 + lane / 4 * ROWS_AT_ONCE;
+    constexpr int WARP_SPAN = 32 / LANES;  // the rows that a warp copies at once
+    const int lane = lane_index(), warp_token = first_token + own_row() / WARP_SPAN * WARP_SPAN;
+    const int lane_token = warp_token + lane % WARP_SPAN + lane / WARP_SPAN * ROWS_AT_ONCE;
     u64 found = 0, row = 0;
     UNROLL
     for (int i = 0; i < COUNT; i++) {
       const int pass = i / PANELS;
-      if (i % (8 * PANELS) == 0) found = reinterpret_cast<u64>(find(lane_token + pass * ROWS_AT_ONCE));
-      if (i % PANELS == 0) row = shuffle_wide(found, pass % 8 * 4 + lane / 8);
+      if (i % (LANES * PANELS) == 0) found = reinterpret_cast<u64>(find(lane_token + pass * ROWS_AT_ONCE));
+      if (i % PANELS == 0) row = shuffle_wide(found, pass % LANES * WARP_SPAN + lane / LANES);
       visit(i, row, has(i) && row && lies_before(i, CHANNELS));
     }
   }

@@ -42,12 +42,22 @@ return function(forward)
     return tile_q // warp_rows(v) * slices(v)
   end
 
+  -- Returns the size of a team's staging buffer for one tensor, which is a Stage of stager.cuh.
+  local function stage_bytes(v, channels)
+    local lanes = channels <= 64 and 4 or 8
+    local rows = util.rounder(32 // lanes * team_warps(v, v.tile_q))(v.tile_kv)
+    return rows * util.rounder(16 * lanes)(channels)
+  end
+
   local function shared_bytes(v)
     local buffers = tile_bytes(v.tile_q + v.tile_kv, v.head_dim) + slices(v) * tile_bytes(v.tile_kv, v.slice_dim)
-    local staged_rows = util.rounder(4 * team_warps(v, v.tile_q))(v.tile_kv)
-    buffers = buffers + (is_staged(v, v.k_format) and tile_bytes(staged_rows, v.head_dim // 2) or 0)
-    buffers = buffers + (is_staged(v, v.v_format) and tile_bytes(staged_rows, v.v_head_dim // 2) or 0)
+    buffers = buffers + (is_staged(v, v.k_format) and stage_bytes(v, v.head_dim) or 0)
+    buffers = buffers + (is_staged(v, v.v_format) and stage_bytes(v, v.v_head_dim) or 0)
     return v.warps // team_warps(v, v.tile_q) * util.rounder(128)(math.max(buffers, partial_bytes(v))) + 128
+  end
+
+  local function resident_ctas(v)
+    return math.max(1, math.min(v.target.sm_shared_bytes // (shared_bytes(v) + 1024), 8 // v.warps))
   end
 
   local function fragment_registers(v)
@@ -76,25 +86,36 @@ return function(forward)
     end
   end
 
-  -- Returns the first tiling with `tile_q` rows that fits, and whether any does. A warp's share of a block is about 8
-  -- KiB. Teams of one warp go eight to a CTA, since one large CTA on an SM leaves fewer partial results to merge than
-  -- several small ones. Narrow dtypes are the exception: their blocks end so soon that two CTAs must fill each other's
-  -- gaps.
-  local function tiling_for(v, tile_q, given_kv)
+  -- Returns the tilings with `tile_q` rows, in order of preference. A warp's share of a block is about 8 KiB. Teams of
+  -- one warp go eight to a CTA, since one large CTA on an SM leaves fewer partial results to merge than several small
+  -- ones. Narrow dtypes are the exception: their blocks end so soon that two CTAs must fill each other's gaps.
+  local function tilings_of(v, tile_q, given_kv)
     local team, width, step = team_warps(v, tile_q), row_words(v), forward.atom(v).kv_step
     -- Without cp.async, a team of one warp holds a narrow block's codes in registers, and so needs a short block.
     local is_crowded = team == 1 and v.is_narrow and forward.loader_of(v) == "registers"
     local longest = math.min(is_crowded and 32 or 64, math.max(step, 4096 * math.min(team, 4) // width // step * step))
-    local choice
+    local tilings = {}
     for warps = team == 1 and not v.is_narrow and 8 or math.max(4, team), team, -team do
       for tile_kv = given_kv or longest, given_kv or 16, -16 do
-        choice = { tile_q = tile_q, tile_kv = tile_kv, warps = warps, stages = 1 }
-        if not family.check(util.merge(v, choice, { loader = forward.loader_of(v) })) then
-          return choice, true
-        end
+        tilings[#tilings + 1] = { tile_q = tile_q, tile_kv = tile_kv, warps = warps, stages = 1 }
       end
     end
-    return choice, false
+    return tilings
+  end
+
+  -- Returns the first of those tilings that fits, and whether any does. A warp that unpacks its blocks alone is bound
+  -- by their latency, so it takes the first tiling that keeps the most warps on an SM.
+  local function tiling_for(v, tile_q, given_kv)
+    local tilings, unpacks_alone = tilings_of(v, tile_q, given_kv), v.is_narrow and team_warps(v, tile_q) == 1
+    local best, most_warps = tilings[#tilings], 0
+    for _, tiling in ipairs(tilings) do
+      local tried = util.merge(v, tiling, { loader = forward.loader_of(v) })
+      local warps = not family.check(tried) and resident_ctas(tried) * tiling.warps or 0
+      if warps > most_warps and (unpacks_alone or most_warps == 0) then
+        best, most_warps = tiling, warps
+      end
+    end
+    return best, most_warps > 0
   end
 
   -- Returns the default tilings: a short tile for a single query and, if it fits, a taller one for a few queries. With
@@ -147,7 +168,7 @@ return function(forward)
       round = v.warps // team_warps(v, v.tile_q) * v.tile_kv,
       shared_bytes = shared_bytes(v),
       partial_bytes = partial_bytes(v),
-      resident_ctas = math.max(1, math.min(v.target.sm_shared_bytes // (shared_bytes(v) + 1024), 256 // threads)),
+      resident_ctas = resident_ctas(v),
       block_cycles = block_bytes // costs.bytes_per_cycle + block_bytes * v.tile_q // atom.flops_per_cycle,
       costs = costs,
       notice = atom.notice,

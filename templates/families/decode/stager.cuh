@@ -6,7 +6,7 @@
 
 // A Stage is the staging buffer in which one block's codes wait.
 template <int CHANNELS>
-using Stage = Chunk[Share<Tile<TILE_KV, CHANNELS>, CHANNELS / 2>::COUNT][COPIERS];
+using Stage = Chunk[CodeShare<Tile<TILE_KV, CHANNELS>, CHANNELS>::COUNT][COPIERS];
 
 template <class Format, int CHANNELS, class Unpacked = Element>
 class Stager : public Unpacker<Format, false, Tile<TILE_KV, CHANNELS>, CHANNELS, Unpacked> {
