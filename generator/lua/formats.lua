@@ -37,6 +37,7 @@ function formats.complete(p)
   p.out_dtype = p.out_dtype or p.usual_out_dtype
   p.half = record(wide_input or p.out_dtype == "fp16" and "fp16" or "bf16")
   p.is_narrow = p.k_format.is_narrow or p.v_format.is_narrow or false
+  p.is_block_scaled = (p.k_format.block or p.v_format.block) ~= nil
 end
 
 local function check_pairs(p)

@@ -57,8 +57,11 @@ def test_the_tightest_varlen_and_narrow_defaults_draw_no_warning(tmp_path):
         ("sm_90a", 'dtype = "bf16", precision = "int8", head_dim = 64'),
         ("sm_90a", 'dtype = "bf16", precision = "int8", head_dim = 128, mask = "window", packed = true'),
         ("sm_70", 'dtype = "fp16", k_dtype = "e4m3", head_dim = 64, cached = true, pass = "decode", tile = { q = 16 }'),
+        ("sm_70", 'dtype = "fp16", k_dtype = "mxfp8", head_dim = 128, cached = true, pass = "decode"'),
         ("sm_75", 'dtype = "fp16", precision = "e4m3", head_dim = 64, packed = true'),
+        ("sm_75", 'dtype = "fp16", k_dtype = "e5m2", head_dim = 128, mask = "causal", cached = true, holes = true'),
         ("sm_80", 'dtype = "bf16", k_dtype = "e4m3", head_dim = 64, mask = "window", cached = true'),
+        ("sm_80", 'dtype = "fp16", k_dtype = "mxfp8", head_dim = 64, mask = "causal", cached = true'),
         ("sm_80", 'dtype = "e4m3", head_dim = 128, mask = "causal", packed = true'),
         ("sm_89", 'dtype = "bf16", precision = "e4m3", head_dim = 64, mask = "causal"'),
     ]

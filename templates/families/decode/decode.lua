@@ -23,6 +23,15 @@ local function is_staged(v, format)
   return v.loader == "cp_async" and format.is_narrow and not format.block or false
 end
 
+-- Returns the most keys in a block of a team of `team` warps. Block-scaled codes wait in registers beside their
+-- scales, and without cp.async other narrow codes wait there too.
+local function most_keys(v, team, loader)
+  if v.is_block_scaled then
+    return team == 1 and 16 or 32
+  end
+  return v.is_narrow and loader == "registers" and 32 or 64
+end
+
 local function partial_bytes(v)
   return 4 * v.tile_q * (v.v_head_dim + 6)
 end
@@ -86,36 +95,38 @@ return function(forward)
     end
   end
 
-  -- Returns the tilings with `tile_q` rows, in order of preference. A warp's share of a block is about 8 KiB. Teams of
-  -- one warp go eight to a CTA, since one large CTA on an SM leaves fewer partial results to merge than several small
-  -- ones. Narrow dtypes are the exception: their blocks end so soon that two CTAs must fill each other's gaps.
-  local function tilings_of(v, tile_q, given_kv)
-    local team, width, step = team_warps(v, tile_q), row_words(v), forward.atom(v).kv_step
-    -- Without cp.async, a team of one warp holds a narrow block's codes in registers, and so needs a short block.
-    local is_crowded = team == 1 and v.is_narrow and forward.loader_of(v) == "registers"
-    local longest = math.min(is_crowded and 32 or 64, math.max(step, 4096 * math.min(team, 4) // width // step * step))
-    local tilings = {}
-    for warps = team == 1 and not v.is_narrow and 8 or math.max(4, team), team, -team do
-      for tile_kv = given_kv or longest, given_kv or 16, -16 do
-        tilings[#tilings + 1] = { tile_q = tile_q, tile_kv = tile_kv, warps = warps, stages = 1 }
-      end
+  -- Returns the sizes of a CTA in warps, in order of preference. Teams of one warp go eight to a CTA, since one large
+  -- CTA on an SM leaves fewer partial results to merge than several small ones. Narrow dtypes prefer two CTAs of four:
+  -- their blocks end so soon that the CTAs must fill each other's gaps.
+  local function cta_sizes(v, team)
+    if team == 1 then
+      return v.is_narrow and { 4, 7, 6, 5, 3, 2, 1 } or { 8, 7, 6, 5, 4, 3, 2, 1 }
     end
-    return tilings
+    return team == 2 and { 4, 2 } or { team }
   end
 
-  -- Returns the first of those tilings that fits, and whether any does. A warp that unpacks its blocks alone is bound
-  -- by their latency, so it takes the first tiling that keeps the most warps on an SM.
+  -- Returns the first tiling with `tile_q` rows that fits, and whether any does. A warp's share of a block is about 8
+  -- KiB. A team of one warp that unpacks its blocks is bound by latency, so it takes the first tiling that keeps the
+  -- most warps on an SM.
   local function tiling_for(v, tile_q, given_kv)
-    local tilings, unpacks_alone = tilings_of(v, tile_q, given_kv), v.is_narrow and team_warps(v, tile_q) == 1
-    local best, most_warps = tilings[#tilings], 0
-    for _, tiling in ipairs(tilings) do
-      local tried = util.merge(v, tiling, { loader = forward.loader_of(v) })
-      local warps = not family.check(tried) and resident_ctas(tried) * tiling.warps or 0
-      if warps > most_warps and (unpacks_alone or most_warps == 0) then
-        best, most_warps = tiling, warps
+    local team, width, step = team_warps(v, tile_q), row_words(v), forward.atom(v).kv_step
+    local unpacks_alone = team == 1 and v.is_narrow
+    local keys = math.min(most_keys(v, team, forward.loader_of(v)), 4096 * math.min(team, 4) // width)
+    local longest = math.max(step, keys // step * step)
+    local best, most_warps, choice = nil, 0, nil
+    for _, warps in ipairs(cta_sizes(v, team)) do
+      for tile_kv = given_kv or longest, given_kv or 16, -16 do
+        choice = { tile_q = tile_q, tile_kv = tile_kv, warps = warps, stages = 1 }
+        local tried = util.merge(v, choice, { loader = forward.loader_of(v) })
+        if not family.check(tried) and resident_ctas(tried) * warps > most_warps then
+          best, most_warps = choice, resident_ctas(tried) * warps
+        end
+        if best and (not unpacks_alone or most_warps == 8) then
+          return best, true
+        end
       end
     end
-    return best, most_warps > 0
+    return best or choice, best ~= nil
   end
 
   -- Returns the default tilings: a short tile for a single query and, if it fits, a taller one for a few queries. With
@@ -123,8 +134,12 @@ return function(forward)
   function family.default(v)
     local short = tiling_for(v, warp_rows(v))
     local tall, fits = tiling_for(v, 4 * warp_rows(v))
+    if fits and short.tile_kv > most_keys(v, team_warps(v, short.tile_q), forward.loader_of(v)) then
+      return { tall } -- the atom's shortest block would make the short tile spill
+    end
     local defaults = { short, fits and tall or nil }
-    defaults[#defaults + 1] = v.cached and short.warps == 8 and util.merge(short, { warps = 2 }) or nil
+    local small_warps = short.warps == 8 and 2 or v.is_narrow and short.warps > 4 and short.warps // 2
+    defaults[#defaults + 1] = v.cached and small_warps and util.merge(short, { warps = small_warps }) or nil
     return defaults
   end
 

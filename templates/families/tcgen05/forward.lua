@@ -74,7 +74,7 @@ end
 
 -- Returns why the variant is impossible, or nothing.
 function family.check(v)
-  local step = (v.k_format.block or v.v_format.block) and 64 or 32
+  local step = v.is_block_scaled and 64 or 32
   if v.loader ~= "tma" then
     return ("loader is '%s'; the tcgen05 family has only 'tma'"):format(v.loader)
   elseif v.tile_q ~= TILE_Q then

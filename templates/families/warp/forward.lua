@@ -125,8 +125,10 @@ function family.tilings(v)
   if widest > 128 and of_values then
     return { { 64, 32, 4 }, { 64, 64, 4 } }
   elseif widest <= 64 and v.k_format.is_narrow and not of_scores then
-    -- Unpacking K to 16 bits takes registers, so blocks are shorter. Without cp.async, its codes wait in registers too.
-    return { { 128, has(v, "cp_async") and 64 or 32, 4 }, { 128, 32, 4 }, { 128, 64, 8 } }
+    -- Unpacking K to 16 bits takes registers, so blocks are shorter. Block scales take more, and so do the copies of a
+    -- GPU without cp.async.
+    local has_room = has(v, "cp_async") and not v.is_block_scaled
+    return { { 128, has_room and 64 or 32, 4 }, { 128, 32, 4 }, { 128, 64, 8 } }
   elseif widest <= 64 then
     -- Integer keys share scales in groups of 64, and a block that cuts those groups must load many more scales.
     local longest = v.k_format.is_integer and 64 or v.drops_weights and 48 or 80

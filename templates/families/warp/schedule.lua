@@ -82,7 +82,7 @@ return function(family)
     -- A tile that waits in registers counts double: its loads need addresses while the MMAs use the most registers.
     local loads = (v.loader == "registers" or unpacks) and 2 * waiting or 0
     -- Plain FP8 codes beside a 16-bit Q take half as many, and have no scales.
-    local needs_more = of_scores or of_values or v.k_format.block or v.v_format.block or v.q_format.is_narrow
+    local needs_more = of_scores or of_values or v.is_block_scaled or v.q_format.is_narrow
     local is_plain = v.k_format.is_narrow and v.v_format.is_narrow and not needs_more
     loads = is_plain and waiting or loads + (v.is_narrow and NARROW_REGISTERS or 0)
     return family.atom(v).registers(v) + loads + BOOKKEEPING_REGISTERS

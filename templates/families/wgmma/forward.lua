@@ -135,7 +135,7 @@ end
 
 -- Returns why this family leaves the problem to the next one, or nothing.
 function family.declines(v)
-  local unpacks = v.q_format ~= v.k_format or v.k_format.block or v.v_format.block
+  local unpacks = v.q_format ~= v.k_format or v.is_block_scaled
   if v.k_format.name == "int4" then
     return "wgmma has no instruction for int4"
   elseif v.is_narrow and (unpacks or v.gathers) and not unpacks_blocks(v) then
