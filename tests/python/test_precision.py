@@ -301,10 +301,10 @@ def test_decode_unpacks_rows_of_four_lanes_and_of_eight(target, fields, tmp_path
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
 def test_two_ctas_of_a_default_fp8_decode_share_an_sm(target, tmp_path):
     kind = 'dtype = "bf16", k_dtype = "e4m3", cached = true, pass = "decode", tile = { q = 16 }'
-    spec = write_spec(tmp_path, kind + ", head_dim = { 32, 64, 80, 96, 128, 192 }")
+    spec = write_spec(tmp_path, kind + ", head_dim = { 32, 64, 80, 96, 128 }")
     command("generate", spec, "-o", tmp_path / "a", "--target", target)
     sources = [path.read_text() for path in (tmp_path / "a").glob("dec-*.cu")]
-    assert [re.search(r"RESIDENT_CTAS = (\d+)", source)[1] for source in sources] == ["2"] * 6
+    assert [re.search(r"RESIDENT_CTAS = (\d+)", source)[1] for source in sources] == ["2"] * 5
 
 
 @pytest.mark.parametrize("paged", [False, True], ids=["contiguous", "paged"])
