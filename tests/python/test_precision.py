@@ -291,7 +291,7 @@ def test_21_quantising_is_captured(precision):
         ("sm_75", 'k_dtype = "nvfp4", head_dim = 64, v_head_dim = 128'),
     ],
 )
-def test_decode_unpacks_rows_of_four_lanes_and_of_eight(target, fields, tmp_path):
+def test_decode_unpacks_heads_of_up_to_64_channels_and_wider_ones(target, fields, tmp_path):
     spec = write_spec(tmp_path, f'dtype = "fp16", cached = true, pass = "decode", tile = {{ q = 16 }}, {fields}')
     output = command("check", spec, "--target", target, "--quick", env={"FLASHKILN_EMULATE": target})
     assert "\nok     dec-" in output

@@ -51,7 +51,8 @@ return function(forward)
     return tile_q // warp_rows(v) * slices(v)
   end
 
-  -- Returns the size of a team's staging buffer for one tensor, which is a Stage of stager.cuh.
+  -- Returns the size of a team's staging buffer for one tensor, which is a Stage of stager.cuh. `lanes` is
+  -- how many lanes copy one key, and must agree with CodeShare in narrow/unpacker.cuh.
   local function stage_bytes(v, channels)
     local lanes = channels <= 64 and 4 or 8
     local rows = util.rounder(32 // lanes * team_warps(v, v.tile_q))(v.tile_kv)
@@ -134,8 +135,10 @@ return function(forward)
   function family.default(v)
     local short = tiling_for(v, warp_rows(v))
     local tall, fits = tiling_for(v, 4 * warp_rows(v))
+    -- An MMA may take more keys than one warp has registers to fetch, as Volta's does with block scales. The short tile
+    -- would then spill, so the tall one serves alone.
     if fits and short.tile_kv > most_keys(v, team_warps(v, short.tile_q), forward.loader_of(v)) then
-      return { tall } -- the atom's shortest block would make the short tile spill
+      return { tall }
     end
     local defaults = { short, fits and tall or nil }
     local small_warps = short.warps == 8 and 2 or v.is_narrow and short.warps > 4 and short.warps // 2

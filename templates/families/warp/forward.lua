@@ -125,8 +125,8 @@ function family.tilings(v)
   if widest > 128 and of_values then
     return { { 64, 32, 4 }, { 64, 64, 4 } }
   elseif widest <= 64 and v.k_format.is_narrow and not of_scores then
-    -- Unpacking K to 16 bits takes registers, so blocks are shorter. Block scales take more, and so do the copies of a
-    -- GPU without cp.async.
+    -- Unpacking K to 16 bits takes registers, so blocks are shorter. They are shorter still where block scales wait
+    -- in registers, or where the GPU has no cp.async and so copies through registers.
     local has_room = has(v, "cp_async") and not v.is_block_scaled
     return { { 128, has_room and 64 or 32, 4 }, { 128, 32, 4 }, { 128, 64, 8 } }
   elseif widest <= 64 then
